@@ -1,0 +1,1 @@
+"""Who holds which examples: sources and partitions. No TensorFlow."""

@@ -1,0 +1,83 @@
+"""A population of clients, held as row numbers into one array of examples."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tff_clientdp.errors import InputError
+
+
+@dataclass(frozen=True, eq=False)
+class Partition:
+    """Who holds which rows: client k holds `order[s : s + n]` for s, n in `starts[k], lengths[k]`.
+
+    Stretches may overlap, so a million clients can share 60,000 images at a few bytes each.
+    """
+
+    order: np.ndarray
+    starts: np.ndarray
+    lengths: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def sizes(self, clients: np.ndarray | slice = slice(None)) -> np.ndarray:
+        return self.lengths[clients].sum(axis=1, dtype=np.int64)
+
+    def rows(self, clients: np.ndarray) -> np.ndarray:
+        """Returns the rows of `clients`, one client after another."""
+        starts, lengths = self.starts[clients].ravel(), self.lengths[clients].ravel()
+        shifts = starts - (np.cumsum(lengths, dtype=np.int64) - lengths)
+        return self.order[np.repeat(shifts, lengths) + np.arange(lengths.sum())]
+
+
+@dataclass(frozen=True, eq=False)
+class FederatedData:
+    """The protected clients' examples, and test examples that are not protected.
+
+    Attributes:
+        features: Finite float32 values, one example a row. Images are height × width × 1.
+        labels: Positions in `classes` as int32, or float32 targets for regression.
+        classes: The label names, or None for regression.
+        public_facts: Plain sentences on what is taken as public, for the privacy statement.
+        encoding: For a table, how its rows became features, as JSON values.
+        target_scale: For regression, the mean and deviation that the targets were scaled by.
+    """
+
+    name: str
+    features: np.ndarray = field(repr=False)
+    labels: np.ndarray = field(repr=False)
+    partition: Partition = field(repr=False)
+    test_features: np.ndarray = field(repr=False)
+    test_labels: np.ndarray = field(repr=False)
+    classes: tuple[str, ...] | None
+    public_facts: tuple[str, ...] = field(default=(), repr=False)
+    encoding: dict[str, Any] | None = field(default=None, repr=False)
+    target_scale: tuple[float, float] = field(default=(0.0, 1.0), repr=False)
+
+    def __post_init__(self) -> None:
+        for name in ("features", "labels", "test_features", "test_labels"):
+            values = getattr(self, name)
+            # The extremes carry any NaN, and need no array of flags.
+            if values.size and not np.isfinite([values.min(), values.max()]).all():
+                raise InputError(f"The {name} of {self.name} hold NaN or infinity.")
+
+    @property
+    def clients(self) -> int:
+        return len(self.partition)
+
+    def fingerprint(self) -> str:
+        """Returns a hash of everything here that can change a run's result."""
+        digest = hashlib.sha256(repr((self.classes, self.encoding, self.target_scale)).encode())
+        partition = self.partition
+        for values in (
+            *(self.features, self.labels, self.test_features, self.test_labels),
+            *(partition.order, partition.starts, partition.lengths),
+        ):
+            digest.update(repr(values.shape).encode())
+            digest.update(np.ascontiguousarray(values).ravel().data)
+        return digest.hexdigest()

@@ -1,0 +1,50 @@
+"""What the package raises and warns with, and the argument checks that every layer shares."""
+
+import math
+import numbers
+from collections.abc import Collection
+
+
+class InputError(ValueError):
+    """Bad input. The message names the cause and, where there is one, the remedy."""
+
+
+class PrivacyWarning(UserWarning):
+    """The settings are valid, but protect less than a reader might think."""
+
+
+def check_number(
+    name: str,
+    value: object,
+    *,
+    above: float | None = None,
+    at_least: float | None = None,
+    below: float | None = None,
+    at_most: float | None = None,
+) -> float:
+    """Returns `value` as a finite Python float inside the bounds, or refuses it by name."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise InputError(f"{name} must be a finite number, not {value!r}.")
+    number = float(value)
+    for broken, rule, bound in (
+        (above is not None and number <= above, "above", above),
+        (at_least is not None and number < at_least, "at least", at_least),
+        (below is not None and number >= below, "below", below),
+        (at_most is not None and number > at_most, "at most", at_most),
+    ):
+        if broken:
+            raise InputError(f"{name} must be {rule} {bound:,}, not {value!r}.")
+    return number
+
+
+def check_count(name: str, value: object, *, at_least: int = 1, at_most: int | None = None) -> int:
+    """Returns `value` as a Python int inside the bounds, or refuses it by name."""
+    number = check_number(name, value, at_least=at_least, at_most=at_most)
+    if not number.is_integer():
+        raise InputError(f"{name} must be a whole number, not {value!r}.")
+    return int(number)
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")

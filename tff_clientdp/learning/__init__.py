@@ -1,0 +1,1 @@
+"""One round: the mechanism, the TFF factory and process, models and engines."""

@@ -1,0 +1,1 @@
+"""What is promised: the plan, clipping rules, sampling and accounting. No TensorFlow."""

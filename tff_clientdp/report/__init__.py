@@ -1,0 +1,1 @@
+"""Run records in, tables and figures out. No TensorFlow."""
