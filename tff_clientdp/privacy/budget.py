@@ -1,0 +1,143 @@
+"""Privacy arithmetic on plain numbers, for planning a run or for a training loop of your own.
+
+The functions share their arguments:
+    noise_multiplier: The noise's standard deviation over the clip norm.
+    sampling_rate: The expected cohort over the population.
+    accountant: `pld` (the tightest), `rdp`, `moments` (the paper's) or `tf-privacy`.
+    sampling: `poisson`, or `fixed` for cohorts of one exact size, which cost far more.
+    clients: The population. Only fixed sampling needs it.
+
+The first two also take one value for each round, and `rounds` may then be None.
+"""
+
+import warnings
+
+from tff_clientdp.errors import InputError, PrivacyWarning
+from tff_clientdp.privacy.accounting import delta_at, spent, warn_if_weak
+from tff_clientdp.privacy.calibration import make_plan
+from tff_clientdp.privacy.plan import Plan, Schedule, as_schedule
+
+
+def epsilon(
+    noise_multiplier: Schedule,
+    sampling_rate: Schedule,
+    rounds: int | None = None,
+    delta: float = 1e-5,
+    accountant: str = "pld",
+    sampling: str = "poisson",
+    clients: int | None = None,
+) -> float:
+    """Returns an upper bound on the ε that the rounds spend; inf, with a warning, without noise.
+
+    >>> epsilon(noise_multiplier=1.0, sampling_rate=0.22, rounds=54, delta=1e-5)
+    11.58...
+    """
+    plan = _given(noise_multiplier, sampling_rate, rounds, delta, accountant, sampling, clients)
+    warn_if_weak(plan)
+    return spent(plan).epsilon
+
+
+def delta(
+    noise_multiplier: Schedule,
+    sampling_rate: Schedule,
+    rounds: int | None,
+    epsilon: float,
+    accountant: str = "pld",
+    sampling: str = "poisson",
+    clients: int | None = None,
+) -> float:
+    """Returns an upper bound on δ at `epsilon`; 1, with a warning, without noise.
+
+    >>> delta(noise_multiplier=1.0, sampling_rate=0.22, rounds=54, epsilon=8)
+    0.00...
+    """
+    unused_delta = 0.5
+    plan = _given(
+        noise_multiplier, sampling_rate, rounds, unused_delta, accountant, sampling, clients
+    )
+    return delta_at(plan, epsilon)
+
+
+def calibrate_noise(
+    epsilon: float,
+    sampling_rate: Schedule,
+    rounds: int | None,
+    delta: float = 1e-5,
+    accountant: str = "pld",
+    sampling: str = "poisson",
+    clients: int | None = None,
+) -> float:
+    """Returns the least noise multiplier of four significant digits that meets `epsilon`.
+
+    >>> calibrate_noise(epsilon=2, sampling_rate=120 / 3383, rounds=100, accountant="rdp")
+    1.196
+    """
+    plan = make_plan(
+        clients=clients,
+        sampling_rate=sampling_rate,
+        rounds=rounds,
+        epsilon=epsilon,
+        delta=delta,
+        sampling=sampling,
+        accountant=accountant,
+    )
+    warn_if_weak(plan)
+    return plan.noise_multipliers[0]
+
+
+def calibrate_rounds(
+    epsilon: float,
+    noise_multiplier: Schedule,
+    sampling_rate: Schedule,
+    delta: float = 1e-5,
+    accountant: str = "pld",
+    sampling: str = "poisson",
+    clients: int | None = None,
+) -> int:
+    """Returns the most rounds that stay within `epsilon`, and refuses a budget that allows none.
+
+    >>> calibrate_rounds(8, noise_multiplier=1.0, sampling_rate=0.3, delta=1e-3, accountant="rdp")
+    21
+    """
+    plan = make_plan(
+        clients=clients,
+        sampling_rate=sampling_rate,
+        noise_multiplier=noise_multiplier,
+        epsilon=epsilon,
+        delta=delta,
+        sampling=sampling,
+        accountant=accountant,
+    )
+    warn_if_weak(plan)
+    return plan.rounds
+
+
+def _given(
+    noise_multiplier: Schedule,
+    sampling_rate: Schedule,
+    rounds: int | None,
+    delta: float,
+    accountant: str,
+    sampling: str,
+    clients: int | None,
+) -> Plan:
+    """Returns the plan for settings that leave nothing to calibrate."""
+    noises = as_schedule("noise_multiplier", noise_multiplier)
+    rates = as_schedule("sampling_rate", sampling_rate)
+    if rounds is None and len(noises) == len(rates) == 1:
+        raise InputError("Give rounds, or a noise_multiplier or sampling_rate for each round.")
+    plan = make_plan(
+        clients=clients,
+        sampling_rate=rates,
+        # No rounds at all is a fair question for a loop that hasn't started.
+        rounds=1 if rounds == 0 else rounds,
+        noise_multiplier=noises,
+        delta=delta,
+        sampling=sampling,
+        accountant=accountant,
+    )
+    if rounds == 0:
+        return plan.first(0)
+    if plan.no_guarantee:
+        warnings.warn(plan.no_guarantee, PrivacyWarning, stacklevel=3)
+    return plan
