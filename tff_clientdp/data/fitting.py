@@ -1,0 +1,106 @@
+"""Decides how each column is encoded. It is only ever shown the unprotected test data."""
+
+import math
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from tff_clientdp.data import cells
+from tff_clientdp.data.columns import READERS, Categories, Column, Quantity
+from tff_clientdp.data.table import Table, warn
+from tff_clientdp.errors import InputError
+
+MAX_CATEGORIES = 1_000
+_SAMPLE_SIZE = 300
+_ROWS_TO_SPOT_FREE_TEXT = 20
+_NOTATIONS = {"number": cells.DECIMALS, "date": cells.DATE_ORDERS}
+
+
+def guess_quantities(
+    test: Table, names: Iterable[str], decimal: str | None = None, date_order: str | None = None
+) -> dict[str, Quantity]:
+    """Returns, not yet scaled, the columns whose distinct values are mostly numbers or dates."""
+    samples = {name: _sample(test, name) for name in names}
+    quantities: dict[str, Quantity] = {}
+    for kind, stated in (("number", decimal), ("date", date_order)):
+        shown = {
+            name: _notation_shown(sample, kind)
+            for name, sample in samples.items()
+            if name not in quantities and _is_mostly(sample, kind)
+        }
+        seen = set(shown.values()) - {None}
+        usual = seen.pop() if len(seen) == 1 else None
+        for name, own in shown.items():
+            notation = stated or own or usual or _point_if_harmless(samples[name], kind)
+            quantities[name] = Quantity(name, kind, notation)
+    return quantities
+
+
+def fit_columns(test: Table, names: Collection[str], guessed: dict[str, Quantity]) -> list[Column]:
+    """Returns the encodings in order of name, so that the file's column order doesn't matter."""
+    columns = [
+        fit_scale(guessed[name], test) if name in guessed else _fit_categories(name, test)
+        for name in sorted(names)
+    ]
+    if not any(columns):
+        raise InputError(
+            f"No column of {test.name} can serve as a feature. It needs one besides the client "
+            "and the label, with values that vary in the test data."
+        )
+    return [column for column in columns if column]
+
+
+def fit_scale(column: Quantity, test: Table) -> Quantity:
+    values = column.read(test)
+    known = np.sort(values[~np.isnan(values)])  # Sorted, so that row order can't move a sum.
+    mean, deviation = float(known.mean()), float(known.std())
+    varies = known[0] < known[-1] and deviation > 0
+    scale = deviation if varies else max(abs(mean), 1.0)
+    return replace(column, mean=mean, scale=scale, flags_missing=len(known) < len(values))
+
+
+def _fit_categories(name: str, test: Table) -> Categories | None:
+    seen = set(map(cells.category, test.distinct(name)[1]))
+    categories = sorted(seen - {""})
+    if len(seen) == 1 or len(categories) == len(test) >= _ROWS_TO_SPOT_FREE_TEXT:
+        reason = "never varies" if len(seen) == 1 else "has another text in every row"
+        warn(f"Column {name!r} is left out: in the test data it {reason}.")
+        return None
+    if len(categories) > MAX_CATEGORIES:
+        raise InputError(
+            f"In {test.name}, column {name!r} has {len(categories):,} categories, and the limit "
+            f"is {MAX_CATEGORIES:,}. Group them, or list it among the columns to ignore."
+        )
+    return Categories(name, categories)
+
+
+def _sample(test: Table, name: str) -> list[str]:
+    """Returns evenly spaced distinct values that aren't missing, whatever the row order."""
+    if test.holds_numbers(name):
+        values = np.unique(test.frame[name].dropna()).tolist()
+    else:
+        values = sorted(map(cells.as_text, test.distinct(name)[1]))
+    texts = map(cells.as_text, values[:: len(values) // _SAMPLE_SIZE + 1])
+    return [text for text in texts if cells.fold(text) not in cells.MISSING_NUMBERS]
+
+
+def _readable(text: str, kind: str) -> list[str]:
+    return [style for style in _NOTATIONS[kind] if math.isfinite(READERS[kind](text, style))]
+
+
+def _is_mostly(sample: list[str], kind: str) -> bool:
+    return 2 * sum(bool(_readable(text, kind)) for text in sample) > len(sample)
+
+
+def _notation_shown(sample: list[str], kind: str) -> str | None:
+    """Returns the notation under which more of the values can be read, if there is one."""
+    votes = [style for text in sample for style in _readable(text, kind)]
+    first, second = _NOTATIONS[kind]
+    lead = votes.count(first) - votes.count(second)
+    return None if not lead else first if lead > 0 else second
+
+
+def _point_if_harmless(sample: list[str], kind: str) -> str | None:
+    # If every value is like 1.234, the two readings differ by a factor that scaling removes.
+    return "." if kind == "number" and all("." in text for text in sample) else None

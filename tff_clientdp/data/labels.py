@@ -1,0 +1,147 @@
+"""Decides the task from the unprotected test labels, and encodes labels for it."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tff_clientdp.data import cells
+from tff_clientdp.data.columns import Quantity
+from tff_clientdp.data.fitting import fit_scale
+from tff_clientdp.data.table import Table, listing, warn
+from tff_clientdp.errors import InputError, check_choice
+
+TASKS = ("classification", "regression")
+MAX_CLASSES = 20_000
+_FEW_CLASSES = 20
+_MISSING, _UNKNOWN = -1, -2
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Has either `classes`, for classification, or a `target`, for regression."""
+
+    column: str
+    classes: tuple[str, ...] | None = None
+    target: Quantity | None = None
+
+    def encode(self, table: Table) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the labels of the rows that have one, and which rows those are."""
+        if self.target:
+            labels = self.target.standardize(table, self.target.read(table)).astype(np.float32)
+            missing = np.isnan(labels)
+        else:
+            labels = self._positions(table, self.classes or ())
+            missing = labels == _MISSING
+        table.warn(self.column, missing, "is a missing label, so the row is left out.")
+        return labels[~missing], ~missing
+
+    def _positions(self, table: Table, classes: tuple[str, ...]) -> np.ndarray:
+        exact = {name: position for position, name in enumerate(classes)}
+        loose = dict.fromkeys(cells.MISSING_LABELS, _MISSING)
+        sharers = Counter(map(cells.category, classes))
+        for name, position in exact.items():
+            key = cells.category(name)
+            loose[key] = position if sharers[key] == 1 else _UNKNOWN
+
+        def find(cell: object) -> int:
+            return exact.get(cells.as_text(cell), loose.get(cells.category(cell), _UNKNOWN))
+
+        positions = table.map(self.column, find, np.int32)
+        table.refuse(
+            self.column,
+            positions == _UNKNOWN,
+            f"is not among the classes {listing(classes)}. Unless they are given, they come from "
+            "the test data alone. List them all as the classes, or set the task to regression.",
+        )
+        return positions
+
+
+def fit_labels(
+    test: Table,
+    column: str,
+    numbers: Quantity | None,
+    task: str | None,
+    classes: Iterable[object] | None,
+) -> Labels:
+    """`numbers` says how to read the test labels as numbers, if they are numbers."""
+    if task is not None:
+        check_choice("task", task, TASKS)
+    if classes is not None:
+        if task == "regression":
+            raise InputError("Regression has no classes. Leave out the classes or the task.")
+        return Labels(column, classes=_check_classes(classes))
+    if numbers and numbers.kind != "number":
+        numbers = None
+    if (task or _guess_task(test, column, numbers)) == "classification":
+        return Labels(column, classes=_classes_seen(test, column))
+    if numbers is None:
+        raise InputError(
+            f"Regression needs numbers, but the test data's column {column!r} holds "
+            f"{listing(test.counts(column), at_most=5)}."
+        )
+    return Labels(column, target=fit_scale(numbers, test))
+
+
+def _guess_task(test: Table, column: str, numbers: Quantity | None) -> str:
+    if numbers is None:
+        return "classification"
+    try:
+        values = np.unique(numbers.read(test))
+    except InputError:
+        if len(test.counts(column)) > _FEW_CLASSES:
+            raise
+        return "classification"  # Such as 1, 2 and 3+.
+    values = values[~np.isnan(values)]
+    if (values % 1).any():
+        return "regression"
+    if len(values) <= _FEW_CLASSES:
+        return "classification"
+    numbered = values[0] in (0, 1) and values[-1] - values[0] == len(values) - 1
+    task = "classification" if numbered else "regression"
+    warn(
+        f"The test labels are {len(values):,} different whole numbers, taken as {task}. "
+        "Set the task to be sure."
+    )
+    return task
+
+
+def _classes_seen(test: Table, column: str) -> tuple[str, ...]:
+    """Names each class by its most common spelling."""
+    names: dict[str, str] = {}
+    for text, _ in sorted(test.counts(column).items(), key=lambda item: (-item[1], item[0])):
+        key = cells.category(text)
+        if key not in cells.MISSING_LABELS and names.setdefault(key, text) != text:
+            warn(
+                f"The labels {listing([names[key], text])} are taken as one class. To keep them "
+                "apart, list both among the classes."
+            )
+    if len(names) < 2:
+        raise InputError(
+            f"The test data's column {column!r} holds {listing(names.values()) or 'no label'}, "
+            "and a model needs at least two classes. List the classes, or use more test data."
+        )
+    return _check_classes(names[key] for key in sorted(names, key=_numbers_first))
+
+
+def _numbers_first(name: str) -> tuple[float, str]:
+    number = cells.read_number(name, ".")
+    return number if math.isfinite(number) else math.inf, name
+
+
+def _check_classes(classes: Iterable[object]) -> tuple[str, ...]:
+    if isinstance(classes, str) or not isinstance(classes, Iterable):
+        raise InputError(f"classes must be a list of labels, not {classes!r}.")
+    names = tuple(map(cells.as_text, classes))
+    if len(names) > MAX_CLASSES:
+        raise InputError(
+            f"There are {len(names):,} classes, and the limit is {MAX_CLASSES:,}. Check the label "
+            "column, or set the task to regression."
+        )
+    if len(names) < 2 or len(set(names)) < len(names) or "" in names:
+        raise InputError(f"classes must be two or more different labels, not [{listing(names)}].")
+    return names

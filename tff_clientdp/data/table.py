@@ -1,0 +1,121 @@
+"""A table's cells by column, and messages that point at one of them."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tff_clientdp.data.cells import as_text, fold
+from tff_clientdp.errors import InputError
+
+
+class DataWarning(UserWarning):
+    """Some input followed a fallback rule. It may quote protected rows, so don't publish it."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, DataWarning, stacklevel=2)
+
+
+def listing(names: Iterable[object], at_most: int = 30) -> str:
+    quoted = [repr(as_text(name)[:80]) for name in names]
+    rest = f" and {len(quoted) - at_most:,} more" if len(quoted) > at_most else ""
+    return ", ".join(quoted[:at_most]) + rest
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """`frame` has folded column names, and its index holds what messages call each row."""
+
+    name: str
+    frame: pd.DataFrame
+
+    def __len__(self) -> int:
+        return len(self.frame)
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self.frame.columns)
+
+    def take(self, wanted: np.ndarray) -> Table:
+        return self if wanted.all() else Table(self.name, self.frame[wanted])
+
+    def require(self, columns: Iterable[str]) -> None:
+        if absent := [column for column in columns if column not in self.frame.columns]:
+            raise InputError(
+                f"There is no column {listing(absent)} in {self.name}. "
+                f"Its columns are {listing(self.columns)}."
+            )
+
+    def holds_numbers(self, column: str) -> bool:
+        return self.frame[column].dtype.kind in "iuf"
+
+    def distinct(self, column: str) -> tuple[np.ndarray, list[object]]:
+        """Returns each row's position among the column's distinct cells, and those cells."""
+        series = self.frame[column]
+        if series.dtype.kind in "biufM":
+            codes, values = pd.factorize(series)
+            blank = [""] if (codes < 0).any() else []
+            return np.where(codes < 0, len(values), codes), values.tolist() + blank
+        # Hashing takes True for 1, and pandas' hashing ends a text at a NUL. Either would let
+        # one client's cell stand in for another's.
+        cells = series.astype(object).to_numpy(na_value="")
+        if pd.api.types.infer_dtype(cells) != "string":
+            cells = [_text_or_float(cell) for cell in cells]
+        positions: dict[object, int] = {}
+        found = [positions.setdefault(cell, len(positions)) for cell in cells]
+        return np.array(found, np.intp), list(positions)
+
+    def map(self, column: str, read: Callable[[object], object], dtype: Any) -> np.ndarray:
+        """Applies `read` to every cell of a column, once for each distinct cell."""
+        codes, cells = self.distinct(column)
+        return np.fromiter(map(read, cells), dtype, len(cells))[codes]
+
+    def counts(self, column: str) -> Counter[str]:
+        codes, cells = self.distinct(column)
+        counts: Counter[str] = Counter()
+        for cell, count in zip(cells, np.bincount(codes).tolist(), strict=True):
+            counts[as_text(cell)] += count
+        return counts
+
+    def cell(self, column: str, position: int) -> str:
+        cell = self.frame[column].iloc[position]
+        return "" if pd.isna(cell) is True else as_text(cell)
+
+    def refuse(self, column: str, wrong: np.ndarray, problem: str) -> None:
+        """Raises if any row is `wrong`, naming the first of them."""
+        if wrong.any():
+            raise InputError(self._describe(column, wrong, problem))
+
+    def warn(self, column: str, odd: np.ndarray, problem: str) -> None:
+        if odd.any():
+            warn(self._describe(column, odd, problem))
+
+    def _describe(self, column: str, rows: np.ndarray, problem: str) -> str:
+        first, others = int(rows.argmax()), int(rows.sum()) - 1
+        text = self.cell(column, first)
+        return (
+            f"In {self.name}, column {column!r}, row {self.frame.index[first]}"
+            f"{f' (and {others:,} more)' if others else ''}: "
+            f"{repr(text[:80]) if text else 'a blank'} {problem}"
+        )
+
+
+def fold_names(names: Iterable[object], table_name: str) -> list[str]:
+    folded = [fold(name) for name in names]
+    if twice := [name for name, count in Counter(folded).items() if name and count > 1]:
+        raise InputError(
+            f"There is more than one column {listing(twice)} in {table_name}, letter case and "
+            "spacing aside. Rename one."
+        )
+    return folded
+
+
+def _text_or_float(cell: object) -> object:
+    return float(cell) if isinstance(cell, float | np.floating) else as_text(cell)
