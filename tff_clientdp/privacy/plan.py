@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import get_args
 
 import numpy as np
 
@@ -69,7 +70,7 @@ class Plan:
     def __post_init__(self) -> None:
         check_choice("sampling", self.sampling, SAMPLINGS)
         check_choice("accountant", self.accountant, ACCOUNTANTS)
-        if not isinstance(self.clipping, Clipping | None):
+        if self.clipping is not None and not isinstance(self.clipping, get_args(Clipping)):
             raise InputError(
                 "clipping must be FixedClipping, AdaptiveClipping, MedianClipping or None, "
                 f"not {self.clipping!r}."

@@ -12,9 +12,10 @@ import numpy as np
 from dp_accounting.pld.privacy_loss_distribution import (
     PrivacyLossDistribution,
     from_gaussian_mechanism,
+    identity,
 )
 
-from tff_clientdp.privacy.releases import Release, Releases
+from tff_clientdp.privacy.releases import MAX_KINDS, Release, Releases
 
 MIN_NOISE_MULTIPLIER = 0.1
 MAX_EPSILON = 600  # exp(-ε) underflows a little further on
@@ -25,9 +26,12 @@ COARSE = 8
 
 _USUAL_INTERVAL = 1e-4
 _MIN_INTERVAL = 1e-5
-_POINTS_PER_RESOLUTION = 3000  # over all kinds of round, which bounds time and memory
-_MAX_CHECKPOINTS = 400
+# These bound time and memory.
+_MAX_POINTS = 300_000  # over all kinds of round
+_MAX_POINTS_PER_RESOLUTION = 2000  # for one kind
 _MAX_COMPOSITIONS = 800
+_POINTS_OVER_ALL_CHECKPOINTS = 2_000_000
+_ROUNDS_ALWAYS_CHECKED = 300
 
 
 def epsilon(releases: Releases, delta: float, resolution: int = FINE) -> float:
@@ -52,11 +56,10 @@ def epsilon_by_round(releases: Releases, delta: float) -> np.ndarray:
     interval = _interval(releases, COARSE)
     # Dropped tails are charged to δ. Without them the grid would grow with every round.
     tail = delta * 1e-4 / _MAX_COMPOSITIONS
-    so_far = None
-    for start, stop in pairwise(_checkpoints(releases)):
+    so_far = identity(interval)
+    for start, stop in pairwise(_checkpoints(releases, interval)):
         for kind, count in releases.counts(start, stop):
-            part = _repeated(kind, count, interval)
-            so_far = part if so_far is None else so_far.compose(part, tail)
+            so_far = so_far.compose(_repeated(kind, count, interval), tail)
         bounds[stop - 1] = _epsilon_of(so_far, delta)
     return bounds
 
@@ -84,8 +87,10 @@ def _interval(releases: Releases, resolution: int) -> float:
     variance = sum(count * _loss_variance(kind) for kind, count in releases.counts())
     deviation = math.sqrt(variance / releases.rounds)
     needed = max(deviation / resolution, min(_USUAL_INTERVAL, deviation / 10), _MIN_INTERVAL)
-    affordable = sum(map(_loss_range, releases.kinds)) / (resolution * _POINTS_PER_RESOLUTION)
-    return max(needed, affordable)
+    ranges = [_loss_range(kind) for kind in releases.kinds]
+    return max(
+        needed, sum(ranges) / _MAX_POINTS, max(ranges) / (resolution * _MAX_POINTS_PER_RESOLUTION)
+    )
 
 
 def _loss_variance(release: Release) -> float:
@@ -99,13 +104,17 @@ def _loss_range(release: Release) -> float:
     return math.log1p(release.rate * math.expm1(unsampled))
 
 
-def _checkpoints(releases: Releases) -> list[int]:
+def _checkpoints(releases: Releases, interval: float) -> list[int]:
     """Returns 0 and the rounds to stop at: every one, or as many as is cheap, spread by ratio."""
-    stops, count = list(range(releases.rounds + 1)), _MAX_CHECKPOINTS
-    while len(stops) > _MAX_CHECKPOINTS + 1 or _compositions(releases, stops) > _MAX_COMPOSITIONS:
+    points = max(*map(_loss_range, releases.kinds), interval) / interval
+    count = min(int(_POINTS_OVER_ALL_CHECKPOINTS / points), _MAX_COMPOSITIONS)
+    if releases.rounds <= max(count, _ROUNDS_ALWAYS_CHECKED):
+        return list(range(releases.rounds + 1))
+    while True:
         stops = [0, *np.unique(np.geomspace(releases.rounds, 1, count).round()).astype(int)]
+        if _compositions(releases, stops) <= _MAX_COMPOSITIONS:
+            return stops
         count //= 2
-    return stops
 
 
 def _compositions(releases: Releases, stops: list[int]) -> int:
@@ -122,7 +131,7 @@ def _repeated(release: Release, count: int, interval: float) -> PrivacyLossDistr
     return once if count == 1 else once.self_compose(count)
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=MAX_KINDS)
 def _once(release: Release, interval: float) -> PrivacyLossDistribution:
     return from_gaussian_mechanism(
         release.noise_multiplier,

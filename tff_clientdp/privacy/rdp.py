@@ -1,5 +1,6 @@
 """Bounds from Rényi divergences: the RDP accountant, and the paper's moments accountant."""
 
+import logging
 import math
 from dataclasses import dataclass
 from functools import lru_cache
@@ -84,5 +85,15 @@ def _sampled_divergences(release: Release, noise: float, orders: tuple[float, ..
     else:
         relation = dp_accounting.NeighboringRelation.ADD_OR_REMOVE_ONE
         event = dp_accounting.PoissonSampledDpEvent(release.rate, gaussian)
-    # Version 0.4.3 has no public name for the divergences.
-    return dp_accounting.rdp.RdpAccountant(orders, relation).compose(event)._rdp
+    logger = logging.getLogger("absl")
+    logger.addFilter(_is_news)
+    try:
+        # Version 0.4.3 has no public name for the divergences.
+        return dp_accounting.rdp.RdpAccountant(orders, relation).compose(event)._rdp
+    finally:
+        logger.removeFilter(_is_news)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Later versions log each order that they leave out, though the bound stays true."""
+    return "failed to converge" not in record.getMessage()

@@ -34,12 +34,19 @@ def with_least_noise(plan: Plan, epsilon: float, kept_rounds: int = 0) -> Plan:
     def noised(noise: float) -> Plan:
         return replace(plan, noise_multipliers=kept + (noise,) * (plan.rounds - kept_rounds))
 
-    guess = _rough_noise(lambda noise: rough_epsilon(noised(noise)), epsilon)
-    step = _first_true(
-        lambda step: spent(noised(_noise_at(step))).epsilon <= epsilon,
-        _NOISE_STEPS,
-        _step_of(guess),
-    )
+    @cache
+    def rough(noise: float) -> float:
+        return rough_epsilon(noised(noise))
+
+    def exact(step: int) -> float:
+        return spent(noised(_noise_at(step))).epsilon
+
+    guess = _step_of(_rough_noise(rough, epsilon))
+    if 0 < exact(guess) < epsilon * 0.999:
+        # The rough ε was too high, by a factor that hardly depends on the noise.
+        bias = rough(_noise_at(guess)) / exact(guess)
+        guess = _step_of(_rough_noise(rough, epsilon * bias))
+    step = _first_true(lambda step: exact(step) <= epsilon, _NOISE_STEPS, guess)
     if step not in _NOISE_STEPS:
         raise InputError(
             f"No noise multiplier up to {_noise_at(_NOISE_STEPS[-1]):,.0f} reaches epsilon = "
@@ -67,15 +74,14 @@ def _step_of(noise: float) -> int:
 def _rough_noise(epsilon_at: Callable[[float], float], epsilon: float) -> float:
     """Solves on logarithmic axes, where ε against noise is nearly a straight line."""
 
-    @cache
     def excess(octave: float) -> float:
-        return math.log(max(epsilon_at(2**octave), epsilon / 1000) / epsilon)
+        return math.log(max(epsilon_at(2.0**octave), epsilon / 1000) / epsilon)
 
     octaves = range(-6, 17)
-    enough = _first_true(lambda octave: excess(float(octave)) <= 0, octaves, 0)
+    enough = _first_true(lambda octave: excess(octave) <= 0, octaves, 0)
     if enough in (octaves.start, octaves.stop):
         return 2.0**enough
-    return 2 ** brentq(excess, enough - 1.0, float(enough), xtol=1e-4)
+    return 2 ** brentq(excess, enough - 1, enough, xtol=1e-4)
 
 
 def _first_true(holds: Callable[[int], bool], candidates: range, guess: int) -> int:
