@@ -73,8 +73,8 @@ def test_lookalike_ids_and_shared_clients_are_warned_of():
     [
         ("id,x,y\na,1,no\n\n ,1,no\n", "row 4: a blank is no client id"),
         ("who,x,y\na,1,no\n", "no column 'id'.*'who', 'x', 'y'"),
-        ("id,x,y\na,1,no\nb,1\n", "row 3.*2 cells"),
-        ("id,x,y\na,1,5,no\n", "row 2.*4 cells"),
+        ("id,x,y\na,1,no\nb,1\n", "row 3.*cell count of 2"),
+        ("id,x,y\na,1,5,no\n", "row 2.*cell count of 4"),
         ('id,x,y\na,"1,no\nb,1,no\n', "row 2.*quote"),
         ("id,x,X ,y\na,1,1,no\n", "more than one column 'x'"),
         ("id,x,y\na,1,no\nTotal,1,\n", "row 3.*totals"),

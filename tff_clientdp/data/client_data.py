@@ -65,17 +65,21 @@ class ClientDataReader:
         return Examples(np.concatenate(features), table), Clients(list(ids), owners)
 
     def _batches(self, dataset: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        if hasattr(dataset, "element_spec"):
-            features, label = self._pick(dataset.element_spec)
-            if label.shape.rank == 0 and features.shape.is_fully_defined():
-                # Many times faster than one example at a time. Unused fields may not batch.
-                dataset = dataset.map(lambda *parts: self._pick(_whole(parts))).batch(_READ_BATCH)
-                yield from ((x.numpy(), y.numpy()) for x, y in dataset)
-                return
+        if hasattr(dataset, "element_spec") and self._can_batch(dataset.element_spec):
+            # Many times faster than one example at a time.
+            for batch in dataset.batch(_READ_BATCH):
+                features, labels = map(_to_numpy, self._pick(batch))
+                yield features, labels
+            return
         for element in dataset:
             x, y = _as_batch(*map(_to_numpy, self._pick(element)))
             if len(y):
                 yield x, y
+
+    def _can_batch(self, spec: Any) -> bool:
+        shapes = [getattr(field, "shape", None) for field in _fields(spec).values()]
+        is_fixed = all(shape is not None and shape.is_fully_defined() for shape in shapes)
+        return is_fixed and self._pick(spec)[1].shape.rank == 0
 
     def _pick(self, element: Any) -> tuple[Any, Any]:
         fields = _fields(element)
@@ -98,11 +102,6 @@ class ClientDataReader:
                 "Join them with the ClientData's preprocess method."
             )
         return picked
-
-
-def _whole(parts: tuple[Any, ...]) -> Any:
-    """Undoes the way that `Dataset.map` spreads a plain tuple over arguments."""
-    return parts[0] if len(parts) == 1 else parts
 
 
 def _fields(element: Any) -> Mapping[Any, Any]:

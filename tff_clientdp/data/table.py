@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +15,9 @@ import pandas as pd
 
 from tff_clientdp.data.cells import as_text, fold
 from tff_clientdp.errors import InputError
+
+_PLAIN_KINDS = "biufM"  # Booleans, numbers and times, which pandas groups without Python objects.
+_CACHED_CELLS = 8192
 
 
 class DataWarning(UserWarning):
@@ -59,21 +64,20 @@ class Table:
     def distinct(self, column: str) -> tuple[np.ndarray, list[object]]:
         """Returns each row's position among the column's distinct cells, and those cells."""
         series = self.frame[column]
-        if series.dtype.kind in "biufM":
+        if series.dtype.kind in _PLAIN_KINDS:
             codes, values = pd.factorize(series)
             blank = [""] if (codes < 0).any() else []
             return np.where(codes < 0, len(values), codes), values.tolist() + blank
-        # Hashing takes True for 1, and pandas' hashing ends a text at a NUL. Either would let
-        # one client's cell stand in for another's.
-        cells = series.astype(object).to_numpy(na_value="")
-        if pd.api.types.infer_dtype(cells) != "string":
-            cells = [_text_or_float(cell) for cell in cells]
-        positions: dict[object, int] = {}
-        found = [positions.setdefault(cell, len(positions)) for cell in cells]
-        return np.array(found, np.intp), list(positions)
+        # pandas' hashing ends a text at a NUL, so one client's cell could stand in for another's.
+        cells = self._objects(column)
+        positions: dict[object, int] = defaultdict(itertools.count().__next__)
+        return np.fromiter(map(positions.__getitem__, cells), np.intp, len(cells)), list(positions)
 
     def map(self, column: str, read: Callable[[object], object], dtype: Any) -> np.ndarray:
-        """Applies `read` to every cell of a column, once for each distinct cell."""
+        """Applies `read` to every cell of a column, and spares most repeated calls."""
+        if self.frame[column].dtype.kind not in _PLAIN_KINDS:
+            cached = functools.lru_cache(_CACHED_CELLS)(read)
+            return np.fromiter(map(cached, self._objects(column)), dtype, len(self))
         codes, cells = self.distinct(column)
         return np.fromiter(map(read, cells), dtype, len(cells))[codes]
 
@@ -96,6 +100,13 @@ class Table:
     def warn(self, column: str, odd: np.ndarray, problem: str) -> None:
         if odd.any():
             warn(self._describe(column, odd, problem))
+
+    def _objects(self, column: str) -> list[object]:
+        """Returns texts and floats only: as keys, True and 1 would be one cell."""
+        cells = self.frame[column].to_numpy(object)
+        if pd.api.types.infer_dtype(cells, skipna=False) == "string":
+            return cells.tolist()
+        return list(map(_text_or_float, np.where(pd.isna(cells), "", cells)))
 
     def _describe(self, column: str, rows: np.ndarray, problem: str) -> str:
         first, others = int(rows.argmax()), int(rows.sum()) - 1

@@ -19,7 +19,7 @@ MAX_COLUMNS = 10_000
 MAX_CELLS = 200_000_000
 _SEPARATORS = ",\t;|"
 _LINES_ABOVE_HEADER = 50
-_CELLS_PER_BLOCK = 50_000
+_CELLS_PER_BLOCK = 10_000
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?")
 _PANDAS_NAMELESS = re.compile(r"unnamed: \d+")
 
@@ -122,9 +122,9 @@ def _as_array(block: list[tuple[int, list[str]]], width: int, name: str) -> np.n
     for line, row in block:
         if len(row) != width:
             raise InputError(
-                f"In {name}, row {line} (starting {row[0][:40]!r}) has {len(row):,} cells, but "
-                f"the header has {width:,}. Complete or delete the row, and put quotes round any "
-                "cell that holds the separator."
+                f"In {name}, row {line} (starting {row[0][:40]!r}) has a cell count of "
+                f"{len(row):,}, not the header's {width:,}. Complete or delete the row, and "
+                "put quotes round any cell that holds the separator."
             )
         cells += row
     shared: dict[str, str] = {}  # Equal cells share one string, which saves most of the memory.
