@@ -1,0 +1,1 @@
+"""The fast engine: whole cohorts trained inside TensorFlow graphs, without TFF."""

@@ -1,0 +1,179 @@
+"""Trains a cohort on this machine, a chunk of clients at a time on each core."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tff_clientdp.learning.engine import Cohort, Training
+from tff_clientdp.learning.fast.dense_clients import DenseClients, dense_layers
+from tff_clientdp.learning.fast.keras_clients import KerasClient
+from tff_clientdp.learning.fast.updates import Updates
+from tff_clientdp.learning.runtime import Cores
+from tff_clientdp.learning.task import Task
+
+# Median clipping keeps this much of a round's updates, and trains the other clients twice.
+MAX_KEPT_BYTES = 2**31
+
+# Chunks depend on the cohort alone, so the number of cores can't change a result.
+_CHUNK_ROWS = 1500
+_CHUNK_CLIENTS = 12
+_CHUNK_VALUES = 2**22
+_SMALL_CLIENT = 128
+
+_CHUNK_SPECS = (
+    tf.TensorSpec([None]),
+    tf.TensorSpec([]),
+    tf.TensorSpec([None, None], tf.int32),
+    tf.TensorSpec([None], tf.int32),
+)
+
+
+class Work(NamedTuple):
+    """What the server hands out in a round."""
+
+    weights: np.ndarray | tf.Tensor
+    learning_rate: float
+    cohort: Cohort
+
+
+class Sums(NamedTuple):
+    """A sum of the updates for each clip norm asked for, and the norms in no set order."""
+
+    clipped: np.ndarray
+    norms: np.ndarray
+
+
+class _Chunk(NamedTuple):
+    rows: np.ndarray  # client × example, padded with the client's own last row
+    sizes: np.ndarray
+
+
+class _Graphs(NamedTuple):
+    train: Callable[..., Updates]
+    sum: Callable[[Updates, tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
+    train_and_sum: Callable[..., tuple[tf.Tensor, tf.Tensor]]
+
+
+class CohortTrainer:
+    def __init__(self, task: Task, training: Training, cores: Cores, sums: int = 1) -> None:
+        self._task, self._cores, self._sums = task, cores, sums
+        parts = task, training, tf.constant(task.features), tf.constant(task.labels)
+        layers = dense_layers(task.new_model())
+        self._dense = DenseClients(*parts, layers) if layers else None
+        self._new_keras_client = functools.partial(KerasClient, *parts)
+        self._graphs: dict[object, _Graphs] = {}
+        self._tracing = threading.Lock()
+        self._kept: dict[int, Updates] = {}
+
+    def norms(self, work: Work) -> np.ndarray:
+        """Returns the updates' norms. `sums` must follow, with the same work."""
+        train = functools.partial(self._train, tf.constant(work.weights), work.learning_rate)
+        norms, held = [np.zeros(0)], 0
+        for index, updates in enumerate(self._cores.map(train, self._chunks(work.cohort))):
+            norms.append(updates.norms.numpy())
+            held += updates.bytes()
+            if held <= MAX_KEPT_BYTES:
+                self._kept[index] = updates
+        return np.concatenate(norms)
+
+    def sums(self, work: Work, clip_norms: list[float]) -> Sums:
+        shared = tf.constant(work.weights), tf.constant(work.learning_rate, tf.float32)
+        bounds = tf.constant(clip_norms, tf.float64)
+
+        def sum_chunk(numbered: tuple[int, _Chunk]) -> tuple[tf.Tensor, tf.Tensor]:
+            index, chunk = numbered
+            graphs = self._graphs_for(chunk)
+            if (kept := self._kept.pop(index, None)) is not None:
+                return graphs.sum(kept, bounds)
+            return graphs.train_and_sum(bounds, *shared, *map(tf.constant, chunk))
+
+        total, norms = np.zeros([self._sums, self._task.size], np.float32), [np.zeros(0)]
+        for clipped, some in self._cores.map(sum_chunk, enumerate(self._chunks(work.cohort))):
+            total += clipped.numpy()
+            norms.append(some.numpy())
+        return Sums(total, np.concatenate(norms))
+
+    def _train(self, weights: tf.Tensor, learning_rate: float, chunk: _Chunk) -> Updates:
+        rate = tf.constant(learning_rate, tf.float32)
+        return self._graphs_for(chunk).train(weights, rate, *map(tf.constant, chunk))
+
+    def _chunks(self, cohort: Cohort) -> Iterator[_Chunk]:
+        """Groups clients of like size, largest first, so that cores finish together."""
+        starts = np.cumsum(cohort.sizes) - cohort.sizes
+        waiting = np.argsort(-cohort.sizes, kind="stable")
+        rows = cohort.rows if len(cohort.rows) else np.zeros(1)
+        while len(waiting):
+            longest = max(int(cohort.sizes[waiting[0]]), 1)
+            clients, waiting = np.split(waiting, [self._chunk_clients(longest, len(waiting))])
+            sizes = cohort.sizes[clients]
+            positions = starts[clients, None] + np.minimum(np.arange(longest), sizes[:, None] - 1)
+            yield _Chunk(rows[positions].astype(np.int32), sizes.astype(np.int32))
+
+    def _chunk_clients(self, examples: int, waiting: int) -> int:
+        together, factored = self._method(examples) or (False, False)
+        values = self._task.size
+        if together and factored:
+            inputs, units = self._task.shapes[0]
+            values += examples * (inputs + units) - inputs * units
+        # Slow chunks shrink towards the round's end, so that no core waits long for another.
+        wanted = _CHUNK_ROWS // examples if together else min(_CHUNK_CLIENTS, waiting // 4)
+        return max(1, min(wanted, _CHUNK_VALUES // values))
+
+    def _method(self, examples: int) -> tuple[bool, bool] | None:
+        """Returns whether dense clients of this size train together, and whether factored."""
+        if self._dense is None:
+            return None
+        return examples <= _SMALL_CLIENT, self._dense.factoring_pays(examples)
+
+    def _graphs_for(self, chunk: _Chunk) -> _Graphs:
+        method = self._method(chunk.rows.shape[1])
+        key = method or threading.get_ident()
+        with self._tracing:
+            if key not in self._graphs:
+                self._graphs[key] = self._compile(self._chunk_trainer(method))
+            return self._graphs[key]
+
+    def _chunk_trainer(self, method: tuple[bool, bool] | None) -> Callable[..., Updates]:
+        if self._dense is None or method is None:
+            return _one_by_one(self._new_keras_client().update)
+        together, factored = method
+        if together:
+            return functools.partial(self._dense.updates, factored=factored)
+        return _one_by_one(functools.partial(self._dense.update, factored=factored))
+
+    def _compile(self, train: Callable[..., Updates]) -> _Graphs:
+        def sum_up(updates: Updates, clip_norms: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            sums = [updates.clipped_sum(clip_norms[index]) for index in range(self._sums)]
+            return tf.stack(sums), updates.norms
+
+        bounds = tf.TensorSpec([self._sums], tf.float64)
+        return _Graphs(
+            tf.function(lambda *chunk: train(*chunk), _CHUNK_SPECS, autograph=False),
+            tf.function(sum_up, autograph=False, reduce_retracing=True),
+            tf.function(
+                lambda clip_norms, *chunk: sum_up(train(*chunk), clip_norms),
+                (bounds, *_CHUNK_SPECS),
+                autograph=False,
+            ),
+        )
+
+
+def _one_by_one(update: Callable[..., tf.Tensor]) -> Callable[..., Updates]:
+    def train(
+        weights: tf.Tensor, learning_rate: tf.Tensor, rows: tf.Tensor, sizes: tf.Tensor
+    ) -> Updates:
+        formed = tf.map_fn(
+            lambda client: update(weights, learning_rate, rows[client, : sizes[client]]),
+            tf.range(tf.size(sizes)),
+            fn_output_signature=tf.float32,
+            parallel_iterations=1,
+        )
+        return Updates.from_vectors(formed)
+
+    return train

@@ -1,0 +1,191 @@
+"""Local training for a plain stack of Dense layers, with the weights as tensors.
+
+The same code trains one client, or many at once along a leading axis.
+
+SGD only ever moves the first kernel by `inputsᵀ · coefficients`, one row of coefficients for each
+of the client's examples. With few examples it is cheaper to train those coefficients through the
+examples' Gram matrix than to touch the kernel at every step. We call that the factored form.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tff_clientdp.learning.engine import Training
+from tff_clientdp.learning.fast.updates import Updates, as_matrix
+from tff_clientdp.learning.task import Task
+from tff_clientdp.learning.vectors import unflatten
+
+# Reading and writing a weight takes about as long as this many multiply-adds.
+_MEMORY_COST = 50
+
+
+class DenseLayer(NamedTuple):
+    use_bias: bool
+    activation: Callable[[tf.Tensor], tf.Tensor]
+
+
+def dense_layers(model: tf.keras.Model) -> list[DenseLayer] | None:
+    """Returns the model's layers if it is no more than a stack of Dense ones, else None."""
+    if type(model) is not tf.keras.Sequential or model.non_trainable_weights:
+        return None
+    layers = list(model.layers)
+    if type(layers[0]) is tf.keras.layers.Flatten and layers[0].data_format == "channels_last":
+        layers.pop(0)
+    elif len(model.input_shape) != 2:
+        return None
+    if len(set(map(id, layers))) == len(layers) and all(map(_is_plain_dense, layers)):
+        return [DenseLayer(layer.use_bias, layer.activation) for layer in layers]
+    return None
+
+
+def _is_plain_dense(layer: tf.keras.layers.Layer) -> bool:
+    return (
+        type(layer) is tf.keras.layers.Dense
+        and layer.compute_dtype == "float32"
+        and not (layer.kernel_regularizer or layer.bias_regularizer or layer.activity_regularizer)
+        # A user's own activation might mix examples, and so, in a batch of clients, mix clients.
+        and getattr(tf.keras.activations, getattr(layer.activation, "__name__", ""), None)
+        is layer.activation
+    )
+
+
+class DenseClients:
+    """Trains clients without variables, so one instance serves every thread."""
+
+    def __init__(
+        self,
+        task: Task,
+        training: Training,
+        features: tf.Tensor,
+        labels: tf.Tensor,
+        layers: list[DenseLayer],
+    ) -> None:
+        self._task, self._training, self._layers = task, training, layers
+        self._features, self._labels = tf.reshape(features, [len(features), -1]), labels
+
+    def factoring_pays(self, examples: int) -> bool:
+        inputs, units = self._task.shapes[0]
+        epochs = self._training.local_epochs
+        steps = epochs * -(-examples // self._training.batch_size)
+        direct = inputs * units * (2 * epochs * examples + _MEMORY_COST * steps)
+        factored = examples * (examples * (inputs + epochs * units) + 2 * inputs * units)
+        return examples <= inputs and factored < direct
+
+    def update(
+        self, weights: tf.Tensor, learning_rate: tf.Tensor, rows: tf.Tensor, factored: bool
+    ) -> tf.Tensor:
+        """Returns one client's update."""
+        changes, inputs, _ = self._train(weights, learning_rate, rows, tf.size(rows), factored)
+        if factored:
+            changes[0] = tf.matmul(inputs, changes[0], transpose_a=True)
+        return tf.concat([tf.reshape(change, [-1]) for change in changes], axis=0)
+
+    def updates(
+        self,
+        weights: tf.Tensor,
+        learning_rate: tf.Tensor,
+        rows: tf.Tensor,
+        sizes: tf.Tensor,
+        factored: bool,
+    ) -> Updates:
+        """Returns the updates of many clients, whose rows are padded to one length."""
+        changes, inputs, gram = self._train(weights, learning_rate, rows, sizes, factored)
+        clients = tf.size(sizes)
+        vectors = [tf.reshape(change, [clients, -1]) for change in changes]
+        if not factored:
+            return Updates.from_vectors(tf.concat(vectors, axis=1))
+        formed = tf.concat([tf.zeros([clients, 0]), *vectors[1:]], axis=1)
+        return Updates.from_factors(formed, inputs, gram, changes[0])
+
+    def _train(
+        self,
+        weights: tf.Tensor,
+        learning_rate: tf.Tensor,
+        rows: tf.Tensor,
+        sizes: tf.Tensor,
+        factored: bool,
+    ) -> tuple[list[tf.Tensor], tf.Tensor, tf.Tensor]:
+        """Returns how far each weight fell. If factored, the first is given as coefficients."""
+        batch_size, examples = self._training.batch_size, tf.shape(rows)[-1]
+        first = self._per_client(unflatten(weights, self._task.shapes), sizes, factored)
+        labels = tf.gather(self._labels, rows)
+        shares = learning_rate * _batch_shares(sizes, examples, batch_size)
+        inputs = gram = sums = None
+        if factored:
+            inputs = tf.gather(self._features, rows)
+            gram = tf.matmul(inputs, inputs, transpose_b=True)
+            shape = tf.concat([tf.shape(rows), [first[0].shape[-1]]], axis=0)
+            sums = tf.reshape(as_matrix(inputs) @ first[0], shape)
+            first[0] = tf.raw_ops.Empty(shape=shape, dtype=tf.float32, init=True)
+
+        def descend(step: tf.Tensor, current: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+            start = step % batches * batch_size
+            batch = slice(start, start + batch_size)
+            if factored:
+                seen = slice(0, step * batch_size)  # in the first epoch, the rest is still zero
+                moves = _rows(gram, batch)[..., seen] @ _rows(current[0], seen)
+                first_sums = _rows(sums, batch) - moves
+            else:
+                batch_inputs = tf.gather(self._features, rows[..., batch])
+                first_sums = batch_inputs @ current[0]
+            slope, *steps = self._steps(
+                first_sums, current[1:], labels[..., batch], shares[..., batch]
+            )
+            if factored:
+                moved = _add_rows(current[0], start, slope)
+            else:
+                moved = current[0] - tf.matmul(batch_inputs, slope, transpose_a=True)
+            return step + 1, [moved, *map(tf.subtract, current[1:], steps)]
+
+        batches = (examples + batch_size - 1) // batch_size
+        total_steps = self._training.local_epochs * batches
+        _, last = tf.while_loop(lambda step, _: step < total_steps, descend, (0, first))
+        changes = list(map(tf.subtract, first[1:], last[1:]))
+        return [last[0] if factored else first[0] - last[0], *changes], inputs, gram
+
+    def _per_client(
+        self, weights: list[tf.Tensor], sizes: tf.Tensor, factored: bool
+    ) -> list[tf.Tensor]:
+        """Gives each client its own copy of the weights that it will change, all as matrices."""
+        matrices = [as_matrix(weight) for weight in weights]
+        if sizes.shape.rank == 0:
+            return matrices
+        shared = matrices[:1] if factored else []
+        copies = [tf.size(sizes), 1, 1]
+        return shared + [tf.tile(matrix[tf.newaxis], copies) for matrix in matrices[len(shared) :]]
+
+    def _steps(
+        self, first_sums: tf.Tensor, weights: list[tf.Tensor], labels: tf.Tensor, shares: tf.Tensor
+    ) -> list[tf.Tensor]:
+        """Returns the SGD steps for the first kernel's outputs and for all later weights."""
+        with tf.GradientTape() as tape:
+            tape.watch([first_sums, *weights])
+            outputs, remaining = first_sums, iter(weights)
+            for depth, layer in enumerate(self._layers):
+                outputs = outputs @ next(remaining) if depth else outputs
+                outputs = layer.activation(outputs + next(remaining) if layer.use_bias else outputs)
+            losses = self._task.losses(labels, outputs)
+        return tape.gradient(losses, [first_sums, *weights], output_gradients=shares)
+
+
+def _batch_shares(sizes: tf.Tensor, examples: tf.Tensor, batch_size: int) -> tf.Tensor:
+    """Returns each example's share of its batch's mean loss, and zero for padding."""
+    positions, sizes = tf.range(examples), sizes[..., tf.newaxis]
+    batch_lengths = tf.minimum(sizes - positions // batch_size * batch_size, batch_size)
+    return tf.where(positions < sizes, 1 / tf.cast(batch_lengths, tf.float32), 0.0)
+
+
+def _rows(matrix: tf.Tensor, rows: slice) -> tf.Tensor:
+    return matrix[..., rows, :]
+
+
+def _add_rows(matrix: tf.Tensor, start: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    stop = start + tf.shape(rows)[-2]
+    if matrix.shape.rank == 2:
+        # A scatter would copy the matrix at every step. `Empty` made it, so nothing shares it.
+        return tf.raw_ops.InplaceAdd(x=matrix, i=tf.range(start, stop), v=rows)
+    return matrix + tf.pad(rows, [[0, 0], [start, tf.shape(matrix)[1] - stop], [0, 0]])

@@ -1,0 +1,98 @@
+"""The fast engine's server: it hands out a round's work, and releases the noised mean."""
+
+import functools
+import math
+from typing import Protocol
+
+import numpy as np
+import tensorflow as tf
+
+from tff_clientdp.learning import mechanism
+from tff_clientdp.learning.engine import Cohort, State, Training
+from tff_clientdp.learning.fast.cohort_trainer import Sums, Work
+from tff_clientdp.learning.runtime import Cores
+
+
+class Trainer(Protocol):
+    """Where clients train: `CohortTrainer` on this machine, or `RayTrainer` on many."""
+
+    def norms(self, work: Work) -> np.ndarray: ...
+
+    def sums(self, work: Work, clip_norms: list[float]) -> Sums: ...
+
+
+class FastEngine:
+    """Runs rounds. With `diagnostics`, it also measures exact facts that are not private."""
+
+    def __init__(
+        self, trainer: Trainer, training: Training, size: int, cores: Cores, diagnostics: bool
+    ) -> None:
+        self._trainer, self._training, self._cores = trainer, training, cores
+        self._diagnostics = diagnostics
+        graph = functools.partial(tf.function, autograph=False)
+        self._draw_noise = graph(lambda state: mechanism.draw_noise(state, size))
+        norms = tf.TensorSpec([None], tf.float64)
+        example = training.initial_state(tf.zeros([size]), np.zeros(2))
+        state = tf.nest.map_structure(tf.TensorSpec.from_tensor, example)
+        if training.mechanism.clipping is None:
+            self._average = graph(self._descend, input_signature=(state, state.weights))
+        else:
+            noise = mechanism.Noise(tf.TensorSpec([size], tf.float64), state.mechanism.clip_norm)
+            self._release = graph(
+                self._noised, input_signature=(state, state.weights, norms, noise)
+            )
+
+    def step(self, state: State, cohort: Cohort) -> tuple[State, dict[str, float]]:
+        work = Work(state.weights, self._training.learning_rate_at(state), cohort)
+        if self._training.mechanism.clipping is None:
+            sums = self._sums(state, work)
+            return self._plain_step(state, sums), self._diagnose(sums)
+        noise = self._cores.submit(self._draw_noise, state.mechanism)
+        if self._training.mechanism.needs_norms:
+            norms = tf.constant(self._trainer.norms(work))
+            median = mechanism.median_clip_norm(state.mechanism, norms)
+            state = state._replace(mechanism=state.mechanism._replace(clip_norm=median))
+        sums = self._sums(state, work)
+        state, measured = self._release(state, sums.clipped[0], sums.norms, noise.result())
+        return state, {name: float(value) for name, value in measured.items()} | self._diagnose(
+            sums
+        )
+
+    def _sums(self, state: State, work: Work) -> Sums:
+        unclipped = [math.inf] if self._diagnostics else []
+        return self._trainer.sums(work, [float(state.mechanism.clip_norm), *unclipped])
+
+    def _noised(
+        self, state: State, clipped_sum: tf.Tensor, norms: tf.Tensor, noise: mechanism.Noise
+    ) -> tuple[State, dict[str, tf.Tensor]]:
+        votes = tf.reduce_sum(mechanism.vote(norms, state.mechanism.clip_norm))
+        release = self._training.mechanism.release(state.mechanism, clipped_sum, votes, noise)
+        state = self._descend(state, tf.cast(release.mean, tf.float32))
+        return state._replace(mechanism=release.state), release.measurements
+
+    def _plain_step(self, state: State, sums: Sums) -> State:
+        """Plain federated averaging: divide by the clients who came, and skip an empty round."""
+        if len(sums.norms):
+            state = self._average(state, sums.clipped[0] / np.float32(len(sums.norms)))
+        counted = state.mechanism._replace(rounds_done=state.mechanism.rounds_done + 1)
+        return state._replace(mechanism=counted)
+
+    def _descend(self, state: State, mean: tf.Tensor) -> State:
+        optimizer, weights = self._training.server.step(state.optimizer, state.weights, mean)
+        return State(weights, optimizer, state.mechanism)
+
+    def _diagnose(self, sums: Sums) -> dict[str, float]:
+        if not self._diagnostics:
+            return {}
+        norms = np.nan_to_num(sums.norms, nan=0, posinf=0)
+        if not len(norms):
+            return {"not_private_cohort_size": 0}
+        quantile = getattr(self._training.mechanism.clipping, "target_quantile", 0.5)
+        update_scale = float(np.mean(np.square(sums.clipped[1] / len(norms), dtype=float)))
+        mean_square = float(np.mean(norms**2)) / sums.clipped.shape[1]
+        return {
+            "not_private_cohort_size": len(norms),
+            "not_private_norm_quantile": float(np.quantile(norms, quantile)),
+            "not_private_between_client_variance": mean_square - update_scale,
+            "not_private_update_scale": update_scale,
+        }

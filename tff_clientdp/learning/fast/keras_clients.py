@@ -1,0 +1,46 @@
+"""Local training for any Keras model."""
+
+import tensorflow as tf
+
+from tff_clientdp.learning.engine import Training
+from tff_clientdp.learning.task import Task
+from tff_clientdp.learning.vectors import flatten
+
+
+class KerasClient:
+    """Trains one client at a time in a copy of the model, so each thread needs its own."""
+
+    def __init__(
+        self, task: Task, training: Training, features: tf.Tensor, labels: tf.Tensor
+    ) -> None:
+        self._task, self._training = task, training
+        self._features, self._labels = features, labels
+        self._model = task.new_model()
+        # A function of its own, for autograph: a user's layers may branch on tensors.
+        self._descend = tf.function(self._sgd_step)
+
+    def update(self, weights: tf.Tensor, learning_rate: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+        # Resetting every weight leaves nothing of the last client in the model.
+        self._task.assign(self._model, weights)
+        self._task.restore_frozen(self._model)
+        batch_size = self._training.batch_size
+        batches = (tf.size(rows) + batch_size - 1) // batch_size
+        total_steps = self._training.local_epochs * batches
+
+        def descend(step: tf.Tensor) -> list[tf.Tensor]:
+            start = step % batches * batch_size
+            self._descend(rows[start : start + batch_size], learning_rate)
+            return [step + 1]
+
+        tf.while_loop(lambda step: step < total_steps, descend, [0], parallel_iterations=1)
+        return weights - flatten(self._model.trainable_weights)
+
+    def _sgd_step(self, batch: tf.Tensor, learning_rate: tf.Tensor) -> None:
+        with tf.GradientTape() as tape:
+            outputs = self._model(tf.gather(self._features, batch), training=True)
+            losses = self._task.losses(tf.gather(self._labels, batch), outputs)
+            scaled_loss = learning_rate * tf.add_n([tf.reduce_mean(losses), *self._model.losses])
+        variables = self._model.trainable_weights
+        for variable, step in zip(variables, tape.gradient(scaled_loss, variables), strict=True):
+            if step is not None:
+                variable.assign_sub(tf.convert_to_tensor(step))

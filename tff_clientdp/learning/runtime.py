@@ -1,0 +1,88 @@
+"""How TensorFlow is started and spread over the cores."""
+
+import contextlib
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import joblib
+
+from tff_clientdp.errors import InputError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def import_tensorflow() -> Any:
+    """Imports TensorFlow without its start-up notices, unless TF_CPP_MIN_LOG_LEVEL asks."""
+    if "tensorflow" in sys.modules or os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") != "3":
+        return importlib.import_module("tensorflow")
+    # Newer builds print from C++ before they read that variable.
+    stderr = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        tf = importlib.import_module("tensorflow")
+        tf.config.list_physical_devices()
+        return tf
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+
+
+def require_tff() -> None:
+    """Refuses, with the remedy, where TensorFlow Federated isn't installed."""
+    if importlib.util.find_spec("tensorflow_federated") is None:
+        raise InputError(
+            "This needs TensorFlow Federated, which runs only on Python 3.11 and Linux x86-64. "
+            "In a clone of tff_clientdp, `pip install uv && uv run python` starts such a Python; "
+            "docs/install.md has the pip commands. The fast engine works without it."
+        )
+
+
+def _use_one_thread_per_operation() -> None:
+    """Leaves the cores to `Cores`, since clients divide better than their small matrices do.
+
+    TensorFlow takes this only before its first operation. A user's own setting stands.
+    """
+    import tensorflow as tf
+
+    if not tf.config.threading.get_intra_op_parallelism_threads():
+        with contextlib.suppress(RuntimeError):
+            tf.config.threading.set_intra_op_parallelism_threads(1)
+
+
+class Cores(contextlib.AbstractContextManager):
+    """One thread a core, each running whole TensorFlow graphs by itself."""
+
+    def __init__(self, count: int | None = None) -> None:
+        import tensorflow as tf
+
+        _use_one_thread_per_operation()
+        self.count: int = count or joblib.cpu_count()
+        self._pool = ThreadPoolExecutor(self.count)
+        executor = "DEFAULT" if tf.config.get_visible_devices("GPU") else "SINGLE_THREADED_EXECUTOR"
+        self._on_this_thread = lambda: tf.experimental.function_executor_type(executor)
+
+    def submit(self, function: Callable[[Item], Result], item: Item) -> Future[Result]:
+        def call() -> Result:
+            with self._on_this_thread():
+                return function(item)
+
+        return self._pool.submit(call)
+
+    def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+        """Yields the results in order, holding only a few at a time."""
+        pending: list[Future[Result]] = []
+        for item in items:
+            pending.append(self.submit(function, item))
+            if len(pending) > 2 * self.count:
+                yield pending.pop(0).result()
+        while pending:
+            yield pending.pop(0).result()
+
+    def __exit__(self, *error: object) -> None:
+        self._pool.shutdown(cancel_futures=True)

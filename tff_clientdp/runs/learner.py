@@ -1,0 +1,149 @@
+"""A run in memory: its model and engine, advanced one round at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+
+import numpy as np
+
+from tff_clientdp.data.federation import FederatedData
+from tff_clientdp.learning import tf
+from tff_clientdp.learning.engine import Cohort, State, Training
+from tff_clientdp.learning.engines import open_engine
+from tff_clientdp.learning.mechanism import Mechanism
+from tff_clientdp.learning.models import ModelFunction, architecture
+from tff_clientdp.learning.optimizer import OptimizerState, ServerOptimizer
+from tff_clientdp.learning.runtime import Cores
+from tff_clientdp.learning.task import compiled, in_batches, prepare
+from tff_clientdp.privacy.sampling import sample_cohort
+from tff_clientdp.runs.checkpoint import Checkpoint, Identity
+from tff_clientdp.runs.execution import Execution
+from tff_clientdp.runs.resume import check_architecture
+from tff_clientdp.runs.summary import MEASURED
+from tff_clientdp.runs.trained_model import TrainedModel
+
+_DEFAULT_EVALUATIONS = 50
+
+
+def training_for(identity: Identity) -> Training:
+    plan, values = identity.plan, identity.values
+    return Training(
+        Mechanism(plan.clipping, plan.noise_multipliers, plan.clients_per_round),
+        ServerOptimizer(
+            values["server_optimizer"], values["server_learning_rate"], values["server_momentum"]
+        ),
+        values["batch_size"],
+        values["local_epochs"],
+        values["client_learning_rate"],
+        values["client_learning_rate_decay"],
+    )
+
+
+def draw_cohort(data: FederatedData, identity: Identity, round_index: int) -> Cohort:
+    """Returns a round's cohort and batches. They depend on the secret and the round alone."""
+    rng = identity.secret.generator(f"round {round_index}")
+    return Cohort.shuffled(data.partition, sample_cohort(identity.plan, round_index, rng), rng)
+
+
+class Learner:
+    def __init__(
+        self,
+        data: FederatedData,
+        model: str | ModelFunction,
+        identity: Identity,
+        saved: Checkpoint | None,
+        execution: Execution,
+        resources: contextlib.ExitStack,
+    ) -> None:
+        self._data, self._identity, values = data, identity, identity.values
+        self._cores = resources.enter_context(Cores(None if execution.ray else execution.workers))
+        if values["seed"] is not None:
+            tf.keras.utils.set_random_seed(int(identity.secret.generator("model").integers(2**31)))
+        self._task, weights, self._test_features = prepare(
+            data, model, tuple(values["hidden"] or ()), self._cores
+        )
+        self._model = self._task.new_model()
+        self._architecture = architecture(self._model)
+        self._predict = compiled(lambda x: self._model(x, training=False), self._test_features)
+        training = training_for(identity)
+        self._state = training.initial_state(weights, identity.secret.noise_key())
+        self._average = weights.numpy()
+        self._history = np.full([identity.plan.rounds, len(MEASURED)], np.nan)
+        if saved is not None:
+            self._restore(saved)
+        self._engine = resources.enter_context(
+            open_engine(
+                execution.engine,
+                self._task,
+                training,
+                self._cores,
+                diagnostics=values["diagnostics"],
+                ray=execution.ray,
+                workers=execution.workers,
+            )
+        )
+
+    @property
+    def rounds_done(self) -> int:
+        return int(self._state.mechanism.rounds_done)
+
+    def run_round(self) -> None:
+        values, rounds, index = self._identity.values, self._identity.plan.rounds, self.rounds_done
+        cohort = draw_cohort(self._data, self._identity, index)
+        self._state, measured = self._engine.step(self._state, cohort)
+        # A moving average of released weights costs no privacy, and has less of their noise.
+        share = (1 - values["averaging"]) / (1 - values["averaging"] ** (index + 1))
+        self._average = (1 - share) * self._average + share * self._state.weights.numpy()
+        eval_every = values["eval_every"] or math.ceil(rounds / _DEFAULT_EVALUATIONS)
+        if (index + 1) % eval_every == 0 or index + 1 == rounds:
+            measured |= self._evaluate()
+        self._history[index] = [measured.get(name, np.nan) for name in MEASURED]
+
+    def checkpoint(self) -> Checkpoint:
+        arrays = {
+            "weights": self._state.weights,
+            "clip_norm": self._state.mechanism.clip_norm,
+            **self._state.optimizer._asdict(),
+            "average": self._average,
+            "history": self._history[: self.rounds_done],
+            **{f"frozen_{index}": value for index, value in enumerate(self._task.frozen)},
+        }
+        arrays = {name: np.asarray(value) for name, value in arrays.items()}
+        return Checkpoint(self._identity, self._architecture, self.rounds_done, arrays)
+
+    def trained_model(self) -> TrainedModel:
+        self._task.assign(self._model, self._average)
+        model, data = self._model, self._data
+        if self._identity.values["model"] == "scatter":
+            from tff_clientdp.learning.scatter import Scattering
+
+            images = tf.keras.Input(data.features.shape[1:])
+            model = tf.keras.Sequential([images, Scattering(), model])
+        return TrainedModel(model, data.classes, data.encoding, data.target_scale)
+
+    def _evaluate(self) -> dict[str, float]:
+        self._task.assign(self._model, self._average)
+        outputs = in_batches(self._predict, self._test_features, self._cores)
+        if self._data.classes is not None:
+            return {"accuracy": float(np.mean(outputs.argmax(axis=1) == self._data.test_labels))}
+        errors = outputs[:, 0].astype(float) - self._data.test_labels
+        return {"rmse": self._data.target_scale[1] * math.sqrt(np.mean(errors**2))}
+
+    def _restore(self, saved: Checkpoint) -> None:
+        check_architecture(saved, self._architecture)
+        arrays = saved.arrays
+        self._state = State(
+            tf.constant(arrays["weights"]),
+            OptimizerState(*(tf.constant(arrays[name]) for name in OptimizerState._fields)),
+            self._state.mechanism._replace(
+                rounds_done=tf.constant(saved.rounds_done, tf.int64),
+                clip_norm=tf.constant(arrays["clip_norm"]),
+            ),
+        )
+        self._average = arrays["average"]
+        self._history[: saved.rounds_done] = arrays["history"]
+        frozen = tuple(arrays[f"frozen_{index}"] for index in range(len(self._task.frozen)))
+        self._task = dataclasses.replace(self._task, frozen=frozen)
+        self._task.restore_frozen(self._model)

@@ -1,0 +1,67 @@
+"""Carries one run from its settings, or its last checkpoint, to its last round."""
+
+import contextlib
+import time
+from pathlib import Path
+
+from tff_clientdp.data.federation import FederatedData
+from tff_clientdp.errors import InputError
+from tff_clientdp.privacy.accounting import warn_if_weak
+from tff_clientdp.runs.execution import Execution
+from tff_clientdp.runs.folder import load_checkpoint, locked, save_run
+from tff_clientdp.runs.record import RunRecord
+from tff_clientdp.runs.resume import identify
+from tff_clientdp.runs.settings import Settings
+from tff_clientdp.runs.summary import record_of
+from tff_clientdp.runs.trained_model import TrainedModel
+
+_SECONDS_BETWEEN_SAVES = 0.5
+# Saving may take at most about a twentieth of the time.
+_WORK_PER_SAVE = 20
+
+
+def run(
+    data: FederatedData, settings: Settings, out: Path | None, execution: Execution, label: str
+) -> tuple[RunRecord, TrainedModel]:
+    """Trains, or resumes the run in `out`.
+
+    A round is shown only once it is saved. So whatever a crash loses, nobody has seen, and
+    running those rounds again with the same noise gives nothing away.
+    """
+    if execution.tensorboard and out is None:
+        raise InputError("tensorboard logs go into the run's folder. Give out.")
+    with contextlib.ExitStack() as resources:
+        if out is not None:
+            resources.enter_context(locked(out))
+        saved = load_checkpoint(out) if out else None
+        identity = identify(data, settings, saved)
+        warn_if_weak(identity.plan)
+
+        # Only now is TensorFlow imported, so that bad settings are refused at once.
+        from tff_clientdp.runs.learner import Learner
+        from tff_clientdp.runs.progress import Progress
+
+        learner = Learner(data, settings.model, identity, saved, execution, resources)
+        logs = out / "tensorboard" if out and execution.tensorboard else None
+        rounds = identity.plan.rounds
+        progress = resources.enter_context(
+            Progress(label, learner.rounds_done, rounds, execution.progress, logs)
+        )
+        pause = _SECONDS_BETWEEN_SAVES
+        while True:
+            due = time.monotonic() + pause
+            while learner.rounds_done < rounds and time.monotonic() < due:
+                learner.run_round()
+            checkpoint = learner.checkpoint()
+            record = record_of(checkpoint, data, label, out)
+            began = time.monotonic()
+            if out is not None:
+                save_run(out, checkpoint, record)
+            pause = max(_SECONDS_BETWEEN_SAVES, _WORK_PER_SAVE * (time.monotonic() - began))
+            progress.show(record)
+            if learner.rounds_done == rounds:
+                break
+        model = learner.trained_model()
+        if out is not None:
+            model.save(out)
+        return record, model

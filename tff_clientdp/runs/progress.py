@@ -1,0 +1,49 @@
+"""Shows a run's rounds as they are saved: on a progress bar, and in TensorBoard."""
+
+import contextlib
+from pathlib import Path
+
+from tqdm import tqdm
+
+from tff_clientdp.learning import tf
+from tff_clientdp.runs.record import RunRecord
+
+
+class Progress(contextlib.AbstractContextManager):
+    def __init__(
+        self, label: str, done: int, rounds: int, visible: bool, tensorboard: Path | None
+    ) -> None:
+        self._shown = done
+        self._bar = tqdm(
+            desc=label,
+            initial=done,
+            total=rounds,
+            disable=not visible,
+            bar_format="{desc:<14} {bar:20} round {n}/{total}{postfix} [{elapsed}<{remaining}]",
+        )
+        self._writer = tf.summary.create_file_writer(str(tensorboard)) if tensorboard else None
+
+    def show(self, record: RunRecord) -> None:
+        summary = record.summary
+        figures = {
+            "accuracy": summary["accuracy"],
+            "RMSE": summary["rmse"],
+            "ε": summary["epsilon"],
+            "nominal ε": summary["nominal_epsilon"],
+            "clip norm": summary["clip_norm"],
+        }
+        known = [f"{name} {value:.3g}" for name, value in figures.items() if value is not None]
+        self._bar.set_postfix_str(", ".join(known), refresh=False)
+        self._bar.update(summary["rounds"] - self._shown)
+        if self._writer is not None:
+            with self._writer.as_default():
+                for number, row in record.rounds[self._shown :].set_index("round").iterrows():
+                    for name, value in row.dropna().items():
+                        tf.summary.scalar(name, value, step=number)
+            self._writer.flush()
+        self._shown = summary["rounds"]
+
+    def __exit__(self, *error: object) -> None:
+        self._bar.close()
+        if self._writer is not None:
+            self._writer.close()

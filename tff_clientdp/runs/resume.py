@@ -1,0 +1,88 @@
+"""Decides whether a request starts a run, resumes it, extends it, or conflicts with it."""
+
+from dataclasses import replace
+from typing import Any
+
+from tff_clientdp.data.federation import FederatedData
+from tff_clientdp.errors import InputError
+from tff_clientdp.privacy.plan import Plan
+from tff_clientdp.runs.checkpoint import Checkpoint, Identity
+from tff_clientdp.runs.secret import Secret
+from tff_clientdp.runs.settings import SCHEDULES, Settings, plan_for, with_defaults
+
+_LIMITS = ("rounds", "epsilon")
+_REMEDY = "Use the first settings to resume, more rounds to extend, or another folder."
+
+
+def identify(data: FederatedData, settings: Settings, saved: Checkpoint | None) -> Identity:
+    asked, values = settings.as_json(), with_defaults(settings, data.clients)
+    if saved is None:
+        plan = plan_for(values, data.clients)
+        return Identity(asked, values, plan, data.fingerprint(), Secret.from_seed(settings.seed))
+    old = saved.identity
+    if old.data != data.fingerprint():
+        # The old noise on new data would cancel in the difference between the two runs.
+        raise InputError(
+            f"The folder holds a run on other data: it had {old.plan.clients:,} clients and this "
+            f"has {data.clients:,}, and their examples or partition differ. Use the same data to "
+            "resume, or another folder."
+        )
+    changed = [
+        name
+        for name in old.values
+        if asked[name] != old.asked[name]
+        and values[name] != old.values[name]
+        and name != "eval_every"
+    ]
+    new = _extended(old, asked, changed, saved.rounds_done) if changed else old
+    return replace(new, values=new.values | {"eval_every": asked["eval_every"]})
+
+
+def check_architecture(saved: Checkpoint, architecture: list[str]) -> None:
+    if architecture != saved.architecture:
+        gone = [f"was {line}" for line in saved.architecture if line not in architecture]
+        new = [f"now {line}" for line in architecture if line not in saved.architecture]
+        lines = "\n  ".join(gone + new) or "its layers come in another number or order"
+        raise InputError(f"The folder holds a run of another model:\n  {lines}\n{_REMEDY}")
+
+
+def _extended(old: Identity, asked: dict[str, Any], changed: list[str], done: int) -> Identity:
+    """Returns the run with more rounds, which is the only change allowed."""
+    conflicts = [n for n in changed if n not in _LIMITS and not _continues(old.plan, n, asked[n])]
+    if conflicts or (asked["rounds"] or old.plan.rounds + 1) <= old.plan.rounds:
+        raise _conflict(old, asked, conflicts or changed)
+    values = old.values | {name: asked[name] for name in (*_LIMITS, "noise_multiplier")}
+    values |= {name: asked[name] for name in changed if asked[name] is not None}
+    if values["noise_multiplier"] is None and None in (asked["rounds"], asked["epsilon"]):
+        values["noise_multiplier"] = old.plan.noise_multipliers[-1]
+    scheduled = any(isinstance(values[name], list) for name in SCHEDULES)
+    if not (scheduled or values["rounds"] or values["epsilon"]):
+        values["rounds"] = old.plan.rounds
+    plan = plan_for(values, old.plan.clients, done=old.plan.first(done))
+    if plan.rounds <= old.plan.rounds and plan != old.plan:
+        raise _conflict(old, asked, changed)
+    return replace(old, asked=asked, values=values, plan=plan)
+
+
+def _continues(plan: Plan, name: str, value: Any) -> bool:
+    """Whether `value` keeps a schedule as it was planned, and at most adds to its end."""
+    if name == "noise_multiplier" and not isinstance(value, list):
+        return value in (None, plan.noise_multipliers[-1])
+    planned = {
+        "noise_multiplier": plan.noise_multipliers,
+        "clients_per_round": plan.clients_per_round,
+    }
+    return isinstance(value, list) and tuple(value[: plan.rounds]) == planned.get(name)
+
+
+def _conflict(old: Identity, asked: dict[str, Any], names: list[str]) -> InputError:
+    def difference(name: str) -> str:
+        if name == "seed":
+            return "seed: differs"
+        was = old.plan.noise_multipliers[-1] if name == "noise_multiplier" else None
+        was = was if old.values[name] is None else old.values[name]
+        now = "not given" if asked[name] is None else asked[name]
+        return f"{name}: was {'not given' if was is None else was}, now {now}"
+
+    lines = "\n  ".join(map(difference, names))
+    return InputError(f"The folder holds a run with other settings:\n  {lines}\n{_REMEDY}")
