@@ -1,0 +1,126 @@
+"""The few facts that a reader wants first, and their layout for a terminal."""
+
+from collections.abc import Sequence
+
+from tff_clientdp.report.repeats import METRIC_NAMES, by_label, metrics_of, private, shared
+from tff_clientdp.report.tables import printed_table, rounds_done
+from tff_clientdp.report.text import (
+    ACCOUNTANT_NAMES,
+    counted,
+    format_delta,
+    format_epsilon,
+    format_number,
+    format_score,
+)
+from tff_clientdp.runs.record import RunRecord, Study, Summary
+
+
+def only_run(study: Study) -> RunRecord | None:
+    """Returns the run of a study that is neither a comparison nor a sweep."""
+    return study.runs[0] if study.kind == "train" and len(study.runs) == 1 else None
+
+
+def run_facts(run: RunRecord) -> dict[str, str]:
+    summary, (metric,) = run.summary, metrics_of([run])
+    score = summary["rmse"] if metric == "rmse" else summary["accuracy"]
+    facts = {METRIC_NAMES[metric]: format_score(metric, score)}
+    if summary["epsilon"] is None:
+        facts["Privacy"] = why_no_guarantee(summary)
+    else:
+        facts["Privacy"] = guarantee([run])
+    if summary["nominal_epsilon"] is not None:
+        facts["Nominal ε"] = f"{nominal_epsilon(summary)}; not a guarantee"
+    if summary["clipping"] != "none":
+        facts["Noise multiplier"] = _noise(summary)
+        last = "" if summary["clipping"] == "fixed" else ", in the last round"
+        facts["Clip norm"] = f"{format_number(summary['clip_norm'])} ({summary['clipping']}{last})"
+    facts["Rounds"] = rounds_done([run])
+    if private([run]) and summary["seeded"]:
+        facts["Seed"] = "Set, so this run is only as private as its seed is secret."
+    return facts
+
+
+def shared_facts(runs: Sequence[RunRecord]) -> list[str]:
+    """Returns the sentences that go under the table of several runs."""
+    protected, notes = private(runs), []
+    if protected:
+        notes.append(f"Each private run: {guarantee(protected)}.")
+    if len(protected) > 1:
+        notes.append("Each ε is for one model. Publishing several spends more than any one ε.")
+    if len(protected) < len(runs):
+        nominal = any(run.summary["nominal_epsilon"] is not None for run in runs)
+        also = ", whatever its nominal ε" if nominal else ""
+        notes.append(f"A run whose ε is 'none' has no privacy guarantee{also}.")
+    if any(run.summary["seeded"] for run in protected):
+        notes.append("A seeded run is only as private as its seed is secret.")
+    if len(by_label(runs)) < len(runs):
+        notes.append("Scores are the mean ± the standard deviation over repeats.")
+    return notes
+
+
+def guarantee(runs: Sequence[RunRecord]) -> str:
+    """Returns an (ε, δ) that holds for each of these private runs, and who computed it."""
+    epsilons = [run.summary["epsilon"] or 0.0 for run in runs]
+    deltas = [run.summary["delta"] for run in runs]
+    epsilon = f"ε {_relation(epsilons)} {format_epsilon(max(epsilons))}"
+    delta = f"δ {_relation(deltas)} {format_delta(max(deltas))}"
+    accountants = dict.fromkeys(_accountant(run.summary) for run in runs)
+    text = f"{epsilon} at {delta}, by {' or '.join(accountants)}"
+    if (second_opinion := shared(runs, "tf_privacy_epsilon")) is not None:
+        text += f" (TensorFlow Privacy: ε = {format_epsilon(second_opinion)})"
+    return text
+
+
+def nominal_epsilon(summary: Summary) -> str:
+    epsilon, delta = format_epsilon(summary["nominal_epsilon"]), format_delta(summary["delta"])
+    return f"{epsilon} at δ = {delta}, by {_accountant(summary)}"
+
+
+def why_no_guarantee(summary: Summary) -> str:
+    return summary["no_guarantee"] or "No finite ε was found, so there is no privacy guarantee."
+
+
+def as_text(study: Study) -> str:
+    if run := only_run(study):
+        facts = run_facts(run)
+        width = max(map(len, facts))
+        return "\n".join(f"{name:{width}}  {fact}" for name, fact in facts.items())
+    blocks = [
+        _aligned(printed_table(study.runs, costs=False)) if study.runs else ["No run has results."],
+        shared_facts(study.runs),
+    ]
+    if study.failures:
+        failures = (f"  {name}: {message}" for name, message in study.failures.items())
+        blocks.append([f"{counted(len(study.failures), 'run')} failed:", *failures])
+    return "\n\n".join("\n".join(block) for block in blocks if block)
+
+
+def _relation(values: list[float]) -> str:
+    return "=" if len(set(values)) == 1 else "≤"
+
+
+def _accountant(summary: Summary) -> str:
+    return ACCOUNTANT_NAMES.get(summary["accountant"], summary["accountant"])
+
+
+def _noise(summary: Summary) -> str:
+    noise = format_number(summary["noise_multiplier"])
+    if not summary["count_noise_stddev"]:
+        return noise
+    scheduled = any(
+        isinstance(value, list)
+        for value in (summary["noise_multiplier"], summary["clients_per_round"])
+    )
+    return (
+        f"{noise} ({'last round: ' if scheduled else ''}"
+        f"{format_number(summary['update_noise_multiplier'])} on the updates, deviation "
+        f"{format_number(summary['count_noise_stddev'])} on the clipping count)"
+    )
+
+
+def _aligned(rows: list[dict[str, str]]) -> list[str]:
+    lines = [list(rows[0]), *(list(row.values()) for row in rows)]
+    first, *others = (max(map(len, column)) for column in zip(*lines, strict=True))
+    return [
+        "  ".join([label.ljust(first), *map(str.rjust, cells, others)]) for label, *cells in lines
+    ]

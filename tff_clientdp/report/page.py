@@ -1,0 +1,96 @@
+"""A study as HTML: a whole page to hand on, and a fragment for notebooks."""
+
+import base64
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jinja2
+
+from tff_clientdp.report import overview, statement
+from tff_clientdp.report.repeats import private, values_of
+from tff_clientdp.report.tables import printed_table
+from tff_clientdp.report.text import counted, format_bytes, format_number
+from tff_clientdp.runs.record import RunRecord, Study
+
+_TITLES = {"train": "Training run", "compare": "Comparison of clipping rules", "sweep": "Sweep"}
+_SHARP_DPI = 170
+
+
+def as_page(study: Study) -> str:
+    from tff_clientdp.report.figures import page_figures
+
+    figures = {
+        description: base64.b64encode(figure.png(_SHARP_DPI)).decode()
+        for description, figure in page_figures(study).items()
+    }
+    return _template("page.html.jinja").render(
+        _overview(study),
+        title=_TITLES.get(study.kind, "Runs"),
+        subtitle=_subtitle(study),
+        figures=figures,
+        has_noise=any(run.rounds["signal_to_noise"].notna().any() for run in study.runs),
+        alerts=statement.alerts(study.runs),
+        sections=statement.sections(study.runs),
+        settings=_shared_settings(study.runs),
+    )
+
+
+def as_fragment(study: Study) -> str:
+    return _template("overview.html.jinja").render(_overview(study))
+
+
+@functools.cache
+def _template(name: str) -> jinja2.Template:
+    return jinja2.Environment(
+        loader=jinja2.PackageLoader("tff_clientdp", "report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    ).get_template(name)
+
+
+def _overview(study: Study) -> dict[str, Any]:
+    run = overview.only_run(study)
+    return {
+        "facts": overview.run_facts(run) | _cost(run) if run else {},
+        "rows": [] if run else printed_table(study.runs, costs=True),
+        "notes": [] if run else overview.shared_facts(study.runs),
+        "failures": study.failures,
+    }
+
+
+def _cost(run: RunRecord) -> dict[str, str]:
+    summary = run.summary
+    updates = counted(summary["client_updates"], "update")
+    expected = " (expected)" if summary["sampling"] == "poisson" else ""
+    return {
+        "Sent by clients": f"{updates} of {counted(summary['parameters'], 'parameter')}, "
+        f"{format_bytes(summary['bytes_sent'])}{expected}"
+    }
+
+
+def _subtitle(study: Study) -> str:
+    runs = study.runs
+    parts = list(dict.fromkeys(values_of(runs, "data")))
+    if clients := values_of(runs, "clients"):
+        parts.append(f"{format_number(clients)} clients")
+    if run := overview.only_run(study):
+        return " · ".join([run.label, *parts])
+    return " · ".join([*parts, f"{counted(len(runs), 'run')}, {len(private(runs)):,} private"])
+
+
+def _shared_settings(runs: Sequence[RunRecord]) -> dict[str, str]:
+    first, *others = values_of(runs, "settings") or [{}]
+    return {
+        name: _setting(value)
+        for name, value in first.items()
+        if value is not None and all(other.get(name) == value for other in others)
+    }
+
+
+def _setting(value: object) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(_setting, value[:20])) + (", …" if len(value) > 20 else "")
+    return f"{value:.10g}" if isinstance(value, float) else str(value)

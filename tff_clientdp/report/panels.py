@@ -1,0 +1,153 @@
+"""One chart a function, each drawn on the axes that it is given."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, PercentFormatter
+
+from tff_clientdp.report.repeats import METRIC_NAMES, Repeats
+
+TITLES = {
+    "accuracy": "Test accuracy",
+    "rmse": "Test RMSE",
+    "epsilon": "ε spent",
+    "nominal_epsilon": "Nominal ε (not a guarantee)",
+    "clip_norm": "Clip norm",
+    "signal_to_noise": "Signal-to-noise",
+    "not_private_cohort_size": "Cohort size (not private)",
+    "not_private_norm_quantile": "Quantile of update norms (not private)",
+    "not_private_between_client_variance": "Between-client variance (not private)",
+    "not_private_update_scale": "Update scale (not private)",
+}
+_MOST_MARKED_POINTS = 12
+_LONGEST_NAME = 100
+
+
+class Line(NamedTuple):
+    """A setting and how it is drawn, which is the same in every panel."""
+
+    group: Repeats
+    color: str
+    dashes: str = "-"
+    width: float = 1.6
+    layer: int = 2
+
+
+def by_round(axes: Axes, lines: Sequence[Line], column: str) -> None:
+    """Draws each setting's mean, with a band of one standard deviation over its repeats."""
+    for line in lines:
+        values = line.group.by_round(column)
+        if values.empty:
+            continue
+        # An ε must hold for every repeat, so it is never averaged.
+        is_bound = column.endswith("epsilon")
+        middle = values.max(axis=1) if is_bound else values.mean(axis=1)
+        axes.plot(
+            middle,
+            color=line.color,
+            linestyle=line.dashes,
+            linewidth=line.width,
+            zorder=line.layer,
+            marker="o" if len(middle) <= _MOST_MARKED_POINTS else "",
+            markersize=3,
+        )
+        if len(line.group.runs) > 1 and not is_bound and line.layer > 1:
+            spread = values.std(axis=1)
+            low, high = middle - spread, middle + spread
+            axes.fill_between(values.index, low, high, color=line.color, alpha=0.15, linewidth=0)
+    _dress(axes, TITLES[column], "Round")
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+    _scale_for(axes, column)
+
+
+def by_fixed_clip_norm(axes: Axes, lines: Sequence[Line], metric: str) -> None:
+    """Draws the final score at each fixed clip norm, and every other rule as a level line."""
+    fixed = sorted((line for line in lines if line.group.clipping == "fixed"), key=clip_norm_of)
+    norms = [clip_norm_of(line) for line in fixed]
+    axes.plot(norms, [line.group.final(metric).mean() for line in fixed], color="0.7", zorder=1)
+    for line in lines:
+        scores = line.group.final(metric).dropna()
+        if scores.empty:
+            continue
+        mean, spread = scores.mean(), scores.std() if len(scores) > 1 else None
+        if line.group.clipping == "fixed":
+            axes.errorbar(clip_norm_of(line), mean, spread, fmt="o", color=line.color, zorder=4)
+            continue
+        axes.axhline(mean, color=line.color, linestyle=line.dashes, linewidth=line.width)
+        if spread:
+            axes.axhspan(mean - spread, mean + spread, color=line.color, alpha=0.15, linewidth=0)
+    axes.set_xscale("log")
+    _plain_log_ticks(axes.xaxis)
+    if len(norms) <= 7:
+        axes.set_xticks(norms, [f"{norm:.3g}" for norm in norms])
+    _dress(axes, f"Final {_lower(METRIC_NAMES[metric])} by fixed clip norm", "Fixed clip norm")
+    axes.margins(0.08)
+    if metric == "accuracy":
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+
+
+def by_setting(axes: Axes, lines: Sequence[Line], metric: str) -> None:
+    """Draws a row for each setting: its repeats, and their mean and standard deviation."""
+    for row, line in enumerate(lines):
+        scores = line.group.final(metric).dropna()
+        spread = scores.std() if len(scores) > 1 else None
+        color = line.color if line.layer > 1 else "0.45"
+        axes.plot(scores, [row] * len(scores), "|", color=color, alpha=0.6, markersize=8)
+        axes.errorbar(scores.mean(), row, xerr=spread, fmt="o", color=color, markersize=5)
+    names = [name_of(line.group, width=60) for line in lines]
+    axes.set_yticks(range(len(lines)), names, parse_math=False)
+    axes.set_ylim(len(lines) - 0.4, -0.6)
+    repeated = any(len(line.group.runs) > 1 for line in lines)
+    note = "Mean ± standard deviation; each tick is one run" if repeated else ""
+    _dress(axes, f"Final {_lower(METRIC_NAMES[metric])}", note)
+    if metric == "accuracy":
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
+
+
+def name_of(group: Repeats, width: int) -> str:
+    """Returns a label that fits a figure. A long one loses its middle, as the ends tell most."""
+    name, half = group.label, _LONGEST_NAME // 2
+    if len(name) > _LONGEST_NAME:
+        name = f"{name[:half]}…{name[-half:]}"
+    return textwrap.fill(name if group.finished else f"{name} (unfinished)", width)
+
+
+def clip_norm_of(line: Line) -> float:
+    return line.group.runs[0].summary["settings"]["clip_norm"]
+
+
+def _lower(name: str) -> str:
+    return name if name.isupper() else name.lower()
+
+
+def _scale_for(axes: Axes, column: str) -> None:
+    low, high = axes.dataLim.intervaly
+    if column == "accuracy":
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    elif column in ("clip_norm", "rmse") and 0 < 10 * low < high:
+        axes.set_yscale("log")
+        _plain_log_ticks(axes.yaxis)
+    elif column != "rmse" and high > 0:
+        axes.set_ylim(0, 1.08 * max(high, axes.get_ylim()[1] / 1.05))
+
+
+def _plain_log_ticks(axis: Axis) -> None:
+    low, high = axis.get_data_interval()
+    axis.set_major_locator(LogLocator(subs=(1, 3) if high < 1000 * low else (1,)))
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter(NullFormatter())
+
+
+def _dress(axes: Axes, title: str, xlabel: str) -> None:
+    axes.set_title(title, loc="left", fontsize=10.5, fontweight="bold")
+    axes.set_xlabel(xlabel, fontsize=9)
+    axes.tick_params(which="both", labelsize=9, length=0, pad=5)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.spines[["left", "bottom"]].set_color("0.6")
+    axes.grid(color="0.92")
+    axes.set_axisbelow(True)

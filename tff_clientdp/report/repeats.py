@@ -1,0 +1,76 @@
+"""The runs of one setting, and what they say together."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from tff_clientdp.runs.record import RunRecord
+
+METRIC_NAMES = {"accuracy": "Accuracy", "rmse": "RMSE"}
+
+
+@dataclass(frozen=True, eq=False)
+class Repeats:
+    """Runs that share a label."""
+
+    label: str
+    runs: tuple[RunRecord, ...]
+
+    @property
+    def finished(self) -> bool:
+        return all(map(is_finished, self.runs))
+
+    @property
+    def clipping(self) -> str:
+        return self.runs[0].summary["clipping"]
+
+    def final(self, name: str) -> pd.Series:
+        """Returns one number of each run's summary, NaN where it has none."""
+        return pd.Series(values_of(self.runs, name), dtype=float)
+
+    def largest(self, name: str) -> float:
+        """Returns a bound that holds for every run, so NaN if any run has none."""
+        return float(self.final(name).max(skipna=False))
+
+    def by_round(self, column: str) -> pd.DataFrame:
+        """Returns a column for each run, over the rounds in which any of them has a value."""
+        curves = [run.rounds.set_index("round").reindex(columns=[column]) for run in self.runs]
+        table = pd.concat(curves, axis=1, ignore_index=True).sort_index()
+        return table.replace([math.inf, -math.inf], math.nan).dropna(how="all")
+
+
+def by_label(runs: Iterable[RunRecord]) -> list[Repeats]:
+    grouped: dict[str, list[RunRecord]] = {}
+    for run in runs:
+        grouped.setdefault(run.label, []).append(run)
+    return [Repeats(label, tuple(repeats)) for label, repeats in grouped.items()]
+
+
+def values_of(runs: Iterable[RunRecord], name: str) -> list[Any]:
+    return [run.summary.get(name) for run in runs]
+
+
+def shared(runs: Iterable[RunRecord], name: str) -> Any:
+    """Returns the value that all the runs' summaries agree on, or None."""
+    values = values_of(runs, name)
+    return values[0] if values and all(value == values[0] for value in values) else None
+
+
+def private(runs: Iterable[RunRecord]) -> list[RunRecord]:
+    """Returns the runs that have a guarantee."""
+    return [run for run in runs if run.summary["epsilon"] is not None]
+
+
+def is_finished(run: RunRecord) -> bool:
+    return run.summary["rounds"] >= run.summary["planned_rounds"]
+
+
+def metrics_of(runs: Sequence[RunRecord]) -> list[str]:
+    """Returns accuracy or rmse, or both where the runs mix classification and regression."""
+    scored = [name for name in METRIC_NAMES if set(values_of(runs, name)) - {None}]
+    return scored or ["accuracy"]

@@ -1,0 +1,148 @@
+"""What `train`, `compare` and `sweep` return, and how it is read back from folders."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from tff_clientdp.errors import InputError
+from tff_clientdp.report import overview, page, statement, tables
+from tff_clientdp.report.repeats import private, shared
+from tff_clientdp.runs.folder import write_atomically
+from tff_clientdp.runs.record import Study, read_study
+from tff_clientdp.runs.trained_model import TrainedModel, load_model
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_SHARED_FACTS = ("epsilon", "delta", "accountant", "noise_multiplier", "rounds")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Results:
+    """A run, a comparison or a sweep. Print it, or leave it as a notebook cell's value.
+
+    Attributes:
+        folder: Where it is saved, if it is.
+        trained: A single run's model, if it is already in memory. Read it as `model`.
+    """
+
+    study: Study
+    folder: Path | None = None
+    trained: TrainedModel | None = None
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """One row for each label.
+
+        Over a label's repeats, `accuracy` (or `rmse`) and the final `clip_norm` are means, and
+        `accuracy_std` (or `rmse_std`) is the sample standard deviation. `epsilon`, `rounds` and
+        the costs are the largest. `epsilon` is NaN where there is no guarantee.
+        """
+        return tables.results_table(self.study.runs)
+
+    @property
+    def rounds(self) -> pd.DataFrame:
+        """Every round of every run, with its `label` and its `repeat`, counted from 0."""
+        return tables.rounds_table(self.study.runs)
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """JSON values: a run's summary, or every run's and what the private ones agree on."""
+        if run := overview.only_run(self.study):
+            return copy.deepcopy(dict(run.summary))
+        runs = self.study.runs
+        summary = {name: shared(private(runs), name) for name in _SHARED_FACTS}
+        summary["runs"] = [{"label": run.label, **run.summary} for run in runs]
+        return copy.deepcopy(summary | {"failures": self.study.failures})
+
+    @functools.cached_property
+    def model(self) -> TrainedModel:
+        """The model of a single run."""
+        runs = self.study.runs
+        if len(runs) != 1:
+            raise InputError(
+                f"These results hold {len(runs):,} runs, so there is no one model. "
+                "Give load_model the folder of the run that you want."
+            )
+        if self.trained is not None:
+            return self.trained
+        if (folder := runs[0].folder or self.folder) is None:
+            raise InputError("This run's model was not kept. Give out, to save it in a folder.")
+        return load_model(folder)
+
+    @property
+    def statement(self) -> str:
+        """The privacy statement, as plain text."""
+        return statement.as_text(self.study.runs)
+
+    def plot(self) -> Figure:
+        """Returns a new figure, which pyplot doesn't know of. Save it with `savefig`."""
+        from tff_clientdp.report.figures import main_figure  # matplotlib is slow to import
+
+        return main_figure(self.study)
+
+    def to_html(self) -> str:
+        """Returns the report: one page, with no scripts and no outside resources."""
+        return page.as_page(self.study)
+
+    def save_report(self, path: str | Path) -> Path:
+        """Writes the report to the file `path`, and returns that path."""
+        path = Path(path)
+        if path.is_dir():
+            raise InputError(f"{path} is a folder. Name a file, such as {path / 'report.html'}.")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"Can't make the folder {path.parent}: {error.strerror}.") from error
+        write_atomically(path, self.to_html().encode())
+        return path
+
+    def __repr__(self) -> str:
+        return overview.as_text(self.study)
+
+    def _repr_html_(self) -> str:
+        return page.as_fragment(self.study)
+
+
+def load_results(*folders: str | Path) -> Results:
+    """Reads the folders of runs, comparisons or sweeps. A folder given twice counts once.
+
+    With several folders, each label starts with as much of its folder's path as tells it apart.
+    """
+    if not folders:
+        raise InputError("Give at least one folder: the out folder of train, compare or sweep.")
+    paths = {Path(folder).resolve(): Path(folder) for folder in folders}
+    studies = [read_study(path) for path in paths.values()]
+    if len(studies) == 1:
+        return Results(studies[0], *paths.values())
+    return Results(_merged(dict(zip(_short_names(list(paths)), studies, strict=True))))
+
+
+def _short_names(paths: Sequence[Path]) -> list[str]:
+    for depth in range(1, max(len(path.parts) for path in paths)):
+        names = ["/".join(path.parts[-depth:]) for path in paths]
+        if len(set(names)) == len(names):
+            return names
+    return [str(path) for path in paths]
+
+
+def _merged(studies: dict[str, Study]) -> Study:
+    runs = tuple(
+        dataclasses.replace(run, label=name if study.kind == "train" else f"{name}/{run.label}")
+        for name, study in studies.items()
+        for run in study.runs
+    )
+    failures = {
+        f"{name}/{run}": message
+        for name, study in studies.items()
+        for run, message in study.failures.items()
+    }
+    return Study("runs", runs, failures)

@@ -1,0 +1,181 @@
+"""The privacy statement: what the runs promise, in plain words, and what they don't."""
+
+import textwrap
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from tff_clientdp.privacy.accounting import LARGE_EPSILON
+from tff_clientdp.report.overview import guarantee, nominal_epsilon, why_no_guarantee
+from tff_clientdp.report.repeats import by_label, is_finished, private
+from tff_clientdp.report.text import counted, format_number
+from tff_clientdp.runs.record import DIAGNOSTICS, RunRecord
+
+Runs = Sequence[RunRecord]
+
+_ASSUMED = (
+    "The server is trusted: it sees each client's update before any noise is added.",
+    "Who joined each round stays secret.",
+    "The noise key, kept in the run's private/ folder, stays secret. Whoever has it can subtract "
+    "the noise, so leave that folder out of anything you share.",
+)
+_NOT_COVERED = (
+    "The test data, and whatever the scores reveal about it.",
+    "Tuning settings on these clients, and choosing among runs. Both spend privacy that ε does "
+    "not count.",
+    "Attacks on floating-point arithmetic: ε is proved for exact Gaussian noise.",
+    "Attacks on the random generators, which are not cryptographic.",
+)
+
+
+class Section(NamedTuple):
+    title: str
+    points: list[str]
+
+
+def alerts(runs: Runs) -> list[str]:
+    """Returns what a reader must know before trusting any figure."""
+    protected = private(runs)
+    found = _said_of(runs, runs, _no_guarantee)
+    if protected and len(protected) < len(runs):
+        found.append(
+            "The figures of a run with no guarantee are covered by nothing, here or wherever "
+            "they are shown. Leave such runs out of a report on real clients that you publish."
+        )
+    for concern in (_seeded, _weak_delta, _weak_epsilon):
+        found += _said_of(protected, runs, concern)
+    return found + _said_of(runs, runs, _unfinished)
+
+
+def sections(runs: Runs) -> list[Section]:
+    protected = private(runs)
+    if not protected:
+        nobody = "Nobody. The model and every figure here may reveal any client's records."
+        return [Section("Who is protected", [nobody])] if runs else []
+    public_facts = dict.fromkeys(fact for run in protected for fact in run.summary["public_facts"])
+    return [
+        Section("Who is protected", _said_of(protected, protected, _unit)),
+        Section("The guarantee", _guarantees(runs)),
+        Section("Sampling", _said_of(protected, protected, _sampling)),
+        Section("What is assumed", [*_ASSUMED, *public_facts]),
+        Section("What is not covered", [*_said_of(protected, runs, _diagnostics), *_NOT_COVERED]),
+    ]
+
+
+def as_text(runs: Runs) -> str:
+    blocks = [
+        "\n".join([title, *map(_bullet, points)])
+        for title, points in [Section("Read this first", alerts(runs)), *sections(runs)]
+        if points
+    ]
+    return "\n\n".join(blocks) or "No run has results, so there is nothing to state."
+
+
+def _bullet(point: str) -> str:
+    return textwrap.fill(
+        point, 88, initial_indent="- ", subsequent_indent="  ", break_on_hyphens=False
+    )
+
+
+def _said_of(runs: Runs, among: Runs, say: Callable[[RunRecord], str | None]) -> list[str]:
+    """Returns each distinct sentence once, naming its runs unless it is true of all `among`."""
+    subjects: dict[str, list[RunRecord]] = {}
+    for run in runs:
+        if sentence := say(run):
+            subjects.setdefault(sentence, []).append(run)
+    return [_subject(some, among) + sentence for sentence, some in subjects.items()]
+
+
+def _subject(some: Runs, among: Runs) -> str:
+    if len(some) == len(among):
+        return ""
+    if len(some) > 1 and list(some) == private(among):
+        return "Every private run: "
+    return "; ".join(f"“{group.label}”" for group in by_label(some)) + ": "
+
+
+def _no_guarantee(run: RunRecord) -> str | None:
+    summary = run.summary
+    if summary["epsilon"] is not None:
+        return None
+    if summary["nominal_epsilon"] is None:
+        return why_no_guarantee(summary)
+    return f"{why_no_guarantee(summary)} The nominal ε is {nominal_epsilon(summary)}."
+
+
+def _seeded(run: RunRecord) -> str | None:
+    if not run.summary["seeded"]:
+        return None
+    return (
+        "A seed was set, and a seeded run is only as private as its seed is secret. Whoever knows "
+        "or guesses it can subtract the noise. Train without a seed any model that you publish."
+    )
+
+
+def _weak_delta(run: RunRecord) -> str | None:
+    if run.summary["delta"] < 1 / run.summary["clients"]:
+        return None
+    return (
+        "δ is not below one over the number of clients. Publishing one random client's records "
+        "in full would meet such a δ."
+    )
+
+
+def _weak_epsilon(run: RunRecord) -> str | None:
+    weak = (run.summary["epsilon"] or 0) > LARGE_EPSILON
+    return f"ε is above {LARGE_EPSILON}, which promises almost nothing." if weak else None
+
+
+def _unfinished(run: RunRecord) -> str | None:
+    if is_finished(run):
+        return None
+    done, planned = run.summary["rounds"], counted(run.summary["planned_rounds"], "round")
+    grows = "" if run.summary["epsilon"] is None else ", and ε will grow if it goes on"
+    return f"Unfinished, at {done:,} of {planned}. Its figures are for those rounds only{grows}."
+
+
+def _unit(run: RunRecord) -> str:
+    hidden = (
+        "whether that client was in the population at all"
+        if run.summary["sampling"] == "poisson"
+        else "whether that client was replaced by another. The population's size is not hidden"
+    )
+    return f"Each whole client, with all of their records. The guarantee hides {hidden}."
+
+
+def _guarantees(runs: Runs) -> list[str]:
+    protected = private(runs)
+    points = _said_of(protected, runs, lambda run: f"{guarantee([run])}.")
+    points += [
+        "This is (ε, δ) differential privacy. Change one client in that way, and the probability "
+        "of any outcome is at most e^ε times what it was, plus δ, whatever else an observer "
+        "knows. Smaller values are stronger. Both are rounded up here.",
+        "It covers the model after every round, the clip norms and signal-to-noise figures, and "
+        "anything computed from them.",
+    ]
+    if len(runs) > 1:
+        points.append(
+            "Each ε is for that one model. Publishing several runs on the same clients, or "
+            "their figures, spends more than any one ε."
+        )
+    return points
+
+
+def _sampling(run: RunRecord) -> str:
+    cohort, clients = run.summary["clients_per_round"], run.summary["clients"]
+    size = f"{format_number(cohort)} of the {counted(clients, 'client')}"
+    if run.summary["sampling"] != "poisson":
+        return f"Fixed size: each round draws exactly {size}, at random and without replacement."
+    rate = [m / clients for m in cohort] if isinstance(cohort, list) else cohort / clients
+    return (
+        "Poisson: each client joins each round independently, with probability "
+        f"{format_number(rate)}, so {size} are expected."
+    )
+
+
+def _diagnostics(run: RunRecord) -> str | None:
+    if not run.rounds.columns.isin(DIAGNOSTICS).any():
+        return None
+    return (
+        "The diagnostics marked “not private”, here and in rounds.csv. They are exact facts "
+        "about the clients, with no noise."
+    )

@@ -1,0 +1,112 @@
+"""A study as tables: numbers for programs, and the same rounded for people."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from tff_clientdp.report.repeats import (
+    METRIC_NAMES,
+    Repeats,
+    by_label,
+    metrics_of,
+    shared,
+    values_of,
+)
+from tff_clientdp.report.text import (
+    ABSENT,
+    format_bytes,
+    format_delta,
+    format_epsilon,
+    format_number,
+    format_score,
+)
+from tff_clientdp.runs.record import RunRecord
+
+_AFTER_SCORES = (
+    "epsilon",
+    "nominal_epsilon",
+    "delta",
+    "noise_multiplier",
+    "clip_norm",
+    "rounds",
+    "client_updates",
+    "bytes_sent",
+    "finished",
+)
+
+
+def results_table(runs: Sequence[RunRecord]) -> pd.DataFrame:
+    groups = by_label(runs)
+    suffixes = ("", "_std") if len(groups) < len(runs) else ("",)
+    scores = [metric + suffix for metric in metrics_of(runs) for suffix in suffixes]
+    columns = ["label", "runs", *scores, *_AFTER_SCORES]
+    return pd.DataFrame([_numbers(group) for group in groups], columns=columns)
+
+
+def rounds_table(runs: Sequence[RunRecord]) -> pd.DataFrame:
+    tables = [
+        run.rounds.assign(label=group.label, repeat=repeat)[["label", "repeat", *run.rounds]]
+        for group in by_label(runs)
+        for repeat, run in enumerate(group.runs)
+        if len(run.rounds)
+    ]
+    if not tables:
+        return pd.DataFrame(columns=["label", "repeat", "round"])
+    return pd.concat(tables, ignore_index=True)
+
+
+def printed_table(runs: Sequence[RunRecord], *, costs: bool) -> list[dict[str, str]]:
+    """Returns each label's cells by heading. A column that would say nothing is left out."""
+    groups, metrics = by_label(runs), metrics_of(runs)
+    hidden = set() if costs else {"Client updates", "Sent"}
+    if len(groups) == len(runs):
+        hidden.add("Runs")
+    if shared(runs, "delta") is not None:
+        hidden.add("δ")
+    rows = [_cells(group, metrics) for group in groups]
+    return [{name: cell for name, cell in row.items() if name not in hidden} for row in rows]
+
+
+def _numbers(group: Repeats) -> dict[str, Any]:
+    noise_multiplier = shared(group.runs, "noise_multiplier")
+    return {
+        "label": group.label,
+        "runs": len(group.runs),
+        **{name: group.final(name).mean() for name in (*METRIC_NAMES, "clip_norm")},
+        **{f"{name}_std": group.final(name).std() for name in METRIC_NAMES},
+        **{name: group.largest(name) for name in ("epsilon", "nominal_epsilon", "delta")},
+        "noise_multiplier": math.nan if noise_multiplier is None else noise_multiplier,
+        **{
+            name: max(values_of(group.runs, name))
+            for name in ("rounds", "client_updates", "bytes_sent")
+        },
+        "finished": group.finished,
+    }
+
+
+def _cells(group: Repeats, metrics: list[str]) -> dict[str, str]:
+    row = _numbers(group)
+    epsilon = format_epsilon(row["epsilon"])
+    if not math.isnan(row["nominal_epsilon"]):
+        epsilon += f" (nominal {format_epsilon(row['nominal_epsilon'])})"
+    unbounded = math.isnan(row["epsilon"]) and math.isnan(row["nominal_epsilon"])
+    return {
+        "Setting": group.label,
+        "Runs": f"{row['runs']:,}",
+        **{METRIC_NAMES[m]: format_score(m, row[m], row[f"{m}_std"]) for m in metrics},
+        "ε": epsilon,
+        "δ": ABSENT if unbounded else format_delta(row["delta"]),
+        "Noise multiplier": format_number(row["noise_multiplier"]),
+        "Final clip norm": format_number(row["clip_norm"]),
+        "Rounds": rounds_done(group.runs),
+        "Client updates": f"{row['client_updates']:,}",
+        "Sent": format_bytes(row["bytes_sent"]),
+    }
+
+
+def rounds_done(runs: Sequence[RunRecord]) -> str:
+    """Returns the rounds of the run that has come least far, marked if it is unfinished."""
+    done, planned = min(values_of(runs, "rounds")), max(values_of(runs, "planned_rounds"))
+    return f"{done:,} of {planned:,} (unfinished)" if done < planned else f"{done:,}"

@@ -1,0 +1,81 @@
+"""Numbers as people read them. ε and δ are rounded up, so that what is printed is still true."""
+
+import math
+from collections.abc import Sequence
+from decimal import ROUND_CEILING, Context
+from fractions import Fraction
+
+ABSENT = "-"
+
+ACCOUNTANT_NAMES = {
+    "pld": "the PLD accountant",
+    "rdp": "the RDP accountant",
+    "moments": "the moments accountant",
+    "tf-privacy": "TensorFlow Privacy's accountant",
+}
+
+
+def format_epsilon(value: float | None) -> str:
+    """Returns ε with three decimals, rounded up. None and NaN mean that there is no guarantee.
+
+    >>> format_epsilon(7.9901), format_epsilon(0.1), format_epsilon(1e-9), format_epsilon(None)
+    ('7.991', '0.100', '0.001', 'none')
+    """
+    if value is None or math.isnan(value):
+        return "none"
+    if math.isinf(value):
+        return "inf"
+    # Going through the shortest decimal keeps 0.1 from becoming 0.101.
+    whole, thousandths = divmod(math.ceil(Fraction(repr(float(value))) * 1000), 1000)
+    return f"{whole}.{thousandths:03}"
+
+
+def format_delta(value: float) -> str:
+    """Returns δ with three significant digits at most, rounded up.
+
+    >>> format_delta(1e-5), format_delta(0.1 / 300_000)
+    ('1e-05', '3.34e-07')
+    """
+    rounded = Context(prec=3, rounding=ROUND_CEILING).create_decimal(repr(float(value)))
+    return f"{float(rounded):g}"
+
+
+def format_number(value: float | Sequence[float] | None) -> str:
+    """Returns about four digits of a number, or the range of a schedule.
+
+    >>> format_number(0.88607), format_number(25_000.0), format_number([2.0, 1.5, 1.0])
+    ('0.8861', '25,000', '1 to 2')
+    """
+    if isinstance(value, Sequence):
+        return " to ".join(dict.fromkeys(format_number(end(value)) for end in (min, max)))
+    if value is None or math.isnan(value):
+        return ABSENT
+    return f"{value:,.0f}" if 1000 <= value < 1e15 else f"{value:.4g}"
+
+
+def format_score(metric: str, mean: float | None, spread: float = math.nan) -> str:
+    """Returns an accuracy or an RMSE, with its standard deviation if it has one.
+
+    >>> format_score("accuracy", 0.9312, 0.004), format_score("rmse", 12.3456)
+    ('93.12% ± 0.40%', '12.35')
+    """
+    if mean is None or math.isnan(mean):
+        return ABSENT
+    values = [mean] if math.isnan(spread) else [mean, spread]
+    return " ± ".join(f"{v:.2%}" if metric == "accuracy" else format_number(v) for v in values)
+
+
+def format_bytes(count: float) -> str:
+    """Returns a size in decimal units.
+
+    >>> format_bytes(1_169_080_000), format_bytes(999_999), format_bytes(0)
+    ('1.17 GB', '1 MB', '0 B')
+    """
+    for power, unit in enumerate(("B", "kB", "MB", "GB", "TB")):
+        if (size := count / 1000**power) < 999.5:
+            return f"{size:.3g} {unit}"
+    return f"{count / 1e15:,.1f} PB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
