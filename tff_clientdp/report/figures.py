@@ -10,11 +10,12 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure, FigureBase
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 
 from tff_clientdp.report import panels
 from tff_clientdp.report.overview import only_run
-from tff_clientdp.report.panels import Line
+from tff_clientdp.report.panels import Dashes, Line
 from tff_clientdp.report.repeats import Repeats, by_label, metrics_of
 from tff_clientdp.runs.record import DIAGNOSTICS, Study
 
@@ -22,7 +23,7 @@ from tff_clientdp.runs.record import DIAGNOSTICS, Study
 _BLUE, _VERMILLION, _GREEN, _PURPLE = "#0072b2", "#d55e00", "#009e73", "#cc79a7"
 _PALETTE = (_BLUE, _VERMILLION, _GREEN, _PURPLE, "#e69f00", "#56b4e9", "#000000")
 _GREY = "#d0d0d0"
-_DASHES = ("-", "--", "-.", ":")
+_DASHES: tuple[Dashes, ...] = ("-", "--", "-.", ":")
 _PRIVACY_COLUMNS = ("epsilon", "nominal_epsilon", "clip_norm", "signal_to_noise")
 
 _WIDTH, _PANEL_HEIGHT = 11.0, 3.1  # inches
@@ -82,12 +83,14 @@ def _recorded(lines: Sequence[Line], columns: Sequence[str]) -> list[str]:
 
 
 def _by_round_figure(lines: Sequence[Line], columns: Sequence[str]) -> Plot:
+    # The legend names only the settings that these panels show.
+    named = [line for line in lines if _recorded([line], columns)] if len(lines) > 1 else []
     across = 2 if len(columns) == 4 else min(3, len(columns))
     down = math.ceil(len(columns) / across)
-    figure = _blank(down * _PANEL_HEIGHT + _legend_height(lines))
+    figure = _blank(down * _PANEL_HEIGHT + _legend_height(named))
     for index, column in enumerate(columns, start=1):
         panels.by_round(figure.add_subplot(down, across, index), lines, column)
-    _add_legend(figure, lines)
+    _add_legend(figure, named)
     return figure
 
 
@@ -104,10 +107,11 @@ def _comparison_figure(lines: Sequence[Line], metric: str) -> Plot:
 def _sweep_figure(lines: Sequence[Line], metrics: list[str]) -> Plot:
     best = set(_best_first([line.group for line in lines], metrics[0])[:_MOST_SETTINGS])
     listed = [line for line in lines if line.group in best]
-    wraps = max(panels.name_of(line.group, 60).count("\n") for line in listed)
+    wraps = max(panels.name_of(line.group).count("\n") for line in listed)
     heights = [1 + len(listed) * (0.24 + 0.14 * wraps), _PANEL_HEIGHT + _legend_height(lines)]
     figure = _blank(sum(heights))
-    top, bottom = figure.subfigures(2, 1, height_ratios=heights)
+    grid = figure.add_gridspec(2, 1, height_ratios=heights)
+    top, bottom = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
     if len(listed) < len(lines):
         top.suptitle(f"The best {len(listed)} of {len(lines):,} settings", fontsize=10)
     finals = top.subplots(1, len(metrics), sharey=True, squeeze=False)[0]
@@ -120,7 +124,7 @@ def _sweep_figure(lines: Sequence[Line], metrics: list[str]) -> Plot:
 
 
 def _blank(height: float) -> Plot:
-    return Plot(figsize=(_WIDTH, height), layout="constrained")
+    return Plot(figsize=(_WIDTH, height), layout=ConstrainedLayoutEngine(w_pad=0.1, h_pad=0.08))
 
 
 def _lines(study: Study) -> list[Line]:
@@ -164,11 +168,9 @@ def _best_first(groups: list[Repeats], metric: str) -> list[Repeats]:
 
 
 def _legend_entries(lines: Sequence[Line]) -> list[tuple[Line, str]]:
-    if len(lines) == 1:
-        return []
-    entries = [(line, panels.name_of(line.group, 64)) for line in lines if line.layer > 1]
+    entries = [(line, panels.name_of(line.group)) for line in lines if line.layer > 1]
     if others := [line for line in lines if line.layer == 1]:
-        entries.append((others[0], f"the {len(others):,} settings with lower scores"))
+        entries.append((others[0], f"{len(others):,} that scored worse"))
     return entries
 
 

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
-from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, PercentFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 from tff_clientdp.report.repeats import METRIC_NAMES, Repeats
+
+Dashes = Literal["-", "--", "-.", ":"]
 
 TITLES = {
     "accuracy": "Test accuracy",
@@ -25,7 +28,7 @@ TITLES = {
     "not_private_update_scale": "Update scale (not private)",
 }
 _MOST_MARKED_POINTS = 12
-_LONGEST_NAME = 100
+_NAME_WIDTH, _LONGEST_NAME = 80, 140  # characters
 
 
 class Line(NamedTuple):
@@ -33,7 +36,7 @@ class Line(NamedTuple):
 
     group: Repeats
     color: str
-    dashes: str = "-"
+    dashes: Dashes = "-"
     width: float = 1.6
     layer: int = 2
 
@@ -60,7 +63,10 @@ def by_round(axes: Axes, lines: Sequence[Line], column: str) -> None:
             spread = values.std(axis=1)
             low, high = middle - spread, middle + spread
             axes.fill_between(values.index, low, high, color=line.color, alpha=0.15, linewidth=0)
-    _dress(axes, TITLES[column], "Round")
+    # Runs with one budget spend it alike, so one line hides the rest.
+    curves = {np.asarray(curve.get_xydata()).tobytes() for curve in axes.lines}
+    alike = " (the lines coincide)" if len(axes.lines) > 1 and len(curves) == 1 else ""
+    _dress(axes, TITLES[column] + alike, "Round")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
     _scale_for(axes, column)
 
@@ -88,7 +94,7 @@ def by_fixed_clip_norm(axes: Axes, lines: Sequence[Line], metric: str) -> None:
     _dress(axes, f"Final {_lower(METRIC_NAMES[metric])} by fixed clip norm", "Fixed clip norm")
     axes.margins(0.08)
     if metric == "accuracy":
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.yaxis.set_major_formatter(_percent)
 
 
 def by_setting(axes: Axes, lines: Sequence[Line], metric: str) -> None:
@@ -99,26 +105,30 @@ def by_setting(axes: Axes, lines: Sequence[Line], metric: str) -> None:
         color = line.color if line.layer > 1 else "0.45"
         axes.plot(scores, [row] * len(scores), "|", color=color, alpha=0.6, markersize=8)
         axes.errorbar(scores.mean(), row, xerr=spread, fmt="o", color=color, markersize=5)
-    names = [name_of(line.group, width=60) for line in lines]
+    names = [name_of(line.group) for line in lines]
     axes.set_yticks(range(len(lines)), names, parse_math=False)
     axes.set_ylim(len(lines) - 0.4, -0.6)
     repeated = any(len(line.group.runs) > 1 for line in lines)
     note = "Mean ± standard deviation; each tick is one run" if repeated else ""
     _dress(axes, f"Final {_lower(METRIC_NAMES[metric])}", note)
     if metric == "accuracy":
-        axes.xaxis.set_major_formatter(PercentFormatter(1))
+        axes.xaxis.set_major_formatter(_percent)
 
 
-def name_of(group: Repeats, width: int) -> str:
+def name_of(group: Repeats) -> str:
     """Returns a label that fits a figure. A long one loses its middle, as the ends tell most."""
     name, half = group.label, _LONGEST_NAME // 2
     if len(name) > _LONGEST_NAME:
         name = f"{name[:half]}…{name[-half:]}"
-    return textwrap.fill(name if group.finished else f"{name} (unfinished)", width)
+    return textwrap.fill(name if group.finished else f"{name} (unfinished)", _NAME_WIDTH)
 
 
 def clip_norm_of(line: Line) -> float:
     return line.group.runs[0].summary["settings"]["clip_norm"]
+
+
+def _percent(value: float, _position: float) -> str:
+    return f"{round(100 * value, 6):g}%"
 
 
 def _lower(name: str) -> str:
@@ -128,12 +138,12 @@ def _lower(name: str) -> str:
 def _scale_for(axes: Axes, column: str) -> None:
     low, high = axes.dataLim.intervaly
     if column == "accuracy":
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.yaxis.set_major_formatter(_percent)
     elif column in ("clip_norm", "rmse") and 0 < 10 * low < high:
         axes.set_yscale("log")
         _plain_log_ticks(axes.yaxis)
     elif column != "rmse" and high > 0:
-        axes.set_ylim(0, 1.08 * max(high, axes.get_ylim()[1] / 1.05))
+        axes.set_ylim(0, 1.08 * high)
 
 
 def _plain_log_ticks(axis: Axis) -> None:

@@ -119,16 +119,16 @@ def load_results(*folders: str | Path) -> Results:
     """
     if not folders:
         raise InputError("Give at least one folder: the out folder of train, compare or sweep.")
-    paths = {Path(folder).resolve(): Path(folder) for folder in folders}
-    studies = [read_study(path) for path in paths.values()]
+    paths = list(dict.fromkeys(Path(folder).resolve() for folder in folders))
+    studies = [read_study(path) for path in paths]
     if len(studies) == 1:
-        return Results(studies[0], *paths.values())
-    return Results(_merged(dict(zip(_short_names(list(paths)), studies, strict=True))))
+        return Results(studies[0], Path(folders[0]))
+    return Results(_merged(dict(zip(_short_names(paths), studies, strict=True))))
 
 
 def _short_names(paths: Sequence[Path]) -> list[str]:
     for depth in range(1, max(len(path.parts) for path in paths)):
-        names = ["/".join(path.parts[-depth:]) for path in paths]
+        names = [Path(*path.parts[-depth:]).as_posix() for path in paths]
         if len(set(names)) == len(names):
             return names
     return [str(path) for path in paths]

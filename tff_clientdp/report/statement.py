@@ -41,8 +41,13 @@ def alerts(runs: Runs) -> list[str]:
             "The figures of a run with no guarantee are covered by nothing, here or wherever "
             "they are shown. Leave such runs out of a report on real clients that you publish."
         )
-    for concern in (_seeded, _weak_delta, _weak_epsilon):
+    for concern in (_weak_delta, _weak_epsilon, _seeded):
         found += _said_of(protected, runs, concern)
+    if sum(run.summary["seeded"] for run in protected) > 1:
+        found.append(
+            "Runs with the same seed share their noise, so comparing their models can cancel it "
+            "even without the seed."
+        )
     return found + _said_of(runs, runs, _unfinished)
 
 
@@ -53,9 +58,9 @@ def sections(runs: Runs) -> list[Section]:
         return [Section("Who is protected", [nobody])] if runs else []
     public_facts = dict.fromkeys(fact for run in protected for fact in run.summary["public_facts"])
     return [
-        Section("Who is protected", _said_of(protected, protected, _unit)),
+        Section("Who is protected", _said_of(protected, runs, _unit)),
         Section("The guarantee", _guarantees(runs)),
-        Section("Sampling", _said_of(protected, protected, _sampling)),
+        Section("Sampling", _said_of(protected, runs, _sampling)),
         Section("What is assumed", [*_ASSUMED, *public_facts]),
         Section("What is not covered", [*_said_of(protected, runs, _diagnostics), *_NOT_COVERED]),
     ]
@@ -82,15 +87,18 @@ def _said_of(runs: Runs, among: Runs, say: Callable[[RunRecord], str | None]) ->
     for run in runs:
         if sentence := say(run):
             subjects.setdefault(sentence, []).append(run)
-    return [_subject(some, among) + sentence for sentence, some in subjects.items()]
+    protected = private(among)
 
+    def attributed(sentence: str, some: list[RunRecord]) -> str:
+        if len(some) == len(among):
+            return sentence
+        names = [f"“{group.label}”" for group in by_label(some)]
+        if len(names) == 1:
+            return f"{names[0]}: {sentence}"
+        whom = "every private run" if some == protected else ", ".join(names)
+        return f"{sentence} This applies to {whom}."
 
-def _subject(some: Runs, among: Runs) -> str:
-    if len(some) == len(among):
-        return ""
-    if len(some) > 1 and list(some) == private(among):
-        return "Every private run: "
-    return "; ".join(f"“{group.label}”" for group in by_label(some)) + ": "
+    return [attributed(sentence, some) for sentence, some in subjects.items()]
 
 
 def _no_guarantee(run: RunRecord) -> str | None:
@@ -99,7 +107,8 @@ def _no_guarantee(run: RunRecord) -> str | None:
         return None
     if summary["nominal_epsilon"] is None:
         return why_no_guarantee(summary)
-    return f"{why_no_guarantee(summary)} The nominal ε is {nominal_epsilon(summary)}."
+    as_if = "" if summary["sampling"] == "poisson" else ", as if sampling were Poisson"
+    return f"{why_no_guarantee(summary)} The nominal ε is {nominal_epsilon(summary)}{as_if}."
 
 
 def _seeded(run: RunRecord) -> str | None:
@@ -149,8 +158,8 @@ def _guarantees(runs: Runs) -> list[str]:
         "This is (ε, δ) differential privacy. Change one client in that way, and the probability "
         "of any outcome is at most e^ε times what it was, plus δ, whatever else an observer "
         "knows. Smaller values are stronger. Both are rounded up here.",
-        "It covers the model after every round, the clip norms and signal-to-noise figures, and "
-        "anything computed from them.",
+        "It covers a private run's model after every round, its clip norms and signal-to-noise "
+        "figures, and anything computed from them.",
     ]
     if len(runs) > 1:
         points.append(
@@ -164,11 +173,11 @@ def _sampling(run: RunRecord) -> str:
     cohort, clients = run.summary["clients_per_round"], run.summary["clients"]
     size = f"{format_number(cohort)} of the {counted(clients, 'client')}"
     if run.summary["sampling"] != "poisson":
-        return f"Fixed size: each round draws exactly {size}, at random and without replacement."
-    rate = [m / clients for m in cohort] if isinstance(cohort, list) else cohort / clients
+        return f"Cohorts have a fixed size: exactly {size}, drawn at random in each round."
+    rates = [m / clients for m in (cohort if isinstance(cohort, list) else [cohort])]
     return (
-        "Poisson: each client joins each round independently, with probability "
-        f"{format_number(rate)}, so {size} are expected."
+        "Sampling is Poisson: each client joins each round independently, with probability "
+        f"{format_number(rates)}, so {size} are expected."
     )
 
 

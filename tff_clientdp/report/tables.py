@@ -11,6 +11,7 @@ from tff_clientdp.report.repeats import (
     Repeats,
     by_label,
     metrics_of,
+    private,
     shared,
     values_of,
 )
@@ -63,8 +64,12 @@ def printed_table(runs: Sequence[RunRecord], *, costs: bool) -> list[dict[str, s
     hidden = set() if costs else {"Client updates", "Sent"}
     if len(groups) == len(runs):
         hidden.add("Runs")
-    if shared(runs, "delta") is not None:
+    # What the private runs share is said once, under the table.
+    protected = private(runs)
+    if protected and shared(runs, "delta") is not None:
         hidden.add("δ")
+    if len(set(values_of(protected, "tf_privacy_epsilon"))) < 2:
+        hidden.add("TF Privacy's ε")
     rows = [_cells(group, metrics) for group in groups]
     return [{name: cell for name, cell in row.items() if name not in hidden} for row in rows]
 
@@ -91,12 +96,14 @@ def _cells(group: Repeats, metrics: list[str]) -> dict[str, str]:
     epsilon = format_epsilon(row["epsilon"])
     if not math.isnan(row["nominal_epsilon"]):
         epsilon += f" (nominal {format_epsilon(row['nominal_epsilon'])})"
+    second_opinion = group.largest("tf_privacy_epsilon")
     unbounded = math.isnan(row["epsilon"]) and math.isnan(row["nominal_epsilon"])
     return {
         "Setting": group.label,
         "Runs": f"{row['runs']:,}",
         **{METRIC_NAMES[m]: format_score(m, row[m], row[f"{m}_std"]) for m in metrics},
         "ε": epsilon,
+        "TF Privacy's ε": ABSENT if math.isnan(second_opinion) else format_epsilon(second_opinion),
         "δ": ABSENT if unbounded else format_delta(row["delta"]),
         "Noise multiplier": format_number(row["noise_multiplier"]),
         "Final clip norm": format_number(row["clip_norm"]),
