@@ -141,7 +141,8 @@ class Mechanism:
         }
         clip_norm = state.clip_norm
         if isinstance(rule := self.clipping, AdaptiveClipping):
-            unclipped_share = 0.5 + (vote_sum + count_stddev * noise.vote) / cohort
+            noised_votes = vote_sum + count_stddev * noise.vote
+            unclipped_share = tf.clip_by_value(0.5 + noised_votes / cohort, 0, 1)
             step = float(rule.learning_rate) * (float(rule.target_quantile) - unclipped_share)
             clip_norm = _bounded(clip_norm * tf.exp(step))
             measurements["unclipped_share"] = unclipped_share

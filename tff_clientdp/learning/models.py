@@ -5,6 +5,7 @@ import inspect
 import runpy
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -14,6 +15,14 @@ from tff_clientdp.learning.vectors import Shape
 layers = tf.keras.layers
 
 ModelFunction = Callable[..., tf.keras.Model]
+
+
+class ModelChoice(NamedTuple):
+    """A built-in model's name, FILE.py:FUNCTION or a function, and the built-in models' options."""
+
+    model: str | ModelFunction
+    hidden: tuple[int, ...] = ()
+    coarse_features: bool = False
 
 
 def linear(input_shape: Shape, outputs: int, use_bias: bool = True) -> tf.keras.Model:
@@ -44,18 +53,19 @@ def cnn(input_shape: Shape, outputs: int) -> tf.keras.Model:
 
 
 def model_builder(
-    model: str | ModelFunction, hidden: tuple[int, ...], input_shape: Shape, outputs: int
+    choice: ModelChoice, input_shape: Shape, outputs: int
 ) -> Callable[[], tf.keras.Model]:
-    """Returns a function that builds `model` anew. For scatter, that is the trained head.
+    """Returns a function that builds the model anew. For scatter, that is the trained head.
 
     A user's function takes no argument, as in TFF, or `(input_shape, outputs)`.
     """
     built_in: dict[str, ModelFunction] = {
         "linear": linear,
-        "mlp": functools.partial(mlp, hidden=hidden),
+        "mlp": functools.partial(mlp, hidden=choice.hidden),
         "cnn": cnn,
         "scatter": functools.partial(linear, use_bias=False),
     }
+    model = choice.model
     function = (built_in.get(model) or _from_file(model)) if isinstance(model, str) else model
     parameters = inspect.signature(function).parameters.values()
     if any(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters):

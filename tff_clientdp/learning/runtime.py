@@ -56,23 +56,15 @@ def _use_one_thread_per_operation() -> None:
 
 
 class Cores(contextlib.AbstractContextManager):
-    """One thread a core, each running whole TensorFlow graphs by itself."""
+    """One thread a core, each running a TensorFlow graph of its own."""
 
     def __init__(self, count: int | None = None) -> None:
-        import tensorflow as tf
-
         _use_one_thread_per_operation()
         self.count: int = count or joblib.cpu_count()
         self._pool = ThreadPoolExecutor(self.count)
-        executor = "DEFAULT" if tf.config.get_visible_devices("GPU") else "SINGLE_THREADED_EXECUTOR"
-        self._on_this_thread = lambda: tf.experimental.function_executor_type(executor)
 
     def submit(self, function: Callable[[Item], Result], item: Item) -> Future[Result]:
-        def call() -> Result:
-            with self._on_this_thread():
-                return function(item)
-
-        return self._pool.submit(call)
+        return self._pool.submit(function, item)
 
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
         """Yields the results in order, holding only a few at a time."""

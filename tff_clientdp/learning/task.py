@@ -12,15 +12,15 @@ import tensorflow as tf
 
 from tff_clientdp.data.federation import FederatedData
 from tff_clientdp.errors import InputError
-from tff_clientdp.learning.models import ModelFunction, all_layers, model_builder
+from tff_clientdp.learning.models import ModelChoice, all_layers, model_builder
 from tff_clientdp.learning.runtime import Cores
+from tff_clientdp.learning.scatter import Scattering
 from tff_clientdp.learning.vectors import Shape, flatten, unflatten
 
 _BATCH = 500
 
 # Studies train many models on the same data, which pays for its features once.
-_scattered: weakref.WeakKeyDictionary[FederatedData, tuple[np.ndarray, np.ndarray]]
-_scattered = weakref.WeakKeyDictionary()
+_scattered: weakref.WeakKeyDictionary[FederatedData, dict] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,16 +70,17 @@ class Task:
 
 
 def prepare(
-    data: FederatedData, model: str | ModelFunction, hidden: tuple[int, ...], cores: Cores
+    data: FederatedData, choice: ModelChoice, cores: Cores
 ) -> tuple[Task, tf.Tensor, np.ndarray]:
     """Returns the task, freshly drawn weights, and the test examples as the model takes them."""
+    model = choice.model
     if model in ("cnn", "scatter") and data.features.ndim != 4:
         raise InputError(f"The {model} model needs images. For this data, use linear or mlp.")
-    features, test_features = (
-        _scatter(data, cores) if model == "scatter" else (data.features, data.test_features)
-    )
+    features, test_features = data.features, data.test_features
+    if model == "scatter":
+        features, test_features = _scatter(data, Scattering(choice.coarse_features), cores)
     width = len(data.classes) if data.classes else 1
-    build = model_builder(model, hidden, features.shape[1:], width)
+    build = model_builder(choice, features.shape[1:], width)
     instance, sample = _try_out(build, test_features[:16])
     refuse_leaky_layers(instance)
     _check_fit(instance, sample, width)
@@ -124,16 +125,17 @@ def refuse_leaky_layers(model: tf.keras.Model) -> None:
         )
 
 
-def _scatter(data: FederatedData, cores: Cores) -> tuple[np.ndarray, np.ndarray]:
-    from tff_clientdp.learning.scatter import Scattering
-
-    if data not in _scattered:
-        transform = compiled(Scattering(), data.features)
-        _scattered[data] = (
+def _scatter(
+    data: FederatedData, frontend: Scattering, cores: Cores
+) -> tuple[np.ndarray, np.ndarray]:
+    known = _scattered.setdefault(data, {})
+    if frontend.coarse not in known:
+        transform = compiled(frontend, data.features)
+        known[frontend.coarse] = (
             in_batches(transform, data.features, cores),
             in_batches(transform, data.test_features, cores),
         )
-    return _scattered[data]
+    return known[frontend.coarse]
 
 
 def _try_out(

@@ -13,7 +13,7 @@ import numpy as np
 
 from tff_clientdp.errors import InputError
 from tff_clientdp.privacy.plan import Plan
-from tff_clientdp.runs.secret import Secret
+from tff_clientdp.privacy.secret import Secret
 from tff_clientdp.runs.settings import clipping_rule
 
 FORMAT = 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 
@@ -13,9 +14,10 @@ from tff_clientdp.learning import tf
 from tff_clientdp.learning.engine import Cohort, State, Training
 from tff_clientdp.learning.engines import open_engine
 from tff_clientdp.learning.mechanism import Mechanism
-from tff_clientdp.learning.models import ModelFunction, architecture
+from tff_clientdp.learning.models import ModelChoice, ModelFunction, architecture
 from tff_clientdp.learning.optimizer import OptimizerState, ServerOptimizer
 from tff_clientdp.learning.runtime import Cores
+from tff_clientdp.learning.scatter import Scattering
 from tff_clientdp.learning.task import compiled, in_batches, prepare
 from tff_clientdp.privacy.sampling import sample_cohort
 from tff_clientdp.runs.checkpoint import Checkpoint, Identity
@@ -41,6 +43,10 @@ def training_for(identity: Identity) -> Training:
     )
 
 
+def model_choice(model: str | ModelFunction, values: dict[str, Any]) -> ModelChoice:
+    return ModelChoice(model, tuple(values["hidden"] or ()), values["coarse_features"])
+
+
 def draw_cohort(data: FederatedData, identity: Identity, round_index: int) -> Cohort:
     """Returns a round's cohort and batches. They depend on the secret and the round alone."""
     rng = identity.secret.generator(f"round {round_index}")
@@ -62,7 +68,7 @@ class Learner:
         if values["seed"] is not None:
             tf.keras.utils.set_random_seed(int(identity.secret.generator("model").integers(2**31)))
         self._task, weights, self._test_features = prepare(
-            data, model, tuple(values["hidden"] or ()), self._cores
+            data, model_choice(model, values), self._cores
         )
         self._model = self._task.new_model()
         self._architecture = architecture(self._model)
@@ -89,7 +95,8 @@ class Learner:
     def rounds_done(self) -> int:
         return int(self._state.mechanism.rounds_done)
 
-    def run_round(self) -> None:
+    def run_round(self) -> dict[str, float]:
+        """Runs the next round, and returns its measurements."""
         values, rounds, index = self._identity.values, self._identity.plan.rounds, self.rounds_done
         cohort = draw_cohort(self._data, self._identity, index)
         self._state, measured = self._engine.step(self._state, cohort)
@@ -100,6 +107,7 @@ class Learner:
         if (index + 1) % eval_every == 0 or index + 1 == rounds:
             measured |= self._evaluate()
         self._history[index] = [measured.get(name, np.nan) for name in MEASURED]
+        return measured
 
     def checkpoint(self) -> Checkpoint:
         arrays = {
@@ -117,10 +125,9 @@ class Learner:
         self._task.assign(self._model, self._average)
         model, data = self._model, self._data
         if self._identity.values["model"] == "scatter":
-            from tff_clientdp.learning.scatter import Scattering
-
+            frontend = Scattering(self._identity.values["coarse_features"])
             images = tf.keras.Input(data.features.shape[1:])
-            model = tf.keras.Sequential([images, Scattering(), model])
+            model = tf.keras.Sequential([images, frontend, model])
         return TrainedModel(model, data.classes, data.encoding, data.target_scale)
 
     def _evaluate(self) -> dict[str, float]:

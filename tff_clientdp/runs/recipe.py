@@ -10,6 +10,7 @@ from typing import Any
 from tff_clientdp.errors import check_choice, check_count, check_number
 
 _CLIP_NORM = 0.1
+_WHOLE_CLIENT = 1_000_000
 
 
 def scatter_recipe(
@@ -37,7 +38,7 @@ def scatter_recipe(
     return {
         "rounds": rounds,
         "sampling_rate": min(client_updates / rounds / clients, 1.0),
-        "batch_size": 600,
+        "batch_size": _WHOLE_CLIENT,
         "local_epochs": 1,
         "client_learning_rate": _CLIP_NORM * (1e4 if clipping == "fixed" else distance / 20),
         "server_optimizer": "sgd",

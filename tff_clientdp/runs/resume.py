@@ -6,8 +6,8 @@ from typing import Any
 from tff_clientdp.data.federation import FederatedData
 from tff_clientdp.errors import InputError
 from tff_clientdp.privacy.plan import Plan
+from tff_clientdp.privacy.secret import Secret
 from tff_clientdp.runs.checkpoint import Checkpoint, Identity
-from tff_clientdp.runs.secret import Secret
 from tff_clientdp.runs.settings import SCHEDULES, Settings, plan_for, with_defaults
 
 _LIMITS = ("rounds", "epsilon")
@@ -29,7 +29,7 @@ def identify(data: FederatedData, settings: Settings, saved: Checkpoint | None) 
         )
     changed = [
         name
-        for name in old.values
+        for name in old.asked
         if asked[name] != old.asked[name]
         and values[name] != old.values[name]
         and name != "eval_every"

@@ -18,6 +18,7 @@ from tff_clientdp.privacy.clipping import (
     MedianClipping,
 )
 from tff_clientdp.privacy.plan import ACCOUNTANTS, SAMPLINGS, Plan, Schedule, as_schedule
+from tff_clientdp.runs.recipe import needs_coarse_features, scatter_recipe
 
 CLIPPINGS = ("adaptive", "fixed", "median", "none")
 MODELS = ("linear", "mlp", "cnn", "scatter")
@@ -113,6 +114,7 @@ def _defaults(given: dict[str, Any], clients: int, delta: float) -> dict[str, An
         "target_quantile": AdaptiveClipping.target_quantile,
         "clip_learning_rate": AdaptiveClipping.learning_rate,
         "hidden": [64] if given["model"] == "mlp" else None,
+        "coarse_features": False,
         "batch_size": 20,
         "local_epochs": 1,
         "client_learning_rate": 0.1,
@@ -123,11 +125,12 @@ def _defaults(given: dict[str, Any], clients: int, delta: float) -> dict[str, An
         "averaging": 0.0,
     }
     if given["model"] == "scatter":
-        from tff_clientdp.runs.recipe import scatter_recipe
-
-        recipe = scatter_recipe(clients, given.get("epsilon", DEFAULT_EPSILON), delta)
-        defaults |= {"clients_per_round": None} | recipe
-    if given.get("server_optimizer") == "adam" != defaults["server_optimizer"]:
+        facts = clients, given.get("epsilon", DEFAULT_EPSILON), delta
+        # Only fixed clipping can take the long steps that it then scales to one norm.
+        rule = "fixed" if given.get("clipping", "fixed") == "fixed" else "adaptive"
+        defaults |= scatter_recipe(*facts, clipping=rule)
+        defaults |= {"clients_per_round": None, "coarse_features": needs_coarse_features(*facts)}
+    if given.get("server_optimizer") == "adam":
         defaults["server_learning_rate"] = 0.03
     return defaults
 

@@ -1,37 +1,19 @@
 """Turns a run's plan and measurements into what may be shared of it."""
 
-import math
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from tff_clientdp.data.federation import FederatedData
-from tff_clientdp.privacy.accounting import epsilon_by_round, spent, tf_privacy_epsilon
+from tff_clientdp.privacy.accounting import epsilon_by_round, tf_privacy_epsilon
 from tff_clientdp.privacy.clipping import split_noise
-from tff_clientdp.privacy.plan import Plan
+from tff_clientdp.privacy.description import compact, describe_privacy, finite_or_none
 from tff_clientdp.runs.checkpoint import Checkpoint
 from tff_clientdp.runs.record import DIAGNOSTICS, FORMAT, RunRecord, Summary
 
 # The columns of a checkpoint's `history`, in their order on disk.
 MEASURED = ("clip_norm", "signal_to_noise", "accuracy", "rmse", *DIAGNOSTICS)
-
-
-def describe_privacy(plan: Plan, rounds: int) -> dict[str, Any]:
-    """Returns the privacy spent by the plan's first `rounds`, as `--json` prints it."""
-    epsilon = float(epsilon_by_round(plan)[rounds - 1]) if rounds < plan.rounds else None
-    bound = _finite(spent(plan).epsilon if epsilon is None else epsilon) if rounds else 0.0
-    return {
-        "epsilon": None if plan.no_guarantee else bound,
-        "no_guarantee": plan.no_guarantee,
-        "nominal_epsilon": bound if plan.no_guarantee else None,
-        "delta": plan.delta,
-        "accountant": spent(plan).accountant,
-        "noise_multiplier": _compact(plan.noise_multipliers[: rounds or 1]),
-        "rounds": rounds,
-        "sampling": plan.sampling,
-    }
 
 
 def record_of(
@@ -52,12 +34,12 @@ def record_of(
         "update_noise_multiplier": split.update_multiplier,
         "count_noise_stddev": split.count_stddev,
         "planned_rounds": plan.rounds,
-        "accuracy": _finite(last.get("accuracy")),
-        "rmse": _finite(last.get("rmse")),
+        "accuracy": finite_or_none(last.get("accuracy")),
+        "rmse": finite_or_none(last.get("rmse")),
         "clipping": values["clipping"],
-        "clip_norm": _finite(last.get("clip_norm")),
+        "clip_norm": finite_or_none(last.get("clip_norm")),
         "clients": plan.clients,
-        "clients_per_round": _compact(plan.clients_per_round[: done or 1]),
+        "clients_per_round": compact(plan.clients_per_round[: done or 1]),
         "client_updates": client_updates,
         "parameters": parameters,
         "bytes_sent": 4 * parameters * client_updates,
@@ -83,11 +65,3 @@ def _rounds_table(checkpoint: Checkpoint) -> pd.DataFrame:
     return (
         table if checkpoint.identity.values["diagnostics"] else table.drop(columns=[*DIAGNOSTICS])
     )
-
-
-def _finite(value: float | None) -> float | None:
-    return float(value) if value is not None and math.isfinite(value) else None
-
-
-def _compact(schedule: tuple[float, ...]) -> float | list[float]:
-    return schedule[0] if len(set(schedule)) == 1 else list(schedule)

@@ -65,7 +65,7 @@ def load_model(folder: str | Path, custom_objects: dict[str, Any] | None = None)
     if not Path(folder, DESCRIPTION_FILE).exists():
         raise InputError(f"{folder} holds no trained model. Give the folder of a finished run.")
     description = read_json(Path(folder, DESCRIPTION_FILE))
-    from tff_clientdp.learning.scatter import tf  # importing it also registers its layer
+    from tff_clientdp.learning import scatter, tf  # noqa: F401  (scatter registers its layer)
 
     try:
         model = tf.keras.models.load_model(Path(folder, MODEL_FILE), custom_objects, compile=False)

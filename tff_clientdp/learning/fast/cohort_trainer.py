@@ -67,6 +67,10 @@ class CohortTrainer:
         layers = dense_layers(task.new_model())
         self._dense = DenseClients(*parts, layers) if layers else None
         self._new_keras_client = functools.partial(KerasClient, *parts)
+        # The sequential executor keeps a chunk in one core's cache. It serves only CPUs, and it
+        # deadlocks on the nested functions that any other model may hold.
+        sequential = layers and not tf.config.get_visible_devices("GPU")
+        self._executor = "SINGLE_THREADED_EXECUTOR" if sequential else "DEFAULT"
         self._graphs: dict[object, _Graphs] = {}
         self._tracing = threading.Lock()
         self._kept: dict[int, Updates] = {}
@@ -89,9 +93,10 @@ class CohortTrainer:
         def sum_chunk(numbered: tuple[int, _Chunk]) -> tuple[tf.Tensor, tf.Tensor]:
             index, chunk = numbered
             graphs = self._graphs_for(chunk)
-            if (kept := self._kept.pop(index, None)) is not None:
-                return graphs.sum(kept, bounds)
-            return graphs.train_and_sum(bounds, *shared, *map(tf.constant, chunk))
+            with tf.experimental.function_executor_type(self._executor):
+                if (kept := self._kept.pop(index, None)) is not None:
+                    return graphs.sum(kept, bounds)
+                return graphs.train_and_sum(bounds, *shared, *map(tf.constant, chunk))
 
         total, norms = np.zeros([self._sums, self._task.size], np.float32), [np.zeros(0)]
         for clipped, some in self._cores.map(sum_chunk, enumerate(self._chunks(work.cohort))):
@@ -101,7 +106,8 @@ class CohortTrainer:
 
     def _train(self, weights: tf.Tensor, learning_rate: float, chunk: _Chunk) -> Updates:
         rate = tf.constant(learning_rate, tf.float32)
-        return self._graphs_for(chunk).train(weights, rate, *map(tf.constant, chunk))
+        with tf.experimental.function_executor_type(self._executor):
+            return self._graphs_for(chunk).train(weights, rate, *map(tf.constant, chunk))
 
     def _chunks(self, cohort: Cohort) -> Iterator[_Chunk]:
         """Groups clients of like size, largest first, so that cores finish together."""

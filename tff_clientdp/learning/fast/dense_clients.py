@@ -110,7 +110,8 @@ class DenseClients:
         factored: bool,
     ) -> tuple[list[tf.Tensor], tf.Tensor, tf.Tensor]:
         """Returns how far each weight fell. If factored, the first is given as coefficients."""
-        batch_size, examples = self._training.batch_size, tf.shape(rows)[-1]
+        examples = tf.shape(rows)[-1]
+        batch_size = tf.clip_by_value(examples, 1, self._training.batch_size)
         first = self._per_client(unflatten(weights, self._task.shapes), sizes, factored)
         labels = tf.gather(self._labels, rows)
         shares = learning_rate * _batch_shares(sizes, examples, batch_size)
@@ -172,7 +173,7 @@ class DenseClients:
         return tape.gradient(losses, [first_sums, *weights], output_gradients=shares)
 
 
-def _batch_shares(sizes: tf.Tensor, examples: tf.Tensor, batch_size: int) -> tf.Tensor:
+def _batch_shares(sizes: tf.Tensor, examples: tf.Tensor, batch_size: tf.Tensor) -> tf.Tensor:
     """Returns each example's share of its batch's mean loss, and zero for padding."""
     positions, sizes = tf.range(examples), sizes[..., tf.newaxis]
     batch_lengths = tf.minimum(sizes - positions // batch_size * batch_size, batch_size)

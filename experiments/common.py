@@ -1,0 +1,49 @@
+"""The options and output that the experiments share."""
+
+import argparse
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import pandas as pd
+from matplotlib.figure import Figure
+
+plt.switch_backend("agg")
+plt.style.use("tableau-colorblind10")
+plt.rcParams.update(
+    {
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "legend.frameon": False,
+        "figure.constrained_layout.use": True,
+    }
+)
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    options = argparse.ArgumentParser(description=description)
+    options.add_argument("--data", default="mnist", help="mnist, or a folder of its IDX files")
+    options.add_argument("--quick", action="store_true", help="a tiny form, to check that it runs")
+    options.add_argument("--runs", type=Path, default=Path("runs"), help="where runs resume from")
+    options.add_argument("--results", type=Path, help="default: experiments/results")
+    return options
+
+
+def parse(options: argparse.ArgumentParser) -> argparse.Namespace:
+    arguments = options.parse_args()
+    if arguments.quick:
+        # A trial must neither resume the real runs nor overwrite their results.
+        arguments.runs /= "quick"
+    usual = arguments.runs / "results" if arguments.quick else Path(__file__).parent / "results"
+    arguments.results = arguments.results or usual
+    arguments.results.mkdir(parents=True, exist_ok=True)
+    return arguments
+
+
+def save_table(table: pd.DataFrame, path: Path) -> None:
+    table.to_csv(path, index=False, float_format="%.6g")
+    print(f"\n{path.name}\n{table.to_string(index=False)}")
+
+
+def save_figure(figure: Figure, path: Path) -> None:
+    figure.savefig(path, dpi=100)
+    plt.close(figure)

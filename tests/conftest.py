@@ -1,0 +1,61 @@
+"""Small populations that train in a moment."""
+
+import importlib.util
+import os
+
+import numpy as np
+import pytest
+
+import tff_clientdp as cdp
+from tff_clientdp.data.federation import FederatedData, Partition
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+HAS_TFF = importlib.util.find_spec("tensorflow_federated") is not None
+collect_ignore = [] if HAS_TFF else ["learning/federated"]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("tff") and not HAS_TFF:
+        pytest.skip("needs TensorFlow Federated")
+
+
+@pytest.fixture(scope="session")
+def population():
+    """Returns a function from client sizes to a population with three separable classes."""
+
+    def build(sizes, shape=(6,), seed=0):
+        rng, sizes = np.random.default_rng(seed), np.array(sizes)
+        labels = rng.integers(3, size=sizes.sum() + 60).astype(np.int32)
+        centres = rng.normal(size=(3, *shape))
+        features = (centres[labels] + rng.normal(size=(len(labels), *shape)) / 2).astype("float32")
+        starts = np.cumsum(sizes) - sizes
+        return FederatedData(
+            "blobs",
+            features[60:],
+            labels[60:],
+            Partition(np.arange(sizes.sum()), starts[:, None], sizes[:, None]),
+            features[:60],
+            labels[:60],
+            classes=("a", "b", "c"),
+        )
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def blobs(population):
+    return population([5] * 40)
+
+
+@pytest.fixture(scope="session")
+def train():
+    """Returns a function that trains without a progress bar, figure or report."""
+    from tff_clientdp.runs.loop import run
+
+    def quietly(data, out=None, execution=None, **settings):
+        execution = cdp.Execution(progress=False, **(execution or {}))
+        record, model = run(data, cdp.Settings(**settings), out, execution, "run")
+        return record, np.concatenate([np.ravel(w) for w in model.keras.get_weights()])
+
+    return quietly

@@ -1,0 +1,70 @@
+"""With one seed, the fast engine and TFF end in the same place."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tff_clientdp as cdp
+from tff_clientdp.learning.optimizer import ServerOptimizer
+
+pytestmark = pytest.mark.tff
+
+# The second round expects so few clients that, with this seed, it is empty.
+COMMON = {
+    "clients_per_round": [4, 0.5, 5, 4],
+    "noise_multiplier": [1.0, 0.6, 0.8, 1.0],
+    "batch_size": 4,
+    "local_epochs": 2,
+    "client_learning_rate_decay": 0.9,
+    "seed": 2,
+}
+
+
+def unusual():
+    """A functional model with frozen weights, a regulariser and softmax outputs."""
+    inputs = tf.keras.Input((8, 8, 1))
+    hidden = tf.keras.layers.Conv2D(2, 3, trainable=False)(inputs)
+    hidden = tf.keras.layers.LayerNormalization()(tf.keras.layers.Flatten()(hidden))
+    outputs = tf.keras.layers.Dense(3, "softmax", kernel_regularizer="l2")(hidden)
+    return tf.keras.Model(inputs, outputs)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"clipping": "adaptive", "model": "mlp", "hidden": [32, 8]},
+        {"clipping": "fixed", "clip_norm": 0.3, "model": "cnn", "server_optimizer": "adam"},
+        {"clipping": "median", "model": unusual},
+        {"clipping": "none", "model": "linear"},
+    ],
+    ids=lambda settings: settings["clipping"],
+)
+def test_engines_agree_on_unequal_clients_and_an_empty_round(population, train, settings):
+    data = population([0, 1, 3, 4, 9, 14, 0, 30], shape=(8, 8, 1))
+    fast, fast_weights = train(data, diagnostics=True, **COMMON, **settings)
+    tff, tff_weights = train(data, execution={"engine": "tff"}, **COMMON, **settings)
+    assert fast.rounds["not_private_cohort_size"].gt(0).tolist() == [True, False, True, True]
+    np.testing.assert_allclose(fast_weights, tff_weights, atol=1e-4)
+    for column in ("clip_norm", "epsilon", "nominal_epsilon", "accuracy"):
+        np.testing.assert_allclose(fast.rounds[column], tff.rounds[column], rtol=1e-4)
+    _, other_weights = train(data, **COMMON | {"seed": 4}, **settings)
+    assert np.abs(other_weights - fast_weights).max() > 1e-2
+
+
+@pytest.mark.parametrize("name", ["sgd", "adam"])
+def test_the_server_optimiser_is_that_of_tff(name):
+    from tensorflow_federated import learning
+
+    build = learning.optimizers.build_sgdm if name == "sgd" else learning.optimizers.build_adam
+    stock, ours = build(0.1, 0.8), ServerOptimizer(name, 0.1, 0.8)
+    expected = weights = tf.zeros([3])
+    stock_state, state = stock.initialize(tf.TensorSpec([3])), ours.initial_state(3)
+    for update in tf.random.stateless_normal([5, 3], [0, 0]):
+        stock_state, expected = stock.next(stock_state, expected, update)
+        state, weights = ours.step(state, weights, update)
+    np.testing.assert_allclose(weights, expected, rtol=1e-4)
+
+
+def test_diagnostics_need_the_fast_engine(blobs, train):
+    with pytest.raises(cdp.InputError, match="fast engine"):
+        train(blobs, execution={"engine": "tff"}, rounds=1, diagnostics=True)

@@ -1,0 +1,45 @@
+"""The entry point: it runs a command, prints its outcome, and turns errors into messages."""
+
+import argparse
+import contextlib
+import json
+import sys
+import warnings
+from collections.abc import Sequence
+
+from tff_clientdp.cli.arguments import build_parser
+from tff_clientdp.cli.outcome import Outcome
+from tff_clientdp.errors import InputError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
+    try:
+        # Whatever a user's model prints must not land in the JSON.
+        with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
+            warnings.showwarning = _show_warning
+            outcome = _run(arguments)
+    except (InputError, OSError) as error:
+        print(f"tff-clientdp: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        resumable = arguments.command in ("train", "compare", "sweep") and arguments.out
+        hint = f" To resume, repeat the command with --out {arguments.out}" if resumable else ""
+        print(f"\nInterrupted.{hint}", file=sys.stderr)
+        return 130
+    print(json.dumps(outcome.json, allow_nan=False) if arguments.json else outcome.text)
+    return outcome.status
+
+
+def _run(arguments: argparse.Namespace) -> Outcome:
+    if arguments.command in ("epsilon", "calibrate"):
+        from tff_clientdp.cli.planning import plan_privacy
+
+        return plan_privacy(arguments)
+    from tff_clientdp.cli.running import run_command
+
+    return run_command(arguments)
+
+
+def _show_warning(message: Warning | str, *where: object) -> None:
+    print(f"warning: {message}", file=sys.stderr)

@@ -1,0 +1,53 @@
+"""The `epsilon` and `calibrate` commands. They import no TensorFlow unless for its accountant."""
+
+import argparse
+from typing import Any
+
+from tff_clientdp.cli.arguments import CLIENTS, PRIVACY, given
+from tff_clientdp.cli.outcome import Outcome
+from tff_clientdp.errors import InputError, check_choice
+from tff_clientdp.privacy.accounting import default_delta, delta_at, warn_if_weak
+from tff_clientdp.privacy.calibration import make_plan
+from tff_clientdp.privacy.clipping import AdaptiveClipping, FixedClipping, MedianClipping
+from tff_clientdp.privacy.description import describe_privacy
+from tff_clientdp.report.text import format_delta, format_epsilon
+
+# ε doesn't depend on a rule's parameters.
+_RULES = {
+    "adaptive": AdaptiveClipping(),
+    "fixed": FixedClipping(1.0),
+    "median": MedianClipping(),
+    "none": None,
+}
+
+
+def plan_privacy(arguments: argparse.Namespace) -> Outcome:
+    if arguments.command == "calibrate" and arguments.epsilon is None:
+        raise InputError("Give --epsilon, the budget, with --rounds or --noise-multiplier.")
+    options = given(arguments, CLIENTS, *PRIVACY)
+    check_choice("clipping", clipping := options.pop("clipping", "adaptive"), _RULES)
+    options.setdefault("delta", default_delta(options.get("clients", 1)))
+    plan = make_plan(clipping=_RULES[clipping], **options)
+    warn_if_weak(plan)
+    facts = describe_privacy(plan, plan.rounds)
+    lines = _lines(facts)
+    if (epsilon := vars(arguments).get("delta_at")) is not None:
+        nominal = "nominal_" if plan.no_guarantee else ""
+        facts[f"{nominal}delta_at_epsilon"] = delta = delta_at(plan, epsilon)
+        lines.append(f"{nominal.replace('_', ' ')}δ = {format_delta(delta)} at ε = {epsilon:g}")
+    return Outcome("\n".join(lines), facts)
+
+
+def _lines(facts: dict[str, Any]) -> list[str]:
+    noise = facts["noise_multiplier"]
+    schedule = ",".join(f"{value:g}" for value in (noise if isinstance(noise, list) else [noise]))
+    method = f"{facts['accountant']} accountant, {facts['sampling']} sampling"
+    terms = f"at δ = {format_delta(facts['delta'])} ({method})"
+    lines = [f"noise multiplier {schedule}, {facts['rounds']:,} rounds"]
+    if facts["epsilon"] is not None:
+        lines.append(f"ε = {format_epsilon(facts['epsilon'])} {terms}")
+    else:
+        lines.append(facts["no_guarantee"] or "No finite ε holds at this δ.")
+    if facts["nominal_epsilon"] is not None:
+        lines.append(f"nominal ε = {format_epsilon(facts['nominal_epsilon'])} {terms}")
+    return lines

@@ -1,0 +1,71 @@
+"""Splits a cohort over Ray workers. They return clipped sums; the noise stays with the driver."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tff_clientdp.cluster import connected
+from tff_clientdp.learning.engine import Cohort, Training
+from tff_clientdp.learning.fast.cohort_trainer import CohortTrainer, Sums, Work
+from tff_clientdp.learning.runtime import Cores
+from tff_clientdp.learning.task import Task
+
+_RETRIES = 3
+
+
+class _Worker:
+    """Holds nothing that a restart can't rebuild, so Ray may kill and rerun it at any time."""
+
+    def __init__(self, task: Task, training: Training, sums: int) -> None:
+        self._trainer = CohortTrainer(task, training, Cores(1), sums)
+
+    def norms(self, weights: np.ndarray, learning_rate: float, cohort: Cohort) -> np.ndarray:
+        return self._trainer.norms(Work(weights, learning_rate, cohort))
+
+    def sums(
+        self, weights: np.ndarray, learning_rate: float, cohort: Cohort, clip_norms: list[float]
+    ) -> Sums:
+        return self._trainer.sums(Work(weights, learning_rate, cohort), clip_norms)
+
+
+class RayTrainer:
+    def __init__(self, ray: Any, workers: list[Any]) -> None:
+        self._ray, self.workers = ray, workers
+
+    def norms(self, work: Work) -> np.ndarray:
+        pending = [worker.norms.remote(*share) for worker, share in self._shares(work)]
+        return np.concatenate(self._ray.get(pending))
+
+    def sums(self, work: Work, clip_norms: list[float]) -> Sums:
+        pending = [worker.sums.remote(*share, clip_norms) for worker, share in self._shares(work)]
+        clipped, norms = zip(*self._ray.get(pending), strict=True)
+        return Sums(sum(clipped), np.concatenate(norms))
+
+    def _shares(self, work: Work) -> Iterator[tuple[Any, tuple[Any, float, Cohort]]]:
+        """Deals the clients out by size, so that the workers get about as much to do."""
+        weights, cohort = self._ray.put(np.asarray(work.weights)), work.cohort
+        turns = np.argsort(np.argsort(-cohort.sizes, kind="stable")) % len(self.workers)
+        for turn, worker in enumerate(self.workers):
+            mine = turns == turn
+            share = Cohort(cohort.rows[np.repeat(mine, cohort.sizes)], cohort.sizes[mine])
+            yield worker, (weights, work.learning_rate, share)
+
+
+@contextlib.contextmanager
+def ray_trainer(
+    address: str, workers: int | None, task: Task, training: Training, sums: int
+) -> Iterator[RayTrainer]:
+    with connected(address) as ray:
+        cpus = max(1, int(ray.cluster_resources().get("CPU", 0)))
+        # A worker beyond the cluster's cores would never start.
+        count = min(workers or cpus, cpus)
+        actor = ray.remote(num_cpus=1, max_restarts=-1, max_task_retries=_RETRIES)(_Worker)
+        shared_task = ray.put(task)
+        actors = [actor.remote(shared_task, training, sums) for _ in range(count)]
+        try:
+            yield RayTrainer(ray, actors)
+        finally:
+            for worker in actors:
+                ray.kill(worker)

@@ -1,0 +1,81 @@
+"""What an attack's scores show about ε (Andrew et al., arXiv 2302.03098)."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import optimize, special, stats
+
+# The attack says "took part" above the scores of all but this share of absent canaries.
+_FALSE_POSITIVE_RATES = (0, 1e-4, 1e-3, 1e-2, 1e-1)
+_MAX_SEPARATION = 1000.0
+
+
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    """The scores of canaries that took part and that didn't, and the claim that they test.
+
+    Attributes:
+        claim: JSON values, among them `epsilon` and `delta`.
+    """
+
+    claim: dict[str, Any]
+    scores_in: np.ndarray
+    scores_out: np.ndarray
+
+    @property
+    def claimed_epsilon(self) -> float | None:
+        return self.claim["epsilon"]
+
+    @property
+    def delta(self) -> float:
+        return self.claim["delta"]
+
+    def estimate(self) -> float:
+        """Returns the ε of the Gaussian mechanism that separates the scores as well. No bound."""
+        gap = self.scores_in.mean() - self.scores_out.mean()
+        spread = math.sqrt((self.scores_in.var() + self.scores_out.var()) / 2)
+        if gap <= 0:
+            return 0.0
+        if gap > _MAX_SEPARATION * spread:
+            return math.inf
+        return gaussian_epsilon(gap / spread, self.delta)
+
+    def lower_bound(self, confidence: float) -> float:
+        """Returns a value that the true ε is at least, if the canaries' scores are independent.
+
+        Any test has a true positive rate of at most e^ε × its false positive rate + δ. Both rates
+        get exact bounds, and all of those share the allowed error.
+        """
+        error = (1 - confidence) / (2 * len(_FALSE_POSITIVE_RATES))
+        present, absent = len(self.scores_in), np.sort(self.scores_out)[::-1]
+        bound = 0.0
+        for rate in _FALSE_POSITIVE_RATES:
+            above = int(rate * len(absent))
+            caught = int(np.sum(self.scores_in > absent[above]))
+            false_rate = stats.beta.isf(error, above + 1, len(absent) - above)
+            true_rate = stats.beta.ppf(error, caught, present - caught + 1) if caught else 0.0
+            if true_rate > self.delta:
+                bound = max(bound, math.log((true_rate - self.delta) / false_rate))
+        return bound
+
+    def reach(self, confidence: float) -> float:
+        """Returns the highest lower bound that this many canaries could give."""
+        perfect = np.ones_like(self.scores_in), np.zeros_like(self.scores_out)
+        return Evidence(self.claim, *perfect).lower_bound(confidence)
+
+
+def gaussian_epsilon(separation: float, delta: float) -> float:
+    """Returns the exact ε between two normal laws that lie `separation` deviations apart.
+
+    >>> gaussian_epsilon(1.0, 1e-5)
+    4.377...
+    """
+
+    def excess(epsilon: float) -> float:
+        middle = -epsilon / separation
+        tail = math.exp(epsilon + special.log_ndtr(middle - separation / 2))
+        return special.ndtr(middle + separation / 2) - tail - delta
+
+    return optimize.brentq(excess, 0, separation * (separation + 40)) if excess(0) > 0 else 0.0
