@@ -73,6 +73,7 @@ def as_in_the_paper(row: Row) -> cdp.Settings:
 
 
 def with_a_guarantee(row: Row) -> cdp.Settings:
+    """Expects a tenth fewer clients, so that random cohorts stay within the paper's updates."""
     return replace(
         as_in_the_paper(row),
         clipping=cdp.AdaptiveClipping(initial_clip_norm=1.0),
@@ -80,6 +81,7 @@ def with_a_guarantee(row: Row) -> cdp.Settings:
         accountant="pld",
         noise_multiplier=None,
         rounds=row.rounds,
+        clients_per_round=0.9 * row.cohort,
         diagnostics=False,
     )
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ _BACKUP = "private/backup.npz"
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Makes `folder` and holds it. The system frees the lock if the process dies."""
+    is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
@@ -29,8 +31,13 @@ def locked(folder: Path) -> Iterator[None]:
         raise InputError(
             f"Another process is writing to {folder}. Wait for it, or choose another folder."
         ) from None
-    with lock:
-        yield
+    try:
+        with lock:
+            yield
+    finally:
+        # Refused settings should leave nothing behind.
+        if is_new and {path.name for path in folder.iterdir()} <= {".lock"}:
+            shutil.rmtree(folder)
 
 
 def write_atomically(path: Path, content: bytes, mode: int = 0o666) -> None:

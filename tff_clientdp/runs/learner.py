@@ -128,7 +128,7 @@ class Learner:
             frontend = Scattering(self._identity.values["coarse_features"])
             images = tf.keras.Input(data.features.shape[1:])
             model = tf.keras.Sequential([images, frontend, model])
-        return TrainedModel(model, data.classes, data.encoding, data.target_scale)
+        return TrainedModel(model, data.classes, data.encoding, data.target_scale, self.rounds_done)
 
     def _evaluate(self) -> dict[str, float]:
         self._task.assign(self._model, self._average)

@@ -9,7 +9,7 @@ from tff_clientdp.errors import InputError
 from tff_clientdp.privacy.accounting import warn_if_weak
 from tff_clientdp.runs.execution import Execution
 from tff_clientdp.runs.folder import load_checkpoint, locked, save_run
-from tff_clientdp.runs.record import RunRecord, read_run
+from tff_clientdp.runs.record import RunRecord, read_json, read_run
 from tff_clientdp.runs.resume import identify
 from tff_clientdp.runs.settings import Settings
 from tff_clientdp.runs.summary import record_of
@@ -42,9 +42,6 @@ def run(
         from tff_clientdp.runs.progress import Progress
 
         learner = Learner(data, settings.model, identity, saved, execution, resources)
-        if out and learner.rounds_done < identity.plan.rounds:
-            # It marks a finished run, so an extended one goes without until it ends again.
-            (out / DESCRIPTION_FILE).unlink(missing_ok=True)
         logs = out / "tensorboard" if out and execution.tensorboard else None
         rounds = identity.plan.rounds
         progress = resources.enter_context(
@@ -67,14 +64,17 @@ def run(
         model = learner.trained_model()
         if out is not None:
             model.save(out)
-        return record, model
+    return record, model
 
 
 def finished_record(
     data: FederatedData, settings: Settings, out: Path, label: str
 ) -> RunRecord | None:
     """Returns the run in `out` if it has done all that `settings` ask, without TensorFlow."""
-    if not (out / DESCRIPTION_FILE).exists() or (saved := load_checkpoint(out)) is None:
-        return None
-    done = saved.rounds_done == identify(data, settings, saved).plan.rounds
+    saved = load_checkpoint(out)
+    rounds = identify(data, settings, saved).plan.rounds if saved else None
+    # The model is written last.
+    done = (out / DESCRIPTION_FILE).exists() and read_json(out / DESCRIPTION_FILE)[
+        "rounds"
+    ] == rounds
     return read_run(out, label) if done else None

@@ -28,12 +28,14 @@ class TrainedModel:
         classes: The label names, or None for regression.
         encoding: How a table's rows become features.
         target_scale: For regression, the mean and deviation that undo the targets' scaling.
+        rounds: Those it was trained for. While a run is being extended, its summary is ahead.
     """
 
     keras: Any
     classes: tuple[str, ...] | None
     encoding: dict[str, Any] | None
     target_scale: tuple[float, float]
+    rounds: int
 
     def predict(self, examples: str | Path | pd.DataFrame | np.ndarray) -> np.ndarray:
         """Returns a label name, or a value for regression, for each row or image."""
@@ -73,4 +75,6 @@ def load_model(folder: str | Path, custom_objects: dict[str, Any] | None = None)
         raise InputError(f"Keras can't load {Path(folder, MODEL_FILE)}: {error}") from error
     classes = description["classes"] and tuple(description["classes"])
     mean, deviation = description["target_scale"]
-    return TrainedModel(model, classes, description["encoding"], (mean, deviation))
+    return TrainedModel(
+        model, classes, description["encoding"], (mean, deviation), description["rounds"]
+    )
