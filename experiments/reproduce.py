@@ -89,10 +89,13 @@ def with_a_guarantee(row: Row) -> cdp.Settings:
 def all_runs() -> list[Run]:
     small = as_in_the_paper(SMALL)
     plain = replace(small, clipping="none", clients_per_round=100, rounds=NO_PRIVACY.rounds)
+    by_budget = replace(small, noise_multiplier=None, rounds=SMALL.rounds)
     cohorts = {"constant-30": 30, "constant-45": 45, "growing": GROWING}
     return [
         Run("paper-100", SMALL, small),
         Run("paper-100-tff", SMALL, replace(small, diagnostics=False), seeds=1, engine="tff"),
+        Run("paper-100-growing", SMALL, replace(by_budget, clients_per_round=range(30, 71, 4))),
+        Run("paper-100-pld", SMALL, replace(by_budget, accountant="pld")),
         Run("guarantee-100", SMALL, with_a_guarantee(SMALL)),
         *(Run(f"cohort-{m}", SMALL, as_in_the_paper(SMALL._replace(cohort=m))) for m in (20, 100)),
         *(

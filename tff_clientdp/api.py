@@ -11,7 +11,7 @@ from tff_clientdp.report.audit import Audit
 from tff_clientdp.report.results import Results
 from tff_clientdp.runs.execution import Execution
 from tff_clientdp.runs.loop import run
-from tff_clientdp.runs.record import Study
+from tff_clientdp.runs.record import FIGURE_FILE, REPORT_FILE, Study
 from tff_clientdp.runs.settings import Settings
 from tff_clientdp.studies import batch, designs
 
@@ -158,6 +158,6 @@ def _folder(out: Folder) -> Path | None:
 
 def _reported(results: Results, out: Path | None) -> Results:
     if out is not None:
-        results.save_report(out / "report.html")
-        results.plot().savefig(out / "figure.png", dpi=120)
+        results.save_report(out / REPORT_FILE)
+        results.plot().savefig(out / FIGURE_FILE, dpi=120)
     return results

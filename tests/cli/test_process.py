@@ -66,6 +66,6 @@ def test_no_tff_worker_outlives_the_program(tmp_path, ending):
             process.kill()
     _, alive = psutil.wait_procs(workers, timeout=5)
     assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in alive)
-    assert process.returncode == {None: 0, signal.SIGINT: 130, signal.SIGKILL: -9}[ending]
+    assert process.returncode == {None: 0, signal.SIGINT: 130, signal.SIGKILL: -9}[ending], output
     assert "Traceback" not in output
     assert ("To resume" in output) == (ending == signal.SIGINT)

@@ -61,10 +61,13 @@ def test_a_model_file_may_take_the_shapes(blobs, train, tmp_path):
         "def build(shape, outputs):\n"
         "    return tf.keras.Sequential([tf.keras.Input(shape), tf.keras.layers.Dense(outputs)])\n"
     )
-    record, weights = train(blobs, model=f"{file}:build", rounds=1)
+    record, weights = train(blobs, tmp_path / "run", model=f"{file}:build", rounds=1)
     assert (record.summary["settings"]["model"], weights.shape) == ("net.py:build", (21,))
     with pytest.raises(cdp.InputError, match="It has: build"):
         train(blobs, model=f"{file}:make", rounds=1)
+    file.write_text(file.read_text().replace("(outputs)", "(outputs, kernel_regularizer='l2')"))
+    with pytest.raises(cdp.InputError, match="model_file_hash: was"):
+        train(blobs, tmp_path / "run", model=f"{file}:build", rounds=1)
 
 
 def test_the_saved_scatter_model_takes_raw_images(tmp_path):
@@ -74,3 +77,9 @@ def test_the_saved_scatter_model_takes_raw_images(tmp_path):
     accuracy = np.mean(predicted == data.test_labels.astype(str))
     assert accuracy == pytest.approx(results.summary["accuracy"], abs=0.003)
     assert accuracy > 0.8
+
+
+def test_a_function_that_shares_its_weights_is_refused(blobs, train):
+    model = tf.keras.Sequential([layers.Dense(3)])
+    with pytest.raises(cdp.InputError, match="same weights"):
+        train(blobs, model=lambda: model, rounds=1)

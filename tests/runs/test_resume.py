@@ -40,6 +40,7 @@ def test_an_extended_run_carries_its_epsilon_on_and_equals_an_unbroken_one(blobs
     assert cdp.load_results(out).summary["epsilon"] == pytest.approx(5.881, abs=0.01)
     record, weights = train(blobs, out, **FIRST | {"rounds": 100})
     assert record.summary["epsilon"] == pytest.approx(7.899, abs=0.01)
+    assert not (out / "report.html").exists()
     assert np.array_equal(weights, train(blobs, **FIRST | {"rounds": 100})[1])
 
 
@@ -47,6 +48,8 @@ def test_a_larger_budget_calibrates_only_the_rounds_to_come(blobs, train, tmp_pa
     before = train(blobs, tmp_path, rounds=4, epsilon=1)[0].summary
     with pytest.raises(cdp.InputError, match="already spent"):
         train(blobs, tmp_path, rounds=400, epsilon=0.5)
+    with pytest.raises(cdp.InputError, match="spent"):
+        train(blobs, tmp_path, rounds=8, epsilon=1)
     with pytest.raises(cdp.InputError, match=r"epsilon: was 1\.0, now 2\.0"):
         train(blobs, tmp_path, rounds=4, epsilon=2)
     after = train(blobs, tmp_path, rounds=6, epsilon=2)[0].summary
@@ -158,3 +161,11 @@ def test_a_pickle_in_a_checkpoint_is_not_run(blobs, train, out):
     with pytest.raises(cdp.InputError, match="damaged"):
         train(blobs, out, **FIRST)
     assert not (out / "ran").exists()
+
+
+def test_copies_of_an_unseeded_run_go_on_with_different_noise(blobs, train, tmp_path):
+    plan = {"noise_multiplier": 3, "sampling_rate": 1}
+    train(blobs, tmp_path / "a", rounds=1, **plan)
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    first, second = (train(blobs, tmp_path / name, rounds=2, **plan)[1] for name in "ab")
+    assert np.abs(first - second).min() > 0

@@ -61,7 +61,7 @@ def test_any_factory_can_be_audited():
     from tensorflow_federated import aggregators
 
     def audit(factory):
-        return cdp.audit_factory(factory, epsilon=2, delta=1e-5, canaries=400, seed=0)
+        return cdp.audit_factory(factory, epsilon=2, delta=1e-5, canaries=1000, seed=1)
 
     noise = cdp.calibrate_noise(2, 1, 1)
     honest = audit(cdp.ClientDPFactory(noise, 100, cdp.FixedClipping(1), seed=0))

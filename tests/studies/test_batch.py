@@ -43,3 +43,19 @@ def test_a_sweep_survives_a_failure_and_skips_finished_runs(blobs, tmp_path, mon
 def test_a_bad_grid_is_refused_before_training(blobs, grid, message):
     with pytest.raises(cdp.InputError, match=message):
         cdp.sweep(blobs, grid)
+
+
+def test_a_foreign_error_is_shown_but_not_kept(blobs, tmp_path, monkeypatch):
+    run = batch.run
+
+    def failing(data, settings, *rest):
+        if settings.epsilon == 2:
+            raise IndexError("a client's value")
+        return run(data, settings, *rest)
+
+    monkeypatch.setattr(batch, "run", failing)
+    with pytest.warns(UserWarning, match="a client's value"):
+        cdp.sweep(blobs, {"epsilon": [1, 2]}, SETTINGS, out=tmp_path)
+    kept = (tmp_path / "study.json").read_text()
+    assert "IndexError" in kept
+    assert "value" not in kept

@@ -3,13 +3,26 @@
 import argparse
 import contextlib
 import json
+import os
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import Any, NoReturn
 
 from tff_clientdp.cli.arguments import build_parser
 from tff_clientdp.cli.outcome import Outcome
 from tff_clientdp.errors import InputError
+
+_INTERRUPTED = 130
+
+
+def run_and_exit() -> NoReturn:
+    status = main()
+    if status == _INTERRUPTED:
+        # All is cleaned up. But a TFF thread may be mid-call, and would abort a normal shutdown.
+        sys.stderr.flush()
+        os._exit(status)
+    sys.exit(status)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         resumable = arguments.command in ("train", "compare", "sweep") and arguments.out
         hint = f" To resume, repeat the command with --out {arguments.out}" if resumable else ""
         print(f"\nInterrupted.{hint}", file=sys.stderr)
-        return 130
+        return _INTERRUPTED
     print(json.dumps(outcome.json, allow_nan=False) if arguments.json else outcome.text)
     return outcome.status
 
@@ -41,5 +54,5 @@ def _run(arguments: argparse.Namespace) -> Outcome:
     return run_command(arguments)
 
 
-def _show_warning(message: Warning | str, *where: object) -> None:
+def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
     print(f"warning: {message}", file=sys.stderr)

@@ -8,12 +8,12 @@ from tff_clientdp.cli.outcome import Outcome
 from tff_clientdp.errors import InputError, check_choice
 from tff_clientdp.privacy.accounting import default_delta, delta_at, warn_if_weak
 from tff_clientdp.privacy.calibration import make_plan
-from tff_clientdp.privacy.clipping import AdaptiveClipping, FixedClipping, MedianClipping
+from tff_clientdp.privacy.clipping import AdaptiveClipping, Clipping, FixedClipping, MedianClipping
 from tff_clientdp.privacy.description import describe_privacy
 from tff_clientdp.report.text import format_delta, format_epsilon
 
 # ε doesn't depend on a rule's parameters.
-_RULES = {
+_RULES: dict[str, Clipping | None] = {
     "adaptive": AdaptiveClipping(),
     "fixed": FixedClipping(1.0),
     "median": MedianClipping(),

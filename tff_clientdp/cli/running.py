@@ -24,7 +24,7 @@ from tff_clientdp.errors import InputError
 from tff_clientdp.report.results import Results, load_results
 from tff_clientdp.runs.execution import Execution
 from tff_clientdp.runs.folder import write_json
-from tff_clientdp.runs.record import FORMAT
+from tff_clientdp.runs.record import FIGURE_FILE, FORMAT, REPORT_FILE
 from tff_clientdp.runs.settings import Settings
 
 
@@ -43,11 +43,13 @@ def run_command(arguments: argparse.Namespace) -> Outcome:
         case "compare":
             results = api.compare(data, settings, out=out, execution=execution, **options)
         case "sweep":
-            grid = dict(map(_grid_values, arguments.grid))
+            grid: dict[str, list[Any]] = {}
+            for name, values in map(_grid_values, arguments.grid):
+                grid.setdefault(name, []).extend(values)
             results = api.sweep(data, grid, settings, out=out, execution=execution, **options)
         case _:
             return _saved_audit(api.audit(data, settings, execution=execution, **options), out)
-    return _outcome(results, f"Report: {out / 'report.html'}\nFigure: {out / 'figure.png'}")
+    return _outcome(results, f"Report: {out / REPORT_FILE}\nFigure: {out / FIGURE_FILE}")
 
 
 def _outcome(results: Results, files: str) -> Outcome:
@@ -58,7 +60,7 @@ def _outcome(results: Results, files: str) -> Outcome:
 def _report(arguments: argparse.Namespace) -> Outcome:
     results = load_results(*arguments.folders)
     folder = Path(arguments.out or arguments.folders[0]).expanduser()
-    page = folder if folder.suffix == ".html" else folder / "report.html"
+    page = folder if folder.suffix == ".html" else folder / REPORT_FILE
     return _outcome(results, f"Report: {results.save_report(page)}")._replace(status=0)
 
 

@@ -38,8 +38,8 @@ def require_tff() -> None:
     if importlib.util.find_spec("tensorflow_federated") is None:
         raise InputError(
             "This needs TensorFlow Federated, which runs only on Python 3.11 and Linux x86-64. "
-            "In a clone of tff_clientdp, `pip install uv && uv run python` starts such a Python; "
-            "docs/install.md has the pip commands. The fast engine works without it."
+            "There, in a clone of tff_clientdp, run: pip install '.[tff-support]' && "
+            "pip install --no-deps tensorflow-federated==0.87.0"
         )
 
 

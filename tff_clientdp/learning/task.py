@@ -83,6 +83,13 @@ def prepare(
     build = model_builder(choice, features.shape[1:], width)
     instance, sample = _try_out(build, test_features[:16])
     refuse_leaky_layers(instance)
+    twin, _ = _try_out(build, test_features[:1])
+    if set(map(id, instance.weights)) & set(map(id, twin.weights)):
+        # Clients train side by side, and would then see each other's steps.
+        raise InputError(
+            "The model function returns the same weights at every call. Build all the layers "
+            "inside it; tf.keras.models.clone_model and set_weights copy an existing model."
+        )
     _check_fit(instance, sample, width)
     sums_to_one = (sample >= 0).all() and np.allclose(sample.sum(axis=1), 1, atol=1e-4)
     task = Task(

@@ -62,7 +62,7 @@ class Audit:
         bins = np.histogram_bin_edges(np.concatenate(list(groups.values())), 80)
         for (name, scores), colour in zip(groups.items(), ("#d55e00", "#0072b2"), strict=True):
             label = f"{len(scores):,} canaries that {name}"
-            axes.hist(scores, bins, density=True, alpha=0.55, color=colour, label=label)
+            axes.hist(scores, list(bins), density=True, alpha=0.55, color=colour, label=label)
         axes.set_title(
             f"Claimed ε {format_epsilon(self.evidence.claimed_epsilon)}, "
             f"estimate {self.estimate:.2f}, lower bound {_rounded_down(self.lower_bound)}"
@@ -97,7 +97,10 @@ class Audit:
                 f"Inconclusive: this many canaries can't show an ε above {_rounded_down(reach)}. "
                 "Plant more, or audit a smaller budget."
             )
-        return "The lower bound is within the claim. An audit can refute a claim, not prove it."
+        verdict = "The lower bound is within the claim. An audit can refute a claim, not prove it."
+        if self.evidence.claim.get("sampling") == "fixed":
+            verdict += " Canaries test only half the shift that fixed sampling's claim covers."
+        return verdict
 
 
 def _rounded_down(bound: float) -> str:

@@ -15,8 +15,8 @@ Runs = Sequence[RunRecord]
 _ASSUMED = (
     "The server is trusted: it sees each client's update before any noise is added.",
     "Who joined each round stays secret.",
-    "The noise key, kept in the run's private/ folder, stays secret. Whoever has it can subtract "
-    "the noise, so leave that folder out of anything you share.",
+    "The run's private/ folder stays secret. It holds a fingerprint of the data and any seed, "
+    "from which the noise key follows, so leave it out of anything you share.",
 )
 _NOT_COVERED = (
     "The test data, and whatever the scores reveal about it.",

@@ -31,6 +31,7 @@ class Identity:
         asked: The settings as they were given.
         values: The same with the defaults filled in, which a later release can't then change.
         data: The data's fingerprint.
+        secret: Never stored. Without a seed each start draws its own, so none can replay noise.
     """
 
     asked: dict[str, Any]
@@ -42,7 +43,7 @@ class Identity:
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
-    """A run after `rounds_done` rounds. It holds the secret, so it is not for sharing."""
+    """A run after `rounds_done` rounds. Its seed and fingerprint are not for sharing."""
 
     identity: Identity
     architecture: list[str]
@@ -57,7 +58,6 @@ class Checkpoint:
             "values": identity.values,
             "clients": identity.plan.clients,
             "data": identity.data,
-            "secret": identity.secret.value.hex(),
             "architecture": self.architecture,
             "rounds_done": self.rounds_done,
         }
@@ -92,5 +92,5 @@ def _identity(header: dict[str, Any], cohorts: list[float], noise: list[float]) 
         clipping_rule(values),
         values["accountant"],
     )
-    secret = Secret(bytes.fromhex(header["secret"]))
+    secret = Secret.from_seed(values["seed"])
     return Identity(header["asked"], values, plan, header["data"], secret)

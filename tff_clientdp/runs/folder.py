@@ -14,7 +14,15 @@ import filelock
 
 from tff_clientdp.errors import InputError
 from tff_clientdp.runs.checkpoint import Checkpoint, DamagedCheckpointError
-from tff_clientdp.runs.record import ROUNDS_FILE, STUDY_FILE, SUMMARY_FILE, RunRecord, read_json
+from tff_clientdp.runs.record import (
+    FIGURE_FILE,
+    REPORT_FILE,
+    ROUNDS_FILE,
+    STUDY_FILE,
+    SUMMARY_FILE,
+    RunRecord,
+    read_json,
+)
 
 _CHECKPOINT = "private/checkpoint.npz"
 _BACKUP = "private/backup.npz"
@@ -61,6 +69,12 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
     write_atomically(path, json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
 
 
+def discard_report(folder: Path) -> None:
+    """Once more rounds are spent, an old report would understate ε."""
+    for name in (REPORT_FILE, FIGURE_FILE):
+        (folder / name).unlink(missing_ok=True)
+
+
 def save_run(folder: Path, checkpoint: Checkpoint, record: RunRecord) -> None:
     """Saves the checkpoint twice, and only then what may be shared.
 
@@ -74,6 +88,7 @@ def save_run(folder: Path, checkpoint: Checkpoint, record: RunRecord) -> None:
     content = checkpoint.to_bytes()
     write_atomically(folder / _BACKUP, content, mode=0o600)
     write_atomically(folder / _CHECKPOINT, content, mode=0o600)
+    discard_report(folder)
     write_atomically(folder / ROUNDS_FILE, record.rounds.to_csv(index=False).encode())
     write_json(folder / SUMMARY_FILE, record.summary)
 

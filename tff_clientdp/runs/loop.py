@@ -26,7 +26,7 @@ def run(
     """Trains, or resumes the run in `out`.
 
     A round is shown only once it is saved. So whatever a crash loses, nobody has seen, and
-    running those rounds again with the same noise gives nothing away.
+    running those rounds again spends nothing.
     """
     if execution.tensorboard and out is None:
         raise InputError("tensorboard logs go into the run's folder. Give out.")

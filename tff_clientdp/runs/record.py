@@ -15,6 +15,8 @@ FORMAT = 1
 SUMMARY_FILE = "summary.json"
 ROUNDS_FILE = "rounds.csv"
 STUDY_FILE = "study.json"
+REPORT_FILE = "report.html"
+FIGURE_FILE = "figure.png"
 
 # Exact facts about the clients, so outside the guarantee. Recorded only when asked for.
 DIAGNOSTICS = (

@@ -1,6 +1,8 @@
 """Decides whether a request starts a run, resumes it, extends it, or conflicts with it."""
 
+import hashlib
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from tff_clientdp.data.federation import FederatedData
@@ -11,11 +13,14 @@ from tff_clientdp.runs.checkpoint import Checkpoint, Identity
 from tff_clientdp.runs.settings import SCHEDULES, Settings, plan_for, with_defaults
 
 _LIMITS = ("rounds", "epsilon")
+_MOST_EXTRA_NOISE = 5
 _REMEDY = "Use the first settings to resume, more rounds to extend, or another folder."
 
 
 def identify(data: FederatedData, settings: Settings, saved: Checkpoint | None) -> Identity:
     asked, values = settings.as_json(), with_defaults(settings, data.clients)
+    source = _model_source(settings)
+    asked, values = asked | source, values | source
     if saved is None:
         plan = plan_for(values, data.clients)
         return Identity(asked, values, plan, data.fingerprint(), Secret.from_seed(settings.seed))
@@ -30,8 +35,8 @@ def identify(data: FederatedData, settings: Settings, saved: Checkpoint | None) 
     changed = [
         name
         for name in old.asked
-        if asked[name] != old.asked[name]
-        and values[name] != old.values[name]
+        if asked.get(name) != old.asked[name]
+        and values.get(name) != old.values[name]
         and name != "eval_every"
     ]
     new = _extended(old, asked, changed, saved.rounds_done) if changed else old
@@ -46,9 +51,19 @@ def check_architecture(saved: Checkpoint, architecture: list[str]) -> None:
         raise InputError(f"The folder holds a run of another model:\n  {lines}\n{_REMEDY}")
 
 
+def _model_source(settings: Settings) -> dict[str, str]:
+    """A model file's hash counts as a setting, so that editing the file is noticed."""
+    file = Path(settings.model.rpartition(":")[0]) if isinstance(settings.model, str) else None
+    if file is None or not file.is_file():
+        return {}
+    return {"model_file_hash": hashlib.sha256(file.read_bytes()).hexdigest()[:16]}
+
+
 def _extended(old: Identity, asked: dict[str, Any], changed: list[str], done: int) -> Identity:
     """Returns the run with more rounds, which is the only change allowed."""
-    conflicts = [n for n in changed if n not in _LIMITS and not _continues(old.plan, n, asked[n])]
+    conflicts = [
+        n for n in changed if n not in _LIMITS and not _continues(old.plan, n, asked.get(n))
+    ]
     if conflicts or (asked["rounds"] or old.plan.rounds + 1) <= old.plan.rounds:
         raise _conflict(old, asked, conflicts or changed)
     values = old.values | {name: asked[name] for name in (*_LIMITS, "noise_multiplier")}
@@ -61,6 +76,13 @@ def _extended(old: Identity, asked: dict[str, Any], changed: list[str], done: in
     plan = plan_for(values, old.plan.clients, done=old.plan.first(done))
     if plan.rounds <= old.plan.rounds and plan != old.plan:
         raise _conflict(old, asked, changed)
+    before, after = old.plan.noise_multipliers[-1], plan.noise_multipliers[-1]
+    if values["noise_multiplier"] is None and after > _MOST_EXTRA_NOISE * before:
+        raise InputError(
+            f"The budget of epsilon = {values['epsilon']:g} is nearly spent: more rounds would "
+            f"need a noise_multiplier of {after:g}, up from {before:g}, and ruin the model. "
+            "Raise epsilon, or leave it out to go on with the same noise."
+        )
     return replace(old, asked=asked, values=values, plan=plan)
 
 
@@ -81,7 +103,7 @@ def _conflict(old: Identity, asked: dict[str, Any], names: list[str]) -> InputEr
             return "seed: differs"
         was = old.plan.noise_multipliers[-1] if name == "noise_multiplier" else None
         was = was if old.values[name] is None else old.values[name]
-        now = "not given" if asked[name] is None else asked[name]
+        now = "not given" if asked.get(name) is None else asked[name]
         return f"{name}: was {'not given' if was is None else was}, now {now}"
 
     lines = "\n  ".join(map(difference, names))

@@ -21,7 +21,8 @@ def record_of(
 ) -> RunRecord:
     plan, values = checkpoint.identity.plan, checkpoint.identity.values
     done, rounds = checkpoint.rounds_done, _rounds_table(checkpoint)
-    last = rounds.ffill().iloc[-1] if done else {}
+    # Until the end, the scores are those of the last round that was evaluated.
+    last = (rounds if done == plan.rounds else rounds.ffill()).iloc[-1] if done else {}
     split = split_noise(
         plan.clipping, plan.noise_multipliers[done - 1], plan.clients_per_round[done - 1]
     )

@@ -27,8 +27,9 @@ from tff_clientdp.runs.settings import Settings
 from tff_clientdp.studies.canaries import WIDTH, Canaries
 
 # For each engine: the most canaries, and the most updates from them, that a default audit takes.
-_AFFORDABLE = {"fast": (10_000, 40_000), "tff": (1_000, 3_000)}
+_AFFORDABLE = {"fast": (10_000, 40_000), "tff": (1_000, 2_000)}
 _FEWEST_BY_DEFAULT = 200
+_ABSENT_BY_DEFAULT = 30_000  # enough to refute ε = 8
 _TIMES_THE_CLIP_NORM = 1000
 
 
@@ -37,8 +38,11 @@ def audit_training(
 ) -> Evidence:
     identity = identify(data, settings, None)
     plan, values = identity.plan, identity.values
-    count = _default_count(plan, execution.engine) if count is None else count
-    canaries = Canaries.draw(count, identity.secret.generator("canaries"))
+    rng = identity.secret.generator("canaries")
+    if count is None:
+        canaries = Canaries.draw(_default_count(plan, execution.engine), rng, _ABSENT_BY_DEFAULT)
+    else:
+        canaries = Canaries.draw(count, rng)
     with Cores() as cores:
         task, _, test_features = prepare(data, model_choice(settings.model, values), cores)
     planted = _with_canaries(data, task.features, test_features, canaries)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from tff_clientdp.cluster import connected
 from tff_clientdp.data.federation import FederatedData
 from tff_clientdp.errors import InputError
 from tff_clientdp.runs.execution import Execution
-from tff_clientdp.runs.folder import locked, write_json
+from tff_clientdp.runs.folder import discard_report, locked, write_json
 from tff_clientdp.runs.loop import finished_record, run
 from tff_clientdp.runs.record import FORMAT, STUDY_FILE, SUMMARY_FILE, RunRecord, Study
 from tff_clientdp.runs.settings import Settings
@@ -57,6 +58,7 @@ def run_jobs(
 
     def save() -> None:
         if out:
+            discard_report(out)
             study = {"format": FORMAT, "kind": kind, "labels": labels, "failures": failures}
             write_json(out / STUDY_FILE, study)
 
@@ -70,7 +72,7 @@ def run_jobs(
         for job, outcome in zip(waiting, attempts(data, waiting, out, execution), strict=True):
             if isinstance(outcome, Exception):
                 errors.append(outcome)
-                failures[job.name] = f"{type(outcome).__name__}: {outcome}"
+                failures[job.name] = _shareable(job, outcome)
                 save()
             else:
                 records.append(outcome)
@@ -78,6 +80,14 @@ def run_jobs(
         raise errors[0]
     order = list(dict.fromkeys(labels.values()))
     return Study(kind, tuple(sorted(records, key=lambda r: order.index(r.label))), failures)
+
+
+def _shareable(job: Job, error: Exception) -> str:
+    """Only our own messages go into reports, since TensorFlow's may quote a client's values."""
+    if isinstance(error, InputError):
+        return str(error)
+    warnings.warn(f"{job.name} failed: {error}", stacklevel=2)
+    return f"{type(error).__name__}. Its text was shown as a warning, and is not kept."
 
 
 def _finished(data: FederatedData, job: Job, out: Path | None) -> RunRecord | None:

@@ -30,9 +30,9 @@ class Canaries:
     present: np.ndarray
 
     @classmethod
-    def draw(cls, count: int, rng: np.random.Generator) -> Canaries:
+    def draw(cls, count: int, rng: np.random.Generator, least_absent: int = 0) -> Canaries:
         count = check_count("canaries", count, at_least=MIN_CANARIES, at_most=MAX_CANARIES)
-        blocks = math.ceil(count * (1 + _ABSENT_PER_PRESENT) / WIDTH)
+        blocks = math.ceil((count + max(count * _ABSENT_PER_PRESENT, least_absent)) / WIDTH)
         basis = (stats.ortho_group.rvs(WIDTH, random_state=rng) / math.sqrt(2)).astype(np.float32)
         return cls(basis, blocks, rng.choice(blocks * WIDTH, count, replace=False))
 

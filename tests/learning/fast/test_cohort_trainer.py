@@ -56,7 +56,7 @@ def cores():
     [
         ("mlp", 200, [0, 1, 7, 16, 33, 0], {(True, True)}),
         ("mlp", 200, [150, 3], {(False, True), (True, True)}),
-        ("linear", 4, [0, 5, 40], {(True, False)}),
+        ("linear", 4, [5, 40], {(True, False)}),
         ("linear", 4, [300, 129, 0], {(False, False), (True, True)}),
         ("linear", 200, [2, 3], {(True, True)}),
         (functional, 4, [0, 5, 40, 17], None),
@@ -144,3 +144,15 @@ def test_nothing_passes_between_clients_in_untrained_weights(population):
 def test_only_plain_dense_stacks_train_clients_together(layer):
     assert dense_layers(tf.keras.Sequential([tf.keras.Input([4]), layers.Dense(3)]))
     assert not dense_layers(tf.keras.Sequential([tf.keras.Input([4]), layers.Dense(3), layer()]))
+
+
+@pytest.mark.parametrize("newcomer", [0, 1, 20, 200])
+def test_a_newcomer_changes_no_other_clients_contribution(population, cores, newcomer):
+    data = population([2] * 40 + [newcomer], (16,))
+    # Huge examples that cancel, on which the methods' norms differ most.
+    data.features[:80, 0], data.labels[:80] = 1e5, [0, 1] * 40
+    _, trainer, work = set_up(data, "linear", cores)
+    others = work._replace(cohort=Cohort(work.cohort.rows[:80], work.cohort.sizes[:40]))
+    everyone, rest = trainer.sums(work, [1.0]), trainer.sums(others, [1.0])
+    assert set(rest.norms) <= set(everyone.norms)
+    assert np.linalg.norm(everyone.clipped - rest.clipped) <= 1.001

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 import threading
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -49,9 +51,18 @@ class Sums(NamedTuple):
     norms: np.ndarray
 
 
+class _Method(NamedTuple):
+    padded_size: int | None  # for clients that train together; None for one at a time
+    factored: bool
+
+
 class _Chunk(NamedTuple):
     rows: np.ndarray  # client × example, padded with the client's own last row
     sizes: np.ndarray
+    method: _Method
+
+    def tensors(self) -> tuple[tf.Tensor, tf.Tensor]:
+        return tf.constant(self.rows), tf.constant(self.sizes)
 
 
 class _Graphs(NamedTuple):
@@ -63,6 +74,7 @@ class _Graphs(NamedTuple):
 class CohortTrainer:
     def __init__(self, task: Task, training: Training, cores: Cores, sums: int = 1) -> None:
         self._task, self._cores, self._sums = task, cores, sums
+        self._batch_size = training.batch_size
         parts = task, training, tf.constant(task.features), tf.constant(task.labels)
         layers = dense_layers(task.new_model())
         self._dense = DenseClients(*parts, layers) if layers else None
@@ -92,11 +104,11 @@ class CohortTrainer:
 
         def sum_chunk(numbered: tuple[int, _Chunk]) -> tuple[tf.Tensor, tf.Tensor]:
             index, chunk = numbered
-            graphs = self._graphs_for(chunk)
+            graphs = self._graphs_for(chunk.method)
             with tf.experimental.function_executor_type(self._executor):
                 if (kept := self._kept.pop(index, None)) is not None:
                     return graphs.sum(kept, bounds)
-                return graphs.train_and_sum(bounds, *shared, *map(tf.constant, chunk))
+                return graphs.train_and_sum(bounds, *shared, *chunk.tensors())
 
         total, norms = np.zeros([self._sums, self._task.size], np.float32), [np.zeros(0)]
         for clipped, some in self._cores.map(sum_chunk, enumerate(self._chunks(work.cohort))):
@@ -107,48 +119,51 @@ class CohortTrainer:
     def _train(self, weights: tf.Tensor, learning_rate: float, chunk: _Chunk) -> Updates:
         rate = tf.constant(learning_rate, tf.float32)
         with tf.experimental.function_executor_type(self._executor):
-            return self._graphs_for(chunk).train(weights, rate, *map(tf.constant, chunk))
+            return self._graphs_for(chunk.method).train(weights, rate, *chunk.tensors())
 
     def _chunks(self, cohort: Cohort) -> Iterator[_Chunk]:
-        """Groups clients of like size, largest first, so that cores finish together."""
+        """Groups the clients by method, largest first, so that cores finish together."""
         starts = np.cumsum(cohort.sizes) - cohort.sizes
-        waiting = np.argsort(-cohort.sizes, kind="stable")
         rows = cohort.rows if len(cohort.rows) else np.zeros(1)
-        while len(waiting):
-            longest = max(int(cohort.sizes[waiting[0]]), 1)
-            clients, waiting = np.split(waiting, [self._chunk_clients(longest, len(waiting))])
-            sizes = cohort.sizes[clients]
-            positions = starts[clients, None] + np.minimum(np.arange(longest), sizes[:, None] - 1)
-            yield _Chunk(rows[positions].astype(np.int32), sizes.astype(np.int32))
+        for method, group in itertools.groupby(np.unique(cohort.sizes)[::-1], self._method):
+            waiting = np.flatnonzero(np.isin(cohort.sizes, list(group)))
+            waiting = waiting[np.argsort(-cohort.sizes[waiting], kind="stable")]
+            while len(waiting):
+                clients, waiting = np.split(waiting, [self._chunk_clients(method, len(waiting))])
+                sizes = cohort.sizes[clients]
+                columns = np.arange(method.padded_size or max(sizes[0], 1))
+                positions = starts[clients, None] + np.minimum(columns, sizes[:, None] - 1)
+                yield _Chunk(rows[positions].astype(np.int32), sizes.astype(np.int32), method)
 
-    def _chunk_clients(self, examples: int, waiting: int) -> int:
-        together, factored = self._method(examples) or (False, False)
-        values = self._task.size
-        if together and factored:
+    def _method(self, size: int) -> _Method:
+        """Methods differ in their rounding, so no other client may have a say in this one's."""
+        size = max(int(size), 1)
+        if self._dense is None or size > _SMALL_CLIENT:
+            return _Method(None, self._dense is not None and self._dense.factoring_pays(size))
+        unit = self._batch_size if size >= self._batch_size else 1
+        padded = unit * 2 ** math.ceil(math.log2(size / unit))
+        return _Method(padded, self._dense.factoring_pays(padded))
+
+    def _chunk_clients(self, method: _Method, waiting: int) -> int:
+        values, padded = self._task.size, method.padded_size
+        if padded and method.factored:
             inputs, units = self._task.shapes[0]
-            values += examples * (inputs + units) - inputs * units
+            values += padded * (inputs + units) - inputs * units
         # Slow chunks shrink towards the round's end, so that no core waits long for another.
-        wanted = _CHUNK_ROWS // examples if together else min(_CHUNK_CLIENTS, waiting // 4)
+        wanted = _CHUNK_ROWS // padded if padded else min(_CHUNK_CLIENTS, waiting // 4)
         return max(1, min(wanted, _CHUNK_VALUES // values))
 
-    def _method(self, examples: int) -> tuple[bool, bool] | None:
-        """Returns whether dense clients of this size train together, and whether factored."""
-        if self._dense is None:
-            return None
-        return examples <= _SMALL_CLIENT, self._dense.factoring_pays(examples)
-
-    def _graphs_for(self, chunk: _Chunk) -> _Graphs:
-        method = self._method(chunk.rows.shape[1])
-        key = method or threading.get_ident()
+    def _graphs_for(self, method: _Method) -> _Graphs:
+        together = method.padded_size is not None
+        key = (together, method.factored) if self._dense else threading.get_ident()
         with self._tracing:
             if key not in self._graphs:
-                self._graphs[key] = self._compile(self._chunk_trainer(method))
+                self._graphs[key] = self._compile(self._chunk_trainer(together, method.factored))
             return self._graphs[key]
 
-    def _chunk_trainer(self, method: tuple[bool, bool] | None) -> Callable[..., Updates]:
-        if self._dense is None or method is None:
+    def _chunk_trainer(self, together: bool, factored: bool) -> Callable[..., Updates]:
+        if self._dense is None:
             return _one_by_one(self._new_keras_client().update)
-        together, factored = method
         if together:
             return functools.partial(self._dense.updates, factored=factored)
         return _one_by_one(functools.partial(self._dense.update, factored=factored))

@@ -1,0 +1,50 @@
+"""Runs the manual's examples and the tutorials."""
+
+import re
+import shlex
+from pathlib import Path
+
+import nbclient
+import nbformat
+import pytest
+
+import tff_clientdp as cdp
+from tff_clientdp.cli.arguments import COMMANDS, build_parser
+from tff_clientdp.cli.main import main
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# These need a download, a cluster or minutes, so they are only parsed.
+NOT_RUN = re.compile(r"mnist|--ray|audit|compare$")
+
+
+@pytest.mark.tff
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, names = page.read_text(), {}
+    for language, block in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
+        if language == "python":
+            exec(compile(block, page.name, "exec"), names)
+        for line in re.findall(r"^tff-clientdp (.*)", block.replace("\\\n", ""), re.MULTILINE):
+            words = shlex.split(line, comments=True)
+            assert build_parser().parse_args(words)
+            assert NOT_RUN.search(" ".join(words)) or main(words) == 0
+    for target in re.findall(r"\]\((?!http|#)([^)#]+)", text):
+        assert (page.parent / target).exists()
+
+
+def test_the_reference_names_every_public_name_and_flag():
+    text = (ROOT / "docs/reference.md").read_text()
+    flags = {f"--{f.name}" for _, groups in COMMANDS.values() for g in groups.values() for f in g}
+    assert not [name for name in (*cdp.__all__, *flags) if not re.search(rf"`{name}\b", text)]
+
+
+@pytest.mark.tff
+@pytest.mark.parametrize("path", sorted(ROOT.glob("docs/tutorials/*.ipynb")), ids=lambda p: p.stem)
+def test_a_tutorial_runs_in_a_real_kernel_and_draws(path, tmp_path, monkeypatch):
+    monkeypatch.setenv("TUTORIAL_QUICK", "1")
+    notebook = nbformat.read(path, as_version=4)
+    nbclient.execute(notebook, cwd=str(tmp_path), timeout=600)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
