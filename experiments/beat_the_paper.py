@@ -12,7 +12,7 @@ import tff_clientdp as cdp
 # For each population: δ, and the paper's accuracy at a nominal ε of 8.
 POPULATIONS = {100: (1e-3, 0.78), 1000: (1e-5, 0.92), 10_000: (1e-6, 0.96)}
 # Three seeds at ε = 1 and 8, and one at these, which fill in the curve.
-OTHER_BUDGETS = {100: [0.5, 2, 4], 1000: [0.25, 0.5, 2], 10_000: [0.25]}
+OTHER_BUDGETS = {100: [0.5, 2, 4], 1000: [0.25, 0.5, 2], 10_000: []}
 # No constant of the defaults was fitted to this population and budget.
 UNSEEN_CLIENTS, UNSEEN_EPSILON = 200, 2.5
 
@@ -32,6 +32,7 @@ def scores(arguments: argparse.Namespace, clients: int) -> pd.DataFrame:
             out=arguments.runs / "scatter" / f"{name}-{clients}",
         ).table.assign(budget=budgets)
         for name, budgets, seeds in studies
+        if budgets
     ]
     return pd.concat(tables).sort_values("budget").assign(clients=clients).drop(columns="label")
 
@@ -46,10 +47,10 @@ def defaults_against_tuning(arguments: argparse.Namespace) -> pd.DataFrame:
     out = arguments.runs / "scatter"
     defaults = cdp.sweep(data, {}, settings, out=out / "unseen-defaults")
     chosen = defaults.summary["runs"][0]["settings"]
-    factors = [2] if arguments.quick else [0.5, 1, 2]
+    lengths, rates = ([2], [2]) if arguments.quick else ([0.5, 1.5], [0.5, 1, 2])
     grid = {
-        "rounds": [round(chosen["rounds"] * factor) for factor in factors],
-        "server_learning_rate": [round(chosen["server_learning_rate"] * f) for f in factors],
+        "rounds": [round(chosen["rounds"] * factor) for factor in lengths],
+        "server_learning_rate": [round(chosen["server_learning_rate"] * f) for f in rates],
     }
     tuned = cdp.sweep(data, grid, settings, out=out / "unseen-grid")
     table = pd.concat([defaults.table.assign(label="defaults"), tuned.table])

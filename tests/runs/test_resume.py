@@ -65,7 +65,7 @@ def test_a_larger_budget_calibrates_only_the_rounds_to_come(blobs, train, tmp_pa
     [
         ({"noise_multiplier": 2}, r"noise_multiplier: was 1\.0, now 2\.0"),
         ({"noise_multiplier": 2, "rounds": 60}, "noise_multiplier: was"),
-        ({"batch_size": 3}, "batch_size: was 20, now 3"),
+        ({"batch_size": 3}, "batch_size: was 100, now 3"),
         ({"clipping": "fixed"}, "clipping: was adaptive, now fixed"),
         ({"rounds": 10}, "rounds: was 50, now 10"),
         ({"seed": None}, "seed: differs"),

@@ -43,6 +43,15 @@ def require_tff() -> None:
         )
 
 
+def graph(
+    function: Callable[..., Any], *specs: Any, users_code: bool = False
+) -> Callable[..., Any]:
+    """Traces `function` once, for good. Only users' code may need autograph, which is slow."""
+    import tensorflow as tf
+
+    return tf.function(function, autograph=users_code).get_concrete_function(*specs)
+
+
 def _use_one_thread_per_operation() -> None:
     """Leaves the cores to `Cores`, since clients divide better than their small matrices do.
 

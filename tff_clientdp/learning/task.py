@@ -13,7 +13,7 @@ import tensorflow as tf
 from tff_clientdp.data.federation import FederatedData
 from tff_clientdp.errors import InputError
 from tff_clientdp.learning.models import ModelChoice, all_layers, model_builder
-from tff_clientdp.learning.runtime import Cores
+from tff_clientdp.learning.runtime import Cores, graph
 from tff_clientdp.learning.scatter import Scattering
 from tff_clientdp.learning.vectors import Shape, flatten, unflatten
 
@@ -114,7 +114,7 @@ def in_batches(
 
 def compiled(function: Callable[[tf.Tensor], tf.Tensor], examples: np.ndarray) -> Callable:
     """Returns `function` as a graph for batches of any size."""
-    return tf.function(function, input_signature=[tf.TensorSpec((None, *examples.shape[1:]))])
+    return graph(function, tf.TensorSpec((None, *examples.shape[1:])), users_code=True)
 
 
 def refuse_leaky_layers(model: tf.keras.Model) -> None:

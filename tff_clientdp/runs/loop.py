@@ -71,10 +71,9 @@ def finished_record(
     data: FederatedData, settings: Settings, out: Path, label: str
 ) -> RunRecord | None:
     """Returns the run in `out` if it has done all that `settings` ask, without TensorFlow."""
-    saved = load_checkpoint(out)
-    rounds = identify(data, settings, saved).plan.rounds if saved else None
+    if (saved := load_checkpoint(out)) is None:
+        return None
+    rounds, model = identify(data, settings, saved).plan.rounds, out / DESCRIPTION_FILE
     # The model is written last.
-    done = (out / DESCRIPTION_FILE).exists() and read_json(out / DESCRIPTION_FILE)[
-        "rounds"
-    ] == rounds
+    done = model.exists() and read_json(model)["rounds"] == rounds
     return read_run(out, label) if done else None

@@ -115,13 +115,14 @@ def _defaults(given: dict[str, Any], clients: int, delta: float) -> dict[str, An
         "clip_learning_rate": AdaptiveClipping.learning_rate,
         "hidden": [64] if given["model"] == "mlp" else None,
         "coarse_features": False,
-        "batch_size": 20,
+        "batch_size": 100,
         "local_epochs": 1,
         "client_learning_rate": 0.1,
         "client_learning_rate_decay": 1.0,
         "server_optimizer": "sgd",
         "server_learning_rate": 1.0,
-        "server_momentum": 0.9,
+        # Momentum lengthens the noise's steps too, which a small cohort can't afford.
+        "server_momentum": round(min(0.9, max(0.0, 1 - 5 / math.sqrt(clients))), 2),
         "averaging": 0.0,
     }
     if given["model"] == "scatter":
@@ -131,7 +132,7 @@ def _defaults(given: dict[str, Any], clients: int, delta: float) -> dict[str, An
         defaults |= scatter_recipe(*facts, clipping=rule)
         defaults |= {"clients_per_round": None, "coarse_features": needs_coarse_features(*facts)}
     if given.get("server_optimizer") == "adam":
-        defaults["server_learning_rate"] = 0.03
+        defaults |= {"server_learning_rate": 0.03, "server_momentum": 0.9}
     return defaults
 
 

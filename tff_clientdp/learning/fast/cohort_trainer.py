@@ -7,7 +7,7 @@ import itertools
 import math
 import threading
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -16,7 +16,7 @@ from tff_clientdp.learning.engine import Cohort, Training
 from tff_clientdp.learning.fast.dense_clients import DenseClients, dense_layers
 from tff_clientdp.learning.fast.keras_clients import KerasClient
 from tff_clientdp.learning.fast.updates import Updates
-from tff_clientdp.learning.runtime import Cores
+from tff_clientdp.learning.runtime import Cores, graph
 from tff_clientdp.learning.task import Task
 
 # Median clipping keeps this much of a round's updates, and trains the other clients twice.
@@ -65,10 +65,29 @@ class _Chunk(NamedTuple):
         return tf.constant(self.rows), tf.constant(self.sizes)
 
 
-class _Graphs(NamedTuple):
-    train: Callable[..., Updates]
-    sum: Callable[[Updates, tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
-    train_and_sum: Callable[..., tuple[tf.Tensor, tf.Tensor]]
+class _Graphs:
+    """One way of training a chunk, traced only in the forms that a run comes to need."""
+
+    def __init__(self, train: Callable[..., Updates], sums: int) -> None:
+        self._train, self._clip_norms = train, tf.TensorSpec([sums], tf.float64)
+
+    @functools.cached_property
+    def train(self) -> Any:
+        return graph(lambda *chunk: self._train(*chunk), *_CHUNK_SPECS)
+
+    @functools.cached_property
+    def sum(self) -> Any:
+        def spec(part: tf.Tensor | None) -> tf.TensorSpec | None:
+            return None if part is None else tf.TensorSpec(part.shape, part.dtype)
+
+        return graph(_sum, Updates(*map(spec, self.train.structured_outputs)), self._clip_norms)
+
+    @functools.cached_property
+    def train_and_sum(self) -> Any:
+        def both(clip_norms: tf.Tensor, *chunk: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            return _sum(self._train(*chunk), clip_norms)
+
+        return graph(both, self._clip_norms, *_CHUNK_SPECS)
 
 
 class CohortTrainer:
@@ -158,7 +177,9 @@ class CohortTrainer:
         key = (together, method.factored) if self._dense else threading.get_ident()
         with self._tracing:
             if key not in self._graphs:
-                self._graphs[key] = self._compile(self._chunk_trainer(together, method.factored))
+                self._graphs[key] = _Graphs(
+                    self._chunk_trainer(together, method.factored), self._sums
+                )
             return self._graphs[key]
 
     def _chunk_trainer(self, together: bool, factored: bool) -> Callable[..., Updates]:
@@ -168,21 +189,9 @@ class CohortTrainer:
             return functools.partial(self._dense.updates, factored=factored)
         return _one_by_one(functools.partial(self._dense.update, factored=factored))
 
-    def _compile(self, train: Callable[..., Updates]) -> _Graphs:
-        def sum_up(updates: Updates, clip_norms: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            sums = [updates.clipped_sum(clip_norms[index]) for index in range(self._sums)]
-            return tf.stack(sums), updates.norms
 
-        bounds = tf.TensorSpec([self._sums], tf.float64)
-        return _Graphs(
-            tf.function(lambda *chunk: train(*chunk), _CHUNK_SPECS, autograph=False),
-            tf.function(sum_up, autograph=False, reduce_retracing=True),
-            tf.function(
-                lambda clip_norms, *chunk: sum_up(train(*chunk), clip_norms),
-                (bounds, *_CHUNK_SPECS),
-                autograph=False,
-            ),
-        )
+def _sum(updates: Updates, clip_norms: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    return tf.stack([updates.clipped_sum(bound) for bound in tf.unstack(clip_norms)]), updates.norms
 
 
 def _one_by_one(update: Callable[..., tf.Tensor]) -> Callable[..., Updates]:

@@ -1,6 +1,5 @@
 """The fast engine's server: it hands out a round's work, and releases the noised mean."""
 
-import functools
 import math
 from typing import Protocol
 
@@ -10,7 +9,7 @@ import tensorflow as tf
 from tff_clientdp.learning import mechanism
 from tff_clientdp.learning.engine import Cohort, State, Training
 from tff_clientdp.learning.fast.cohort_trainer import Sums, Work
-from tff_clientdp.learning.runtime import Cores
+from tff_clientdp.learning.runtime import Cores, graph
 
 
 class Trainer(Protocol):
@@ -29,18 +28,15 @@ class FastEngine:
     ) -> None:
         self._trainer, self._training, self._cores = trainer, training, cores
         self._diagnostics = diagnostics
-        graph = functools.partial(tf.function, autograph=False)
-        self._draw_noise = graph(lambda state: mechanism.draw_noise(state, size))
-        norms = tf.TensorSpec([None], tf.float64)
         example = training.initial_state(tf.zeros([size]), np.zeros(2))
         state = tf.nest.map_structure(tf.TensorSpec.from_tensor, example)
         if training.mechanism.clipping is None:
-            self._average = graph(self._descend, input_signature=(state, state.weights))
-        else:
-            noise = mechanism.Noise(tf.TensorSpec([size], tf.float64), state.mechanism.clip_norm)
-            self._release = graph(
-                self._noised, input_signature=(state, state.weights, norms, noise)
-            )
+            self._average = graph(self._descend, state, state.weights)
+            return
+        norms = tf.TensorSpec([None], tf.float64)
+        noise = mechanism.Noise(tf.TensorSpec([size], tf.float64), state.mechanism.clip_norm)
+        self._draw_noise = graph(lambda own: mechanism.draw_noise(own, size), state.mechanism)
+        self._release = graph(self._noised, state, state.weights, norms, noise)
 
     def step(self, state: State, cohort: Cohort) -> tuple[State, dict[str, float]]:
         work = Work(state.weights, self._training.learning_rate_at(state), cohort)

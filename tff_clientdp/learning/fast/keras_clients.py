@@ -3,6 +3,7 @@
 import tensorflow as tf
 
 from tff_clientdp.learning.engine import Training
+from tff_clientdp.learning.runtime import graph
 from tff_clientdp.learning.task import Task
 from tff_clientdp.learning.vectors import flatten
 
@@ -16,8 +17,8 @@ class KerasClient:
         self._task, self._training = task, training
         self._features, self._labels = features, labels
         self._model = task.new_model()
-        # A function of its own, for autograph: a user's layers may branch on tensors.
-        self._descend = tf.function(self._sgd_step)
+        batch, rate = tf.TensorSpec([None], tf.int32), tf.TensorSpec([])
+        self._descend = graph(self._sgd_step, batch, rate, users_code=True)
 
     def update(self, weights: tf.Tensor, learning_rate: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
         # Resetting every weight leaves nothing of the last client in the model.
