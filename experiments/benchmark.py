@@ -120,6 +120,7 @@ def printed_by(command: list, processes: int = 1) -> pd.Series:
 
 
 def main(arguments: argparse.Namespace) -> None:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     own = [sys.executable, __file__, "--seconds", arguments.seconds, "--measure"]
     cores, cohorts = os.cpu_count() or 1, pd.Series({n: w.cohort for n, w in WORKLOADS.items()})
     peak = printed_by([*own, "peak"])

@@ -6,7 +6,7 @@ import time
 
 import numpy as np
 import torch
-from pfl.aggregate import SimulatedBackend
+from pfl.aggregate.simulate import SimulatedBackend
 from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
 from pfl.callback.base import TrainingProcessCallback
 from pfl.data import FederatedDataset, get_user_sampler
