@@ -1,12 +1,14 @@
 """Reproduces Geyer, Klein and Nabi (2017), and trains their model under a real guarantee."""
 
+import argparse
 import math
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
 import pandas as pd
-from common import parse, parser, save_figure, save_table
+from common import parse, parser, save_figure
 
 import tff_clientdp as cdp
 
@@ -27,6 +29,12 @@ SMALL = Row(100, 1e-3, 11, 50, 0.78, 550)
 MEDIUM = Row(1000, 1e-5, 54, 220, 0.92, 11_880)
 LARGE = Row(10_000, 1e-6, 412, 508, 0.96, 209_500)
 GROWING = (20, 30, 40, 45, 45, 45, *[50] * 30)
+PAPER_FIGURES = ("accuracy", "rounds", "client_updates")
+CURVES = {
+    "accuracy": "Test accuracy",
+    "not_private_between_client_variance": "Between-client variance",
+    "not_private_update_scale": "Update scale",
+}
 
 
 class Run(NamedTuple):
@@ -109,32 +117,28 @@ def all_runs() -> list[Run]:
     ]
 
 
-def by_round(axes: plt.Axes, results: dict[str, Any], labels: dict[str, str], column: str) -> None:
+def by_round(axes: plt.Axes, curves: pd.DataFrame, labels: dict[str, str], column: str) -> None:
     for name, label in labels.items():
-        means = results[name].rounds.groupby("round")[column].mean().dropna()
-        axes.plot(means, marker=".", markersize=4, label=label)
+        if not (curve := curves[curves["run"] == name].dropna(subset=column)).empty:
+            axes.plot(curve["round"], curve[column], marker=".", markersize=4, label=label)
     axes.set_xlabel("Round")
     axes.legend()
 
 
-def rows_figure(results: dict[str, Any]) -> plt.Figure:
-    labels = {"no-privacy": "K = 100, no privacy"}
-    labels |= {f"paper-{clients}": f"K = {clients:,}" for clients in (100, 1000, 10_000)}
-    panels = {
-        "accuracy": "Test accuracy",
-        "not_private_between_client_variance": "Between-client variance",
-        "not_private_update_scale": "Update scale",
-    }
+def rows_figure(curves: pd.DataFrame) -> plt.Figure:
+    labels = {f"paper-{clients}": f"K = {clients:,}" for clients in (100, 1000, 10_000)}
+    labels["no-privacy"] = "K = 100, no privacy"
     figure, all_axes = plt.subplots(1, 3, figsize=(12, 3.6))
-    for axes, (column, title) in zip(all_axes, panels.items(), strict=True):
-        by_round(axes, results, labels, column)
+    for axes, (column, title) in zip(all_axes, CURVES.items(), strict=True):
+        by_round(axes, curves, labels, column)
         axes.set(title=title, xscale="log", yscale="linear" if column == "accuracy" else "log")
     return figure
 
 
-def cohorts_figure(results: dict[str, Any], table: pd.DataFrame) -> plt.Figure:
+def cohorts_figure(curves: pd.DataFrame, table: pd.DataFrame) -> plt.Figure:
     figure, (trade, growth) = plt.subplots(1, 2, figsize=(9, 3.6))
-    rows = table.set_index("run").loc[["cohort-20", "paper-100", "cohort-100"]]
+    rows = table[table["run"].isin(["cohort-20", "paper-100", "cohort-100"])]
+    rows = rows.sort_values("client_updates")
     ticks = [
         f"m = {row.client_updates / row.rounds:g}\nσ = {row.noise_multiplier:g}"
         for row in rows.itertuples()
@@ -142,38 +146,48 @@ def cohorts_figure(results: dict[str, Any], table: pd.DataFrame) -> plt.Figure:
     trade.errorbar(ticks, rows["accuracy"], rows.get("accuracy_std"), marker="o", capsize=3)
     trade.set(title="Cohort against noise, 11 rounds", ylabel="Test accuracy", xmargin=0.15)
     labels = {"constant-30": "m = 30", "constant-45": "m = 45", "growing": "m from 20 to 50"}
-    by_round(growth, results, labels, "accuracy")
+    by_round(growth, curves, labels, "accuracy")
     growth.set_title("Constant against growing cohorts, σ = 1")
     return figure
 
 
+def train(run: Run, arguments: argparse.Namespace) -> Any:
+    if arguments.quick:
+        tiny = replace(run.settings, rounds=1, clients_per_round=3, local_epochs=1)
+        run = run._replace(settings=tiny, seeds=1)
+    return cdp.sweep(
+        cdp.load_data(arguments.data, clients=run.row.clients, examples_per_client=600),
+        {},
+        run.settings,
+        repeats=run.seeds,
+        out=arguments.runs / "reproduction" / run.name,
+        execution=cdp.Execution(engine=run.engine),
+    )
+
+
+def update(path: Path, name: str, rows: pd.DataFrame) -> pd.DataFrame:
+    """Replaces one run's rows in a result file, so that the runs can be made at different times."""
+    old = pd.read_csv(path) if path.exists() else pd.DataFrame({"run": []})
+    table = pd.concat([old[old["run"] != name], rows.assign(run=name)])
+    table.to_csv(path, index=False, float_format="%.6g")
+    return table
+
+
 def main() -> None:
-    options = parser(__doc__)
-    options.add_argument("--only", nargs="+", metavar="RUN", help="train these, and write nothing")
-    arguments, results, tables = parse(options), {}, []
-    for run in all_runs():
-        if arguments.only and run.name not in arguments.only:
-            continue
-        if arguments.quick:
-            tiny = replace(run.settings, rounds=1, clients_per_round=3, local_epochs=1)
-            run = run._replace(settings=tiny, seeds=1)
-        results[run.name] = cdp.sweep(
-            cdp.load_data(arguments.data, clients=run.row.clients, examples_per_client=600),
-            {},
-            run.settings,
-            repeats=run.seeds,
-            out=arguments.runs / "reproduction" / run.name,
-            execution=cdp.Execution(engine=run.engine),
-        )
-        paper = {
-            f"paper_{n}": getattr(run.row, n) for n in ("accuracy", "rounds", "client_updates")
-        }
-        tables.append(results[run.name].table.assign(label=run.name, **paper))
-    if not arguments.only:
-        table = pd.concat(tables).rename(columns={"label": "run"})
-        save_table(table, arguments.results / "reproduction.csv")
-        save_figure(rows_figure(results), arguments.results / "reproduction.png")
-        save_figure(cohorts_figure(results, table), arguments.results / "cohorts.png")
+    runs, options = {run.name: run for run in all_runs()}, parser(__doc__)
+    options.add_argument("--only", nargs="+", choices=runs, default=list(runs), help="these runs")
+    arguments = parse(options)
+    for name in arguments.only:
+        results = train(runs[name], arguments)
+        paper = {f"paper_{n}": getattr(runs[name].row, n) for n in PAPER_FIGURES}
+        scores = results.table.drop(columns="label").assign(**paper)
+        means = results.rounds.filter(["round", *CURVES]).groupby("round", as_index=False).mean()
+        table = update(arguments.results / "reproduction.csv", name, scores)
+        curves = update(arguments.results / "reproduction_rounds.csv", name, means)
+    print(table.to_string(index=False))
+    curves = curves.reindex(columns=["run", "round", *CURVES])
+    save_figure(rows_figure(curves), arguments.results / "reproduction.png")
+    save_figure(cohorts_figure(curves, table), arguments.results / "cohorts.png")
 
 
 if __name__ == "__main__":

@@ -69,5 +69,5 @@ def test_any_factory_can_be_audited():
     assert honest.estimate == pytest.approx(2, rel=0.3)
     assert audit(aggregators.MeanFactory()).refuted
     assert audit(
-        aggregators.DifferentiallyPrivateFactory.gaussian_fixed(noise / 10, 100, 1)
+        aggregators.DifferentiallyPrivateFactory.gaussian_fixed(noise / 10, 100.0, 1.0)
     ).refuted

@@ -52,7 +52,12 @@ class TrainedModel:
     def save(self, folder: str | Path) -> None:
         Path(folder).mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory() as scratch:
-            self.keras.save(path := Path(scratch, MODEL_FILE))
+            try:
+                self.keras.save(path := Path(scratch, MODEL_FILE))
+            except (NotImplementedError, TypeError, ValueError) as error:
+                raise InputError(
+                    f"Keras can't save this model; give its layers a get_config method. {error}"
+                ) from error
             write_atomically(Path(folder, MODEL_FILE), path.read_bytes())
         description = {name: value for name, value in vars(self).items() if name != "keras"}
         write_json(Path(folder, DESCRIPTION_FILE), {"format": FORMAT, **description})

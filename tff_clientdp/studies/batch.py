@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import re
 import warnings
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,6 +22,8 @@ from tff_clientdp.runs.loop import finished_record, run
 from tff_clientdp.runs.record import FORMAT, STUDY_FILE, SUMMARY_FILE, RunRecord, Study
 from tff_clientdp.runs.settings import Settings
 
+_LONGEST_NAME = 200
+
 
 @dataclass(frozen=True)
 class Job:
@@ -31,6 +35,8 @@ class Job:
     def name(self) -> str:
         """The run's folder. It numbers the repeat, because the seed must stay secret."""
         words = re.sub(r"[^\w.+]+", "-", self.label).strip("-.")
+        if len(words) > _LONGEST_NAME:
+            words = f"{words[:_LONGEST_NAME]}-{zlib.crc32(words.encode()):08x}"
         return f"{words}_{self.repeat + 1}"
 
 
@@ -101,6 +107,9 @@ def _attempt(
         return run(data, job.settings, out / job.name if out else None, execution, job.label)[0]
     except Exception as error:
         return error
+    finally:
+        # A run's graphs hold its copy of the examples in cycles, which would pile up.
+        gc.collect()
 
 
 def _in_process(
