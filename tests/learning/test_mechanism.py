@@ -71,7 +71,7 @@ def test_a_factored_update_is_bounded_too(inputs, coefficients, clip_norm):
 def test_noise_is_normal():
     noise = mechanism.draw_noise(first_state(), 400_000).update.numpy()
     assert stats.kstest(noise, "norm").pvalue > 0.01
-    assert stats.kstest(noise, "norm", args=(0, 1.02)).pvalue < 1e-4
+    assert stats.kstest(noise / 1.02, "norm").pvalue < 1e-4
 
 
 def test_noise_reaches_past_eight_deviations(monkeypatch):

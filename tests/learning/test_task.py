@@ -7,6 +7,7 @@ import tensorflow as tf
 import tff_clientdp as cdp
 
 layers = tf.keras.layers
+KERAS_2 = tf.__version__.startswith("2.14")  # Keras 3 allows no branch on a tensor
 
 
 def stack(*parts):
@@ -43,7 +44,7 @@ class Tokens(tf.keras.Model):
 
     def call(self, inputs, training=False):
         tokens = tf.cast(inputs > 0, tf.int32)
-        if tf.reduce_sum(tokens) < 0:
+        if KERAS_2 and tf.reduce_sum(tokens) < 0:
             tokens = tokens * 0
         return self.head(self.drop(self.read(self.embed(tokens)), training=training))
 

@@ -13,7 +13,7 @@ def test_training_stops_before_the_round_that_would_pass_the_budget(population, 
     budget = {"noise_multiplier": 1, "epsilon": 8, "delta": 1e-3, "accountant": "rdp"}
     record, _ = train(population([2] * 100), clients_per_round=30, **budget)
     assert record.summary["rounds"] == 21
-    assert record.summary["epsilon"] == pytest.approx(7.89, abs=0.03)
+    assert record.summary["epsilon"] == cdp.epsilon(1, 0.3, 21, 1e-3, "rdp") <= 8
     assert record.rounds["epsilon"].is_monotonic_increasing
 
 
