@@ -6,8 +6,6 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-import pooch
-
 from tff_clientdp.data import idx
 from tff_clientdp.errors import InputError
 
@@ -24,6 +22,8 @@ class Download:
 
     def fetch(self) -> list[Path]:
         """Returns the four files, and downloads those that the cache lacks."""
+        import pooch  # on import it warns in notebooks that have no widgets
+
         cache = Path(os.environ.get(CACHE_VARIABLE) or pooch.os_cache("tff-clientdp"))
         folder = cache.expanduser() / self.name
         files = zip(idx.FILE_NAMES, self.checksums, strict=True)
@@ -56,6 +56,8 @@ class Download:
 
 
 def _download(url: str, path: Path, checksum: str) -> Path:
+    import pooch
+
     path.parent.mkdir(parents=True, exist_ok=True)
     # Only a whole, checked file gets the name that later runs look for.
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
