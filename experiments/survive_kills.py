@@ -27,7 +27,7 @@ def summary(out: Path) -> dict:
 
 
 def kill_at_random(out: Path, rounds: int, rng: random.Random) -> None:
-    """Lets most attempts save once first, so that the kills spread over the whole run."""
+    """Lets most attempts save once first, so that most kills fall in training."""
     before, process = summary(out)["rounds"], start(out, rounds)
     waits_for_a_save = not before or rng.random() < 0.8
     while waits_for_a_save and summary(out)["rounds"] == before and process.poll() is None:
