@@ -106,11 +106,12 @@ def with_defaults(settings: Settings, clients: int) -> dict[str, Any]:
 
 
 def _defaults(given: dict[str, Any], clients: int, delta: float) -> dict[str, Any]:
+    is_fixed = given.get("clipping") == "fixed"
     defaults = {
         "rounds": 50,
         "clients_per_round": min(clients, round(3 * math.sqrt(clients))),
         "clipping": "adaptive",
-        "clip_norm": 1.0 if given.get("clipping") == "fixed" else 0.1,
+        "clip_norm": 1.0 if is_fixed else AdaptiveClipping.initial_clip_norm,
         "target_quantile": AdaptiveClipping.target_quantile,
         "clip_learning_rate": AdaptiveClipping.learning_rate,
         "hidden": [64] if given["model"] == "mlp" else None,
