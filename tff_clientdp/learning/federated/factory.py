@@ -75,7 +75,7 @@ class ClientDPFactory(tff.aggregators.UnweightedAggregationFactory):
         summation = self._sum_factory.create(
             tff.TensorType(layout.dtype.as_numpy_dtype, [layout.size])
         )
-        first_state = tff.tensorflow.computation(self._first_state)
+        first_state = tff.tensorflow.computation(lambda: self._first_state(layout.size))
 
         @tff.federated_computation
         def initialize() -> Any:
@@ -83,8 +83,12 @@ class ClientDPFactory(tff.aggregators.UnweightedAggregationFactory):
             return tff.federated_zip(FactoryState(own, summation.initialize()))
 
         @tff.tensorflow.computation
+        def contribution(update: tf.Tensor, clip_norm: tf.Tensor) -> Any:
+            return self._mechanism.contribution(update, clip_norm)
+
+        @tff.tensorflow.computation
         def release(state: Any, clipped_sum: tf.Tensor, vote_sum: tf.Tensor) -> Any:
-            noise = mechanism.draw_noise(state, layout.size)
+            noise = self._noise(state, layout.size)
             state, mean, measured = self._mechanism.release(state, clipped_sum, vote_sum, noise)
             return state, layout.from_vector(mean), collections.OrderedDict(measured)
 
@@ -97,8 +101,7 @@ class ClientDPFactory(tff.aggregators.UnweightedAggregationFactory):
             if self._mechanism.needs_norms:
                 own = _with_median_clip_norm(own, updates)
             clipped, votes = tff.federated_map(
-                tff.tensorflow.computation(mechanism.contribution),
-                (updates, tff.federated_broadcast(own.clip_norm)),
+                contribution, (updates, tff.federated_broadcast(own.clip_norm))
             )
             summed = summation.next(state.sum, clipped)
             own, mean, measurements = tff.federated_map(
@@ -150,16 +153,22 @@ class ClientDPFactory(tff.aggregators.UnweightedAggregationFactory):
         warn_if_weak(plan)
         return spent(plan).epsilon
 
-    def _first_state(self) -> mechanism.MechanismState:
+    def _first_state(self, size: int) -> mechanism.MechanismState:
         key = tf.constant(Secret.from_seed(self._seed).noise_key())
-        if self._seed is None:
-            # A constant alone would replay at a second `initialize`. Seeds of 0 make the raw
-            # operation draw afresh, whatever global seed the user has set.
-            fresh = tf.raw_ops.RandomUniformInt(
-                shape=[2], minval=np.int64(0), maxval=tf.int64.max, seed=0, seed2=0
-            )
-            key = tf.bitwise.bitwise_xor(key, fresh)
-        return self._mechanism.initial_state(key)
+        return self._mechanism.initial_state(self._refreshed(key))
+
+    def _noise(self, state: mechanism.MechanismState, size: int) -> mechanism.Noise:
+        return mechanism.draw_noise(state._replace(key=self._refreshed(state.key)), size)
+
+    def _refreshed(self, key: tf.Tensor) -> tf.Tensor:
+        """Without a seed, returns another key at each call, so that no state replays its noise."""
+        if self._seed is not None:
+            return key
+        # Seeds of 0 make the raw operation draw afresh, whatever global seed the user has set.
+        fresh = tf.raw_ops.RandomUniformInt(
+            shape=[2], minval=np.int64(0), maxval=tf.int64.max, seed=0, seed2=0
+        )
+        return tf.bitwise.bitwise_xor(key, fresh)
 
 
 def dp_aggregator(

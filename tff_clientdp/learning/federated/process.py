@@ -38,18 +38,30 @@ def build_learning_process(
         metrics = list(not_private_metrics()) if not_private_metrics else None
         return tff.learning.models.from_keras_model(model, loss, input_spec, metrics=metrics)
 
-    return tff.learning.algorithms.build_unweighted_fed_avg(
-        tff_model,
-        client_optimizer or tff.learning.optimizers.build_sgdm(0.1),
-        server_optimizer or tff.learning.optimizers.build_sgdm(1.0),
-        model_aggregator=aggregator,
-        metrics_aggregator=_labelled_metrics if not_private_metrics else _no_metrics,
-        loop_implementation=tff.learning.LoopImplementation.DATASET_ITERATOR,
-    )
+    report = _labelled_metrics if not_private_metrics else _no_metrics
+    return federated_averaging(tff_model, aggregator, client_optimizer, server_optimizer, report)
 
 
 def _no_metrics(finalizers: Any, metrics_type: Any = None) -> Callable[[Any], Any]:
     return lambda client_metrics: tff.federated_value((), tff.SERVER)
+
+
+def federated_averaging(
+    tff_model_fn: Any,
+    aggregator: tff.aggregators.UnweightedAggregationFactory,
+    client_optimizer: tff.learning.optimizers.Optimizer | None = None,
+    server_optimizer: tff.learning.optimizers.Optimizer | None = None,
+    metrics_aggregator: Callable[..., Any] = _no_metrics,
+) -> tff.learning.templates.LearningProcess:
+    """Returns TFF's unweighted federated averaging of a model that is taken as it is."""
+    return tff.learning.algorithms.build_unweighted_fed_avg(
+        tff_model_fn,
+        client_optimizer or tff.learning.optimizers.build_sgdm(0.1),
+        server_optimizer or tff.learning.optimizers.build_sgdm(1.0),
+        model_aggregator=aggregator,
+        metrics_aggregator=metrics_aggregator,
+        loop_implementation=tff.learning.LoopImplementation.DATASET_ITERATOR,
+    )
 
 
 def _labelled_metrics(finalizers: Any, metrics_type: Any = None) -> Callable[[Any], Any]:
