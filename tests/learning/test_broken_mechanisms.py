@@ -70,7 +70,7 @@ def noise_is_fresh_for_each_tensor():
 
 def the_count_is_noised():
     rule = cdp.AdaptiveClipping(1.0, learning_rate=1e-6)
-    half_clipped = np.stack([np.zeros(SIZE), np.ones(SIZE)])
+    half_clipped = np.stack([np.full(SIZE, 1e-5), np.ones(SIZE)])
     _, measured = released(half_clipped, noise=1, rounds=300, clipping=rule, cohort=100)
     assert np.std([m["unclipped_share"] for m in measured]) == pytest.approx(0.05, rel=0.12)
 

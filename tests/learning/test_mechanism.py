@@ -32,9 +32,17 @@ def first_state(clipping=None, key=KEY):
 @example(np.full(5, 3e38, np.float32), tf.constant(1.0, tf.float64))
 @example(np.float32([np.nan, 1, 1, 1, 1]), tf.constant(1.0, tf.float64))
 def test_whatever_a_client_sends_it_contributes_at_most_the_clip_norm(update, clip_norm):
-    clipped, vote = mechanism.contribution(tf.constant(update), clip_norm)
+    rules = mechanism.Mechanism(cdp.AdaptiveClipping(), (1.0,), (1.0,))
+    clipped, vote = rules.contribution(tf.constant(update), clip_norm)
     assert norm(clipped) <= clip_norm * ROUNDING
-    assert abs(vote) == 0.5
+    assert abs(vote) <= 0.5
+
+
+@pytest.mark.parametrize(("value", "vote"), [(0, 0), (np.nan, 0), (0.5, 0.1), (2, -0.9)])
+def test_a_vote_is_centred_on_the_target_and_an_empty_client_abstains(value, vote):
+    rules = mechanism.Mechanism(cdp.AdaptiveClipping(target_quantile=0.9), (1.0,), (1.0,))
+    _, found = rules.contribution(tf.constant([value], tf.float32), tf.constant(1, tf.float64))
+    assert found.numpy() == pytest.approx(vote)
 
 
 @quick

@@ -14,10 +14,11 @@ from tff_clientdp.privacy.clipping import (
 
 
 @settings(derandomize=True, database=None, deadline=None)
-@given(noise=st.floats(1e-3, 1e4), cohort=st.floats(0.01, 1e7))
-def test_both_releases_together_cost_the_noise_multiplier(noise, cohort):
-    updates, count = split_noise(AdaptiveClipping(), noise, cohort)
-    assert (updates**-2 + (2 * count) ** -2) ** -0.5 == pytest.approx(noise, rel=1e-12)
+@given(noise=st.floats(1e-3, 1e4), cohort=st.floats(0.01, 1e7), quantile=st.floats(0, 1))
+def test_both_releases_together_cost_the_noise_multiplier(noise, cohort, quantile):
+    updates, count = split_noise(AdaptiveClipping(target_quantile=quantile), noise, cohort)
+    vote = max(abs(within - quantile) for within in (0, 1))
+    assert (updates**-2 + (count / vote) ** -2) ** -0.5 == pytest.approx(noise, rel=1e-12)
     assert noise <= updates <= 1.021 * noise
 
 

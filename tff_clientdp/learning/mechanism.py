@@ -62,18 +62,6 @@ def clip_scale(norms: tf.Tensor, clip_norm: tf.Tensor) -> tf.Tensor:
     return 1 / tf.maximum(finite_or_zero(norms, norms) / clip_norm, 1)
 
 
-def vote(norms: tf.Tensor, clip_norm: tf.Tensor) -> tf.Tensor:
-    """Returns +½ for each update within `clip_norm`, else −½: half the sensitivity of 1 and 0."""
-    return tf.cast(finite_or_zero(norms, norms) <= clip_norm, tf.float64) - 0.5
-
-
-def contribution(update: tf.Tensor, clip_norm: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Returns one client's clipped update and its vote, whatever floats it holds."""
-    norm = update_norm(update)
-    clipped = tf.cast(finite_or_zero(update, norm), tf.float64) * clip_scale(norm, clip_norm)
-    return tf.cast(clipped, update.dtype), vote(norm, clip_norm)
-
-
 def median_clip_norm(state: MechanismState, norms: tf.Tensor) -> tf.Tensor:
     """Returns the median norm, or the last round's clip norm if no client came."""
     count = tf.size(norms)
@@ -122,6 +110,22 @@ class Mechanism:
                 first = float("inf")
         return MechanismState(tf.zeros([], tf.int64), tf.constant(first, tf.float64), key)
 
+    def vote(self, norms: tf.Tensor, clip_norm: tf.Tensor) -> tf.Tensor:
+        """Returns 1 − γ for each update within `clip_norm` and −γ for a longer one.
+
+        An update of zero abstains, so that a client without records moves nothing.
+        """
+        if not isinstance(self.clipping, AdaptiveClipping):
+            return tf.zeros_like(norms)
+        votes = tf.cast(norms <= clip_norm, tf.float64) - float(self.clipping.target_quantile)
+        return tf.where(finite_or_zero(norms, norms) > 0, votes, 0)
+
+    def contribution(self, update: tf.Tensor, clip_norm: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns one client's clipped update and its vote, whatever floats it holds."""
+        norm = update_norm(update)
+        clipped = tf.cast(finite_or_zero(update, norm), tf.float64) * clip_scale(norm, clip_norm)
+        return tf.cast(clipped, update.dtype), self.vote(norm, clip_norm)
+
     def release(
         self, state: MechanismState, clipped_sum: tf.Tensor, vote_sum: tf.Tensor, noise: Noise
     ) -> Release:
@@ -142,8 +146,9 @@ class Mechanism:
         clip_norm = state.clip_norm
         if isinstance(rule := self.clipping, AdaptiveClipping):
             noised_votes = vote_sum + count_stddev * noise.vote
-            unclipped_share = tf.clip_by_value(0.5 + noised_votes / cohort, 0, 1)
-            step = float(rule.learning_rate) * (float(rule.target_quantile) - unclipped_share)
+            target = float(rule.target_quantile)
+            unclipped_share = tf.clip_by_value(target + noised_votes / cohort, 0, 1)
+            step = float(rule.learning_rate) * (target - unclipped_share)
             clip_norm = _bounded(clip_norm * tf.exp(step))
             measurements["unclipped_share"] = unclipped_share
         next_state = MechanismState(state.rounds_done + 1, clip_norm, state.key)

@@ -66,15 +66,15 @@ def split_noise(
 ) -> NoiseSplit:
     """Returns noise for both releases that together costs exactly `noise_multiplier`.
 
-    The count gets Andrew et al.'s deviation of m/20, but at least 2.5 z. That floor makes the
-    split exist for every cohort size, and caps the updates' extra noise at 2.1%.
+    The count gets Andrew et al.'s deviation of m/20, but at least 5 z times the largest vote.
+    That floor makes the split exist for every cohort, and caps the updates' extra noise at 2.1%.
 
     >>> split_noise(AdaptiveClipping(), 1.0, 10)
     NoiseSplit(update_multiplier=1.02062..., count_stddev=2.5)
     """
     if noise_multiplier == 0 or not isinstance(clipping, AdaptiveClipping):
         return NoiseSplit(noise_multiplier, 0.0)
-    count_stddev = max(clients_per_round / 20, 2.5 * noise_multiplier)
-    # A client moves the count by ½, so the count's own multiplier is twice its deviation.
-    count_share = (noise_multiplier / (2 * count_stddev)) ** 2
+    largest_vote = max(clipping.target_quantile, 1 - clipping.target_quantile)
+    count_stddev = max(clients_per_round / 20, 5 * largest_vote * noise_multiplier)
+    count_share = (noise_multiplier * largest_vote / count_stddev) ** 2
     return NoiseSplit(noise_multiplier / math.sqrt(1 - count_share), count_stddev)

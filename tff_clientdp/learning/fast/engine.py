@@ -61,7 +61,7 @@ class FastEngine:
     def _noised(
         self, state: State, clipped_sum: tf.Tensor, norms: tf.Tensor, noise: mechanism.Noise
     ) -> tuple[State, dict[str, tf.Tensor]]:
-        votes = tf.reduce_sum(mechanism.vote(norms, state.mechanism.clip_norm))
+        votes = tf.reduce_sum(self._training.mechanism.vote(norms, state.mechanism.clip_norm))
         release = self._training.mechanism.release(state.mechanism, clipped_sum, votes, noise)
         state = self._descend(state, tf.cast(release.mean, tf.float32))
         return state._replace(mechanism=release.state), release.measurements
