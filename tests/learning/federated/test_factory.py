@@ -131,7 +131,8 @@ def test_weights_change_nothing():
     factory = tff.aggregators.as_weighted_aggregator(cdp.ClientDPFactory(1, 2, UNIT, seed=0))
     process = factory.create(vector(1), tff.TensorType(np.float32))
     light, heavy = (
-        process.next(process.initialize(), [[1.0], [-3.0]], [1.0, w]) for w in (1.0, 1e3)
+        process.next(state=process.initialize(), value=[[1.0], [-3.0]], weight=[1.0, w])
+        for w in (1.0, 1e3)
     )
     assert light.result == heavy.result
 
@@ -185,9 +186,57 @@ def test_it_nests_inside_and_around_other_aggregators():
 def test_epsilon_comes_from_the_state():
     factory = cdp.dp_aggregator(1, 30)
     state = rounds(factory, vector(1), *[[]] * 11)[-1].state
-    assert factory.epsilon(state, 100, 1e-3) == pytest.approx(4.7699, abs=1e-3)
+    assert factory.epsilon(state, 100, 1e-3, sampling="poisson") == pytest.approx(4.7699, abs=1e-3)
     with pytest.warns(cdp.PrivacyWarning, match="almost nothing"):
         assert factory.epsilon(state, 100, 1e-3, sampling="fixed") == pytest.approx(31.7, abs=0.1)
     with pytest.warns(cdp.PrivacyWarning, match="Nominal ε: 4.77"):
         median = cdp.ClientDPFactory(1, 30, cdp.MedianClipping())
         assert median.epsilon(state, 100, 1e-3) == math.inf
+
+
+def test_a_scalar_process_has_tffs_signature_and_takes_both_names_of_its_value():
+    process = cdp.ClientDPFactory(0, 2, UNIT).create(tff.TensorType(np.float32))
+    state_type = process.initialize.type_signature.result
+    signature = process.next.type_signature
+    parameter = collections.OrderedDict(
+        state=state_type, value=tff.FederatedType(np.float32, tff.CLIENTS)
+    )
+    tff.test.assert_types_equivalent(signature.parameter, tff.to_type(parameter))
+    tff.test.assert_types_identical(signature.result.state, state_type)
+    tff.test.assert_types_identical(
+        signature.result.result, tff.FederatedType(np.float32, tff.SERVER)
+    )
+    assert not process.is_weighted
+    state = process.initialize()
+    assert process.next(state=state, value=[0.5, 3.0]).result == 0.75
+    assert process.next(state=state, values=[0.5, 3.0]).result == 0.75
+    assert process.next(state, values=[0.5, 3.0]).state.sum == ()
+
+
+@pytest.mark.parametrize(
+    "value_type",
+    [
+        tff.FederatedType(np.float32, tff.SERVER),
+        tff.FunctionType(None, ()),
+        tff.SequenceType(np.float32),
+        tff.TensorType(np.float32, [None]),
+        tff.TensorType(np.str_),
+    ],
+)
+def test_types_that_are_no_float_tensors_are_refused(value_type):
+    with pytest.raises(TypeError, match="float tensors of known shape"):
+        cdp.dp_aggregator(1, 10).create(value_type)
+
+
+def test_no_unseeded_state_replays_its_noise_whatever_the_global_seed():
+    def seeded_globally():
+        tf.random.set_seed(1)
+        return cdp.ClientDPFactory(1, 100).create(vector(3))
+
+    process = seeded_globally()
+    state = process.initialize()
+    outputs = [process.next(state, []), process.next(state, [])]
+    with cdp.tff_worker():
+        outputs += [process.next(state, []), seeded_globally().next(state, [])]
+    assert len(np.unique([output.result for output in outputs])) == 12
+    assert len({output.state.mechanism.clip_norm for output in outputs}) == 4

@@ -1,33 +1,29 @@
 """The TFF aggregation factory. It places the functions of `mechanism` at clients and server."""
 
 import collections
-import math
-import warnings
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, get_args
+from typing import Any, get_args
 
 import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_clientdp.errors import InputError, PrivacyWarning, check_count, check_number
+from tff_clientdp.errors import InputError, check_count, check_number
 from tff_clientdp.learning import mechanism
+from tff_clientdp.learning.federated.calling import NextRound, add_remedy_to_type_errors
+from tff_clientdp.learning.federated.orphans import end_workers_with_program
+from tff_clientdp.learning.federated.spending import epsilon_of
+
+# Pickled states look for their class in this module.
+from tff_clientdp.learning.federated.states import FactoryState as FactoryState
+from tff_clientdp.learning.federated.states import Rules, state_class
+from tff_clientdp.learning.federated.summing import Summing
 from tff_clientdp.learning.federated.value_types import Layout
-from tff_clientdp.privacy.accounting import spent, warn_if_weak
-from tff_clientdp.privacy.calibration import make_plan
 from tff_clientdp.privacy.clipping import AdaptiveClipping, Clipping
 from tff_clientdp.privacy.plan import Schedule, as_schedule
 from tff_clientdp.privacy.secret import Secret
 
 _NORMS = tff.TensorType(np.float64, [None])
 _DEFAULT_CLIPPING = AdaptiveClipping()
-
-
-class FactoryState(NamedTuple):
-    """The aggregator's state. It holds the noise key, so keep it as secret as the data."""
-
-    mechanism: mechanism.MechanismState
-    sum: Any
 
 
 class ClientDPFactory(tff.aggregators.UnweightedAggregationFactory):
@@ -42,8 +38,9 @@ class ClientDPFactory(tff.aggregators.UnweightedAggregationFactory):
         clients_per_round: The expected cohort size, or one for each round.
         clipping: `AdaptiveClipping`, `FixedClipping`, or `MedianClipping`, which isn't private.
         seed: Only for experiments: whoever knows it can subtract the noise.
-        sum_factory: Sums the clipped vectors, in place of `tff.aggregators.SumFactory`. It must
-            not enlarge any of them. Its measurements have no noise, so they are dropped.
+        sum_factory: Sums the clipped vectors, in place of `tff.aggregators.SumFactory`. With
+            `SecureSumFactory` the votes are summed securely too. One of TFF's that could enlarge
+            a vector is refused. Its measurements have no noise, so they are dropped.
 
     >>> factory = ClientDPFactory(noise_multiplier=1.0, clients_per_round=100)
     >>> factory.create(tff.TensorType(np.float32, [3])).next.type_signature.result.result
@@ -68,23 +65,25 @@ class ClientDPFactory(tff.aggregators.UnweightedAggregationFactory):
         noise = as_schedule("noise_multiplier", noise_multiplier)
         self._mechanism = mechanism.Mechanism(clipping, noise, cohorts)
         self._seed = None if seed is None else check_count("seed", seed, at_least=0)
-        self._sum_factory = sum_factory or tff.aggregators.SumFactory()
+        self._summing = Summing(sum_factory)
+        self._rules = Rules(self._mechanism, seed is not None, self._summing.unchecked)
+        end_workers_with_program()
 
     def create(self, value_type: tff.Type) -> tff.templates.AggregationProcess:
         layout = Layout(value_type := tff.to_type(value_type))
-        summation = self._sum_factory.create(
-            tff.TensorType(layout.dtype.as_numpy_dtype, [layout.size])
-        )
+        summation = self._summing.create(tff.TensorType(layout.dtype.as_numpy_dtype, [layout.size]))
         first_state = tff.tensorflow.computation(lambda: self._first_state(layout.size))
+        described_state = state_class(self._rules)
 
         @tff.federated_computation
         def initialize() -> Any:
             own = tff.federated_eval(first_state, tff.SERVER)
-            return tff.federated_zip(FactoryState(own, summation.initialize()))
+            return tff.federated_zip(described_state(own, summation.initialize()))
 
         @tff.tensorflow.computation
         def contribution(update: tf.Tensor, clip_norm: tf.Tensor) -> Any:
-            return self._mechanism.contribution(update, clip_norm)
+            clipped, vote = self._mechanism.contribution(update, clip_norm)
+            return self._summing.leave_room(clipped, clip_norm), vote
 
         @tff.tensorflow.computation
         def release(state: Any, clipped_sum: tf.Tensor, vote_sum: tf.Tensor) -> Any:
@@ -95,9 +94,9 @@ class ClientDPFactory(tff.aggregators.UnweightedAggregationFactory):
         @tff.federated_computation(
             initialize.type_signature.result, tff.FederatedType(value_type, tff.CLIENTS)
         )
-        def next_round(state: Any, values: Any) -> tff.templates.MeasuredProcessOutput:
+        def next_round(state: Any, value: Any) -> tff.templates.MeasuredProcessOutput:
             to_vector = tff.tensorflow.computation(lambda v: layout.to_vector(v), value_type)
-            updates, own = tff.federated_map(to_vector, values), state.mechanism
+            updates, own = tff.federated_map(to_vector, value), state.mechanism
             if self._mechanism.needs_norms:
                 own = _with_median_clip_norm(own, updates)
             clipped, votes = tff.federated_map(
@@ -105,12 +104,12 @@ class ClientDPFactory(tff.aggregators.UnweightedAggregationFactory):
             )
             summed = summation.next(state.sum, clipped)
             own, mean, measurements = tff.federated_map(
-                release, (own, summed.result, tff.federated_sum(votes))
+                release, (own, summed.result, self._summing.sum_votes(votes))
             )
-            state = tff.federated_zip(FactoryState(own, summed.state))
+            state = tff.federated_zip(described_state(own, summed.state))
             return tff.templates.MeasuredProcessOutput(state, mean, measurements)
 
-        return tff.templates.AggregationProcess(initialize, next_round)
+        return tff.templates.AggregationProcess(initialize, NextRound(next_round))
 
     def epsilon(
         self,
@@ -118,40 +117,20 @@ class ClientDPFactory(tff.aggregators.UnweightedAggregationFactory):
         clients: int,
         delta: float,
         *,
-        sampling: str = "poisson",
+        sampling: str | None = None,
         accountant: str = "pld",
     ) -> float:
         """Returns the ε spent on reaching `state`; inf, with a warning, where nothing is promised.
 
         Args:
             state: The aggregator's state, or one that holds it, such as a learning process's.
+                Several private aggregators in it share each cohort, and are counted together.
             clients: The population that the cohorts were drawn from.
             sampling: How you drew them: `poisson`, as `poisson_cohort` does, or `fixed`. The
-                factory can't see this, and the ε is true only if you say it truly.
+                factory can't see this, and the ε is true only if you say it truly. Left
+                out, it is taken as `poisson`, with a warning.
         """
-        found = list(_mechanism_states(state))
-        if len(found) != 1:
-            raise InputError(
-                f"state must hold the state of one ClientDPFactory, but holds {len(found)}."
-            )
-        rounds = int(found[0].rounds_done)
-        plan = make_plan(
-            clients=clients,
-            clients_per_round=self._mechanism.clients_per_round,
-            noise_multiplier=self._mechanism.noise_multipliers,
-            rounds=max(rounds, 1),
-            delta=delta,
-            sampling=sampling,
-            clipping=self._mechanism.clipping,
-            accountant=accountant,
-        ).first(rounds)
-        if plan.no_guarantee:
-            nominal = spent(plan).epsilon
-            note = f" Nominal ε: {nominal:.3f}." if math.isfinite(nominal) else ""
-            warnings.warn(plan.no_guarantee + note, PrivacyWarning, stacklevel=2)
-            return math.inf
-        warn_if_weak(plan)
-        return spent(plan).epsilon
+        return epsilon_of(state, self._rules, clients, delta, sampling, accountant)
 
     def _first_state(self, size: int) -> mechanism.MechanismState:
         key = tf.constant(Secret.from_seed(self._seed).noise_key())
@@ -169,6 +148,13 @@ class ClientDPFactory(tff.aggregators.UnweightedAggregationFactory):
             shape=[2], minval=np.int64(0), maxval=tf.int64.max, seed=0, seed2=0
         )
         return tf.bitwise.bitwise_xor(key, fresh)
+
+
+add_remedy_to_type_errors(
+    ClientDPFactory,
+    "Where TFF wants a weighted factory, pass tff.aggregators.as_weighted_aggregator(factory), "
+    "which ignores the weights, or use the unweighted builder, such as build_unweighted_fed_avg",
+)
 
 
 def dp_aggregator(
@@ -204,11 +190,3 @@ def _with_median_clip_norm(state: Any, updates: Any) -> Any:
         report=tff.tensorflow.computation(lambda norms: tf.identity(norms), _NORMS),
     )
     return tff.federated_map(with_median, (state, norms))
-
-
-def _mechanism_states(state: Any) -> Iterator[mechanism.MechanismState]:
-    if isinstance(state, mechanism.MechanismState):
-        yield state
-    elif isinstance(state, Mapping | list | tuple | tff.structure.Struct):
-        for member in state.values() if isinstance(state, Mapping) else state:
-            yield from _mechanism_states(member)

@@ -28,8 +28,8 @@ if os.getppid() == int(sys.argv[1]):
 def tff_worker() -> Iterator[None]:
     """Runs the TFF computations inside the block on a worker that ends with it.
 
-    TFF's default worker outlives Python and holds its output open. Either kind listens on every
-    network interface, without authentication, for as long as it runs.
+    It also runs secure sums, as plain ones: it is a simulation. Like TFF's default worker, it
+    listens on every network interface, without authentication, for as long as it runs.
     """
     port = portpicker.pick_unused_port()
     binary = Path(tff.__file__).parent / "data" / "worker_binary"
@@ -69,7 +69,12 @@ def _context(port: int) -> tff.framework.SyncExecutionContext:
 
     return tff.framework.SyncExecutionContext(
         tff.framework.ResourceManagingExecutorFactory(executor),
-        tff.backends.native.desugar_and_transform_to_native,
+        _compiled,
         transform_args=tff.tensorflow.transform_args,
         transform_result=tff.tensorflow.transform_result,
     )
+
+
+def _compiled(computation: tff.Computation) -> tff.Computation:
+    plain = tff.backends.test.replace_secure_intrinsics_with_bodies(computation)
+    return tff.backends.native.desugar_and_transform_to_native(plain)
