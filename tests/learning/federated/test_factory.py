@@ -8,6 +8,7 @@ import tensorflow_federated as tff
 
 import tff_clientdp as cdp
 from tff_clientdp.learning.federated.factory import merge_norms
+from tff_clientdp.learning.federated.states import aggregators_in
 
 UNIT = cdp.FixedClipping(1.0)
 
@@ -179,6 +180,7 @@ def test_it_nests_inside_and_around_other_aggregators():
     outer = tff.aggregators.zeroing_factory(100.0, tff.aggregators.HadamardTransformFactory(inner))
     (output,) = rounds(outer, vector(2), [[3.0, 4.0], [500.0, 0.0]])
     np.testing.assert_allclose(output.result, [0.15, 0.2], atol=1e-6)
+    assert [found.rules for found in aggregators_in(output.state)] == [inner._rules]
     with pytest.warns(cdp.PrivacyWarning, match="no noise"):
         assert inner.epsilon(output.state, clients=10, delta=1e-3) == math.inf
 

@@ -43,7 +43,9 @@ def test_the_factory_drops_into_a_learning_process(name):
     output = process.next(process.initialize(), [CLIENT] * 100)
     (weight,) = process.get_model_weights(output.state).trainable
     assert weight.item() == pytest.approx(100 * 0.5 / 1e6, rel=0.02)
-    assert factory.epsilon(output.state, 10**7, 1e-8) == cdp.epsilon(0.5, 0.1, 1, 1e-8)
+    assert factory.epsilon(output.state, 10**7, 1e-8, sampling="poisson") == cdp.epsilon(
+        0.5, 0.1, 1, 1e-8
+    )
 
 
 def test_exact_metrics_are_off_unless_asked_for_and_then_labelled():
@@ -79,3 +81,91 @@ def test_real_client_data_is_read_batched_or_not():
         batched = cdp.from_client_data(source.preprocess(lambda d: d.batch(2)), test=source)
     assert plain.partition.sizes().tolist() == [3, 5, 7]
     assert plain.fingerprint() == batched.fingerprint()
+
+
+def weights_after(process, *cohorts):
+    state = process.initialize()
+    for cohort in cohorts:
+        state, metrics = process.next(state, cohort)
+    return process.get_model_weights(state).trainable[0], metrics["client_work"]["train"]
+
+
+def unclipped(clients=1):
+    return cdp.ClientDPFactory(0, clients, cdp.FixedClipping(1e3))
+
+
+def test_a_plain_loss_metric_objects_and_keras_optimisers_train_as_in_keras():
+    def client_optimizer():
+        return tf.keras.optimizers.Adam(0.5)
+
+    process = cdp.build_learning_process(
+        line,
+        CLIENT.element_spec,
+        lambda labels, outputs: tf.square(labels - outputs),
+        unclipped(2),
+        client_optimizer=client_optimizer,
+        server_optimizer=tf.keras.optimizers.legacy.SGD(1.0, momentum=0.5),
+        not_private_metrics=[tf.keras.metrics.MeanAbsoluteError()],
+    )
+    weight, metrics = weights_after(process, *[[CLIENT.repeat(3)] * 2] * 2)
+
+    def trained(start):
+        variable, optimizer = tf.Variable(start), client_optimizer()
+        for _ in range(3):
+            optimizer.apply_gradients([(2 * (variable - 9), variable)])
+        return float(variable)
+
+    first = trained(0.0)
+    assert weight.item() == pytest.approx(trained(first) + 0.5 * first, rel=1e-5)
+    assert 6 < metrics["not_private"]["mean_absolute_error"] < 9 - first
+
+
+@pytest.mark.parametrize("functional", [False, True])
+def test_a_tff_model_trains_with_its_own_loss(functional):
+    model = tff_line
+    if functional:
+        model = tff.learning.models.functional_model_from_keras(line, LOSS, CLIENT.element_spec)
+    process = cdp.build_learning_process(model, aggregator=unclipped(), not_private_metrics=True)
+    weight, metrics = weights_after(process, [CLIENT])
+    assert weight.item() == pytest.approx(1.8)
+    assert metrics["not_private"]["loss"] == 81
+
+
+def compiled_line():
+    model = line()
+    model.compile(loss=LOSS)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("wrong", "cause"),
+    [
+        ({"model_fn": "text"}, "model_fn must be a function"),
+        ({"model_fn": lambda: None}, "must return a Keras model or a TFF model"),
+        ({"model_fn": compiled_line}, "must not compile"),
+        ({"loss": None}, "needs a loss"),
+        ({"loss": tf.keras.losses.MeanSquaredError}, "loss must be"),
+        ({"aggregator": tff.aggregators.MeanFactory()}, "aggregator must be an unweighted"),
+        ({"client_optimizer": "sgd"}, "client_optimizer must be"),
+        ({"not_private_metrics": ["accuracy"]}, "not_private_metrics must be"),
+    ],
+)
+def test_what_it_cannot_train_is_refused_by_name(wrong, cause):
+    right = {"model_fn": line, "input_spec": CLIENT.element_spec, "loss": LOSS}
+    with pytest.raises(cdp.InputError, match=cause):
+        cdp.build_learning_process(**right | {"aggregator": unclipped()} | wrong)
+
+
+def test_a_weighted_builder_names_the_remedy():
+    with pytest.raises(TypeError, match=r"as_weighted_aggregator\(factory\)"):
+        ALGORITHMS.build_weighted_fed_avg(tff_line, SGD, model_aggregator=unclipped())
+
+
+def test_mime_lite_pays_for_both_of_its_aggregators():
+    updates, gradients = cdp.ClientDPFactory(3, 30), cdp.ClientDPFactory(4, 30)
+    process = ALGORITHMS.build_unweighted_mime_lite(
+        tff_line, SGD, model_aggregator=updates, full_gradient_aggregator=gradients
+    )
+    state = process.next(process.initialize(), [CLIENT]).state
+    spent = updates.epsilon(state, 100, 1e-3, sampling="poisson")
+    assert spent == pytest.approx(cdp.epsilon(2.4, 0.3, 1, 1e-3))
