@@ -12,7 +12,15 @@ from tff_clientdp.data.table import DataWarning
 from tff_clientdp.errors import InputError, PrivacyWarning
 
 pytestmark = pytest.mark.filterwarnings("error")
-TEST = pd.DataFrame({"x": [0.5, 4.5], "city": ["Oslo", "Rome"], "y": ["no", "yes"]})
+
+
+def public(**columns):
+    """Two test rows, each often enough to be shared."""
+    pair = pd.DataFrame({"x": [0.5, 4.5], "city": ["Oslo", "Rome"], "y": ["no", "yes"]} | columns)
+    return pd.concat([pair] * 5, ignore_index=True)
+
+
+TEST = public()
 
 
 def load(table, **options):
@@ -65,7 +73,7 @@ def test_lookalike_ids_and_shared_clients_are_warned_of():
     with pytest.warns(PrivacyWarning, match="two clients"):
         assert load(rows("aA"), test=TEST).clients == 2
     with pytest.warns(PrivacyWarning, match="not protected"):
-        load(rows(), test=TEST.assign(id="a"))
+        load(rows(), test=public(id="a"))
 
 
 @pytest.mark.parametrize(
@@ -134,7 +142,7 @@ def test_an_untidy_file_reads_like_its_frame(frame, write, name):
     ],
 )
 def test_ambiguous_notation_needs_an_option(cells, option, spread):
-    table, test = rows(x=cells), TEST.assign(x=cells)
+    table, test = rows(x=cells), public(x=cells)
     with pytest.raises(InputError, match=next(iter(option))):
         load(table, test=test)
     assert load(table, test=test, **option).encoding["columns"][1]["scale"] == pytest.approx(spread)
@@ -191,7 +199,7 @@ def test_values_that_do_not_fit_follow_a_rule_with_a_warning(columns, message, f
 
 def test_missing_values_get_a_flag_only_if_the_test_data_has_some():
     with pytest.warns(DataWarning):
-        data = load(rows(x=[3, None]), test=TEST.assign(x=[2, None]))
+        data = load(rows(x=[3, None]), test=public(x=[2, None]))
     assert data.features[:, 2:].tolist() == [[0.5, 0], [0, 1]]
 
 
@@ -202,20 +210,20 @@ def test_a_client_without_labels_is_empty_but_counted():
 
 
 def test_regression_is_scaled_by_the_test_data():
-    data = load(rows(y=[1, 7]), test=TEST.assign(y=[0.5, 1.5]))
+    data = load(rows(y=[1, 7]), test=public(y=[0.5, 1.5]))
     assert (data.classes, data.target_scale, data.labels.tolist()) == (None, (1, 0.5), [0, 12])
     assert data.labels.dtype == np.float32
 
 
 def test_whole_numbers_are_classes_unless_the_task_says_otherwise():
-    table, test = rows(y=[10.0, 2.0]), TEST.assign(y=[10, 2])
+    table, test = rows(y=[10.0, 2.0]), public(y=[10, 2])
     assert load(table, test=test).classes == ("2", "10")
     assert load(table, test=test, task="regression").target_scale == (6, 4)
 
 
 def test_given_classes_set_the_order_and_may_differ_by_case():
     data = load(rows(y=["A", "a"]), test=TEST, classes=["yes", "no", "a", "A"])
-    assert (data.labels.tolist(), data.test_labels.tolist()) == ([3, 2], [1, 0])
+    assert (data.labels.tolist(), data.test_labels.tolist()) == ([3, 2], [1, 0] * 5)
 
 
 def test_column_options():

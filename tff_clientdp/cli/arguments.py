@@ -43,9 +43,10 @@ TABLE = (
     Flag("test-data", str, "FILE", "unprotected rows to test on and to fit the encoding to"),
     Flag("test-fraction", float, "F", "or hold out this share of clients, unprotected (0.2)"),
     Flag("task", str, "classification|regression", "by default the test labels decide"),
-    Flag("classes", names, "A,B", "the labels (default: those in the test data)"),
+    Flag("classes", names, "A,B", "the labels, taken as public (default: those in the test data)"),
     Flag("categorical-columns", names, "A,B", "categories that look like numbers or dates"),
     Flag("ignore-columns", names, "A,B", "columns that are not features"),
+    Flag("public-columns", names, "A,B", "columns whose rare test values may be shared too"),
     Flag("decimal", str, ".|,", "the decimal mark, where the file leaves doubt"),
     Flag("date-order", str, "dmy|mdy", "for dates like 01/02/2024"),
 )

@@ -9,7 +9,7 @@ import pandas as pd
 
 from tff_clientdp.data.arrays import LABEL, Examples, as_features
 from tff_clientdp.data.cells import as_text
-from tff_clientdp.data.clients import Clients
+from tff_clientdp.data.clients import Clients, check_ids
 from tff_clientdp.data.table import Table, listing
 from tff_clientdp.errors import InputError
 
@@ -31,6 +31,7 @@ def ids_of(client_data: ClientData) -> dict[str, Any]:
     ids = {as_text(client_id): client_id for client_id in client_data.client_ids}
     if not ids or len(ids) < len(client_data.client_ids):
         raise InputError("A ClientData needs at least one client, and no id twice.")
+    check_ids(client_data.client_ids, "the client data")
     return dict(sorted(ids.items()))
 
 
@@ -60,6 +61,9 @@ class ClientDataReader:
             for text, size in zip(ids, sizes, strict=True)
             for row in range(size)
         ]
+        if len({batch.dtype for batch in labels}) > 1:
+            # Or one client's type would change how the others' labels are spelt.
+            labels = [batch.astype(object) for batch in labels]
         table = Table(name, pd.DataFrame({LABEL: np.concatenate(labels)}, rows))
         owners = np.repeat(np.arange(len(ids)), sizes)
         return Examples(np.concatenate(features), table), Clients(list(ids), owners)

@@ -3,21 +3,33 @@
 from __future__ import annotations
 
 import hashlib
+import re
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
+from decimal import Decimal
 
 import numpy as np
 
-from tff_clientdp.data.cells import as_text, fold
+from tff_clientdp.data.cells import as_text, category, fold
 from tff_clientdp.data.federation import Partition
 from tff_clientdp.data.table import Table, listing
 from tff_clientdp.errors import InputError, PrivacyWarning, check_number
 
-SEPARATE_TEST_FACT = (
-    "The test data was given separately and is not protected, even where it comes from a client "
-    "who also takes part in training."
-)
+_WHOLE_NUMBER = re.compile(r"[-+]?\d+([.,]0+|(\.\d+)?[eE]\+\d\d?)?", re.ASCII)
+_SCIENTIFIC = re.compile(r"-?\d(?:[.,](\d+))?([eE])\+(\d{1,3})", re.ASCII)
+
+
+@dataclass(frozen=True)
+class TestOrigin:
+    """Where the test data came from: a public fact, and notices for the data's owner."""
+
+    fact: str = (
+        "The test data was given separately and is not protected, even where it comes from a "
+        "client who also takes part in training."
+    )
+    notices: tuple[str, ...] = ()
+    ids_are_public: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,12 +58,39 @@ def group_rows(table: Table, column: str) -> Clients:
     positions = {name: position for position, name in enumerate(ids)}
     owners = np.array([positions[text] for text in texts], np.intp)[codes]
     table.refuse(column, owners == positions.get("", -1), "is no client id. Every row needs one.")
+    dtype = table.frame[column].dtype
+    check_ids(cells, table.name, dtype.type if dtype.kind == "f" else np.float64)
     _warn_of_lookalikes(ids)
     return Clients(ids, owners)
 
 
-def hold_out(ids: list[str], test_fraction: float) -> tuple[np.ndarray, str]:
-    """Flags the clients that become test data, each by its own id, and says so in a sentence."""
+def check_ids(ids: Iterable[object], place: str, precision: type = np.float64) -> None:
+    """Refuses ids that have been through floating point, where that merges or splits clients."""
+    spellings: dict[Decimal, str] = {}
+    for cell in ids:
+        name = as_text(cell)
+        if _is_rounded(cell, name, precision):
+            raise InputError(
+                f"In {place}, the id {name!r} has been rounded as a number, so different clients "
+                "may share it. Export the ids again, and read them, as text."
+            )
+        if _WHOLE_NUMBER.fullmatch(name):
+            other = spellings.setdefault(Decimal(name.replace(",", ".")), name)
+            if other != name and not (other + name).replace("-", "").isdigit():
+                raise InputError(
+                    f"In {place}, the ids {other!r} and {name!r} are one number spelt in two ways. "
+                    "Spell them alike if they are one client, and rename one if not."
+                )
+
+
+def owners_of_test_rows(test: Table, column: str) -> np.ndarray:
+    """Numbers each row's client. Ids that look alike count as one, and so do blanks."""
+    numbers: dict[str, int] = {}
+    return test.map(column, lambda cell: numbers.setdefault(category(cell), len(numbers)), np.intp)
+
+
+def hold_out(ids: list[str], test_fraction: float) -> tuple[np.ndarray, TestOrigin]:
+    """Flags the clients that become test data, each by its own id."""
     fraction = check_number("test_fraction", test_fraction, above=0, below=1)
     if len(ids) < 2:
         raise InputError("There is only one client, so none can be held out. Give test data.")
@@ -62,22 +101,38 @@ def hold_out(ids: list[str], test_fraction: float) -> tuple[np.ndarray, str]:
         f"Each client was held out as test data with probability {fraction:g}, by a hash of its "
         "id. Held-out clients are not protected, and are not counted among the clients."
     )
-    if held.all() or not held.any():
+    if moved := bool(held.all() or not held.any()):
         held[draws.argmin()], held[draws.argmax()] = True, False
         fact += (
             " One client was moved so that neither side is empty, which takes the ids as public."
         )
-    return held, fact
+    notice = (
+        f"{held.sum():,} of the {len(ids):,} clients are held out as test data, with no privacy "
+        "protection. To protect them all, give public test data (--test-data, or test=)."
+    )
+    return held, TestOrigin(fact, (notice,), moved)
 
 
 def warn_of_overlap(ids: Iterable[str], test_ids: Iterable[str]) -> None:
-    if both := sorted(set(ids).intersection(test_ids)):
+    tested = set(map(category, test_ids))
+    if both := [name for name in ids if category(name) in tested]:
         warnings.warn(
             f"The test data holds rows of training clients ({listing(both, at_most=3)}). Those "
             "rows are not protected.",
             PrivacyWarning,
             stacklevel=3,
         )
+
+
+def _is_rounded(cell: object, name: str, precision: type) -> bool:
+    if isinstance(cell, float | np.floating):
+        digits = np.finfo(precision if isinstance(cell, float) else type(cell)).nmant + 1
+        return abs(float(cell)) >= 2**digits
+    if match := _SCIENTIFIC.fullmatch(name):
+        # Spreadsheets write E, and round. R writes e, and spells a round id like 1e+05 in full.
+        digits, letter, exponent = len(match[1] or ""), match[2], int(match[3])
+        return exponent > 15 or (digits < exponent and (letter == "E" or exponent > 10))
+    return name.endswith(".0") and bool(_WHOLE_NUMBER.fullmatch(name)) and float(name) >= 2**53
 
 
 def _warn_of_lookalikes(ids: list[str]) -> None:

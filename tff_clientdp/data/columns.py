@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 from dataclasses import dataclass
 
@@ -71,20 +72,32 @@ class Quantity:
 
 @dataclass(frozen=True)
 class Categories:
-    """A column with one feature for each category. A blank or any other value sets none."""
+    """A column with one feature for each category, and `buckets` more that all others share.
+
+    A blank sets no feature. Nor does an unlisted value, if there are no buckets.
+    """
 
     name: str
     categories: list[str]
     kind: str = "category"
+    buckets: int = 0
 
     @property
     def width(self) -> int:
-        return len(self.categories)
+        return len(self.categories) + self.buckets
 
     def write(self, table: Table, features: np.ndarray) -> None:
         blank, unknown = -1, -2
         positions = {"": blank} | {name: i for i, name in enumerate(self.categories)}
-        found = table.map(self.name, lambda c: positions.get(cells.category(c), unknown), np.intp)
+
+        def find(cell: object) -> int:
+            name = cells.category(cell)
+            if name in positions or not self.buckets:
+                return positions.get(name, unknown)
+            digest = hashlib.sha256(name.encode(errors="replace")).digest()
+            return len(self.categories) + int.from_bytes(digest[:8]) % self.buckets
+
+        found = table.map(self.name, find, np.intp)
         table.warn(self.name, found == unknown, "is not in the test data, so it counts as blank.")
         rows = np.flatnonzero(found >= 0)
         features[rows, found[rows]] = 1

@@ -12,7 +12,7 @@ from tff_clientdp.data.table_files import TableSource, read_table
 from tff_clientdp.errors import InputError
 
 MAX_FEATURE_VALUES = 2_000_000_000
-_VERSION = 1
+_VERSIONS = (1, 2)
 
 
 def encode_rows(encoding: dict[str, Any], table: TableSource) -> np.ndarray:
@@ -22,7 +22,7 @@ def encode_rows(encoding: dict[str, Any], table: TableSource) -> np.ndarray:
         encoding: The `encoding` of the data that the model was trained on.
         table: A CSV or TSV file, or a DataFrame. Columns that the encoding lacks are ignored.
     """
-    columns = _from_json(encoding)
+    columns = from_json(encoding)
     return encode(columns, read_table(table, [column.name for column in columns]))
 
 
@@ -42,12 +42,14 @@ def encode(columns: Sequence[Column], table: Table) -> np.ndarray:
 
 
 def to_json(columns: Sequence[Column]) -> dict[str, Any]:
-    return {"version": _VERSION, "columns": [asdict(column) for column in columns]}
+    """Version 2 adds buckets. Without any it stays 1, whose spelling is in stored fingerprints."""
+    entries = [{k: v for k, v in asdict(c).items() if (k, v) != ("buckets", 0)} for c in columns]
+    return {"version": 2 if any("buckets" in e for e in entries) else 1, "columns": entries}
 
 
-def _from_json(encoding: dict[str, Any]) -> list[Column]:
+def from_json(encoding: dict[str, Any]) -> list[Column]:
     try:
-        if encoding["version"] == _VERSION and encoding["columns"]:
+        if encoding["version"] in _VERSIONS and encoding["columns"]:
             return [
                 Categories(**column) if column["kind"] == "category" else Quantity(**column)
                 for column in encoding["columns"]
@@ -55,6 +57,6 @@ def _from_json(encoding: dict[str, Any]) -> list[Column]:
     except (KeyError, TypeError):
         pass
     raise InputError(
-        f"This is not a table's encoding of version {_VERSION}. Only data made by from_table has "
+        "This is not a table's encoding of version 1 or 2. Only data made by from_table has "
         "one; a model of images or arrays takes its features as they are."
     )

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
-from dataclasses import dataclass, field
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -44,8 +47,14 @@ class FederatedData:
         labels: Positions in `classes` as int32, or float32 targets for regression.
         classes: The label names, or None for regression.
         public_facts: Plain sentences on what is taken as public, for the privacy statement.
+            Only the first depends on the number of clients.
         encoding: For a table, how its rows became features, as JSON values.
         target_scale: For regression, the mean and deviation that the targets were scaled by.
+        notices: Sentences for the data's owner, never for a file that is shared.
+        ids_are_public: Whether who is held out depended on the other clients' ids.
+        shareable: What stands for `classes`, `encoding` and `target_scale` in a shared file.
+        fitted: All that was fitted to the test data, as JSON values. It is not for sharing.
+        refit: Encodes the same records by another `fitted`. See `as_fitted`.
     """
 
     name: str
@@ -58,6 +67,11 @@ class FederatedData:
     public_facts: tuple[str, ...] = field(default=(), repr=False)
     encoding: dict[str, Any] | None = field(default=None, repr=False)
     target_scale: tuple[float, float] = field(default=(0.0, 1.0), repr=False)
+    notices: tuple[str, ...] = field(default=(), repr=False)
+    ids_are_public: bool = field(default=False, repr=False)
+    shareable: dict[str, Any] = field(default_factory=dict, repr=False)
+    fitted: dict[str, Any] | None = field(default=None, repr=False)
+    refit: Callable[[dict[str, Any] | None], FederatedData] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         for name in ("features", "labels", "test_features", "test_labels"):
@@ -69,6 +83,20 @@ class FederatedData:
     @property
     def clients(self) -> int:
         return len(self.partition)
+
+    def as_fitted(self, fitted: dict[str, Any] | None) -> FederatedData:
+        """Returns the same records as a stored run encoded them. None is format 1's fitting.
+
+        If they can't be that run's, as when an option differs, they are returned as they are,
+        and their fingerprint tells.
+        """
+        if self.refit is None or fitted == self.fitted:
+            return self
+        with warnings.catch_warnings(action="ignore"), contextlib.suppress(InputError):
+            # Encoding afresh would undo any change that was made to the arrays since loading.
+            if self.refit(self.fitted).fingerprint() == self.fingerprint():
+                return replace(self.refit(fitted), name=self.name, public_facts=self.public_facts)
+        return self
 
     def fingerprint(self) -> str:
         """Returns a hash of everything here that can change a run's result."""

@@ -1,10 +1,12 @@
 """Decides how each column is encoded. It is only ever shown the unprotected test data."""
 
+import contextlib
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 
 from tff_clientdp.data import cells
 from tff_clientdp.data.columns import READERS, Categories, Column, Quantity
@@ -12,6 +14,7 @@ from tff_clientdp.data.table import Table, warn
 from tff_clientdp.errors import InputError
 
 MAX_CATEGORIES = 1_000
+BUCKETS = 16
 _SAMPLE_SIZE = 300
 _ROWS_TO_SPOT_FREE_TEXT = 20
 _NOTATIONS = {"number": cells.DECIMALS, "date": cells.DATE_ORDERS}
@@ -37,10 +40,45 @@ def guess_quantities(
     return quantities
 
 
-def fit_columns(test: Table, names: Collection[str], guessed: dict[str, Quantity]) -> list[Column]:
+def with_typed_numbers(test: Table, guessed: dict[str, Quantity]) -> Table:
+    """Returns a DataFrame's test rows with the numbers that pandas would have read from them alone.
+
+    One protected cell such as "?" makes pandas leave its whole column as text.
+    """
+    frame = test.frame.copy(deep=False)
+    if all(column.notation != "," for column in guessed.values()):
+        for name, column in guessed.items():
+            if column.kind == "number" and not test.holds_numbers(name):
+                with contextlib.suppress(ValueError, TypeError):
+                    frame[name] = pd.to_numeric(frame[name].astype(object))
+    return Table(test.name, frame)
+
+
+def keep_readable(
+    typed: dict[str, Quantity], as_given: dict[str, Quantity], test: Table
+) -> dict[str, Quantity]:
+    """Returns the guesses from typed numbers, but for a column like "2.000" that needs its mark."""
+
+    def is_readable(column: Quantity) -> bool:
+        texts = _sample(test, column.name) if column.kind == "number" else []
+        return all(math.isfinite(cells.read_number(text, column.notation)) for text in texts)
+
+    return as_given | {
+        name: column for name, column in typed.items() if column.notation or is_readable(column)
+    }
+
+
+def fit_columns(
+    test: Table,
+    names: Collection[str],
+    guessed: dict[str, Quantity],
+    rare: Callable[[str], set[str]],
+) -> list[Column]:
     """Returns the encodings in order of name, so that the file's column order doesn't matter."""
     columns = [
-        fit_scale(guessed[name], test) if name in guessed else _fit_categories(name, test)
+        fit_scale(guessed[name], test)
+        if name in guessed
+        else _fit_categories(name, test, rare(name))
         for name in sorted(names)
     ]
     if not any(columns):
@@ -60,7 +98,7 @@ def fit_scale(column: Quantity, test: Table) -> Quantity:
     return replace(column, mean=mean, scale=scale, flags_missing=len(known) < len(values))
 
 
-def _fit_categories(name: str, test: Table) -> Categories | None:
+def _fit_categories(name: str, test: Table, rare: set[str]) -> Categories | None:
     seen = set(map(cells.category, test.distinct(name)[1]))
     categories = sorted(seen - {""})
     if len(seen) == 1 or len(categories) == len(test) >= _ROWS_TO_SPOT_FREE_TEXT:
@@ -72,7 +110,7 @@ def _fit_categories(name: str, test: Table) -> Categories | None:
             f"In {test.name}, column {name!r} has {len(categories):,} categories, and the limit "
             f"is {MAX_CATEGORIES:,}. Group them, or list it among the columns to ignore."
         )
-    return Categories(name, categories)
+    return Categories(name, sorted(set(categories) - rare), buckets=BUCKETS if rare else 0)
 
 
 def _sample(test: Table, name: str) -> list[str]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 
@@ -28,6 +29,18 @@ class Labels:
     column: str
     classes: tuple[str, ...] | None = None
     target: Quantity | None = None
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Labels:
+        classes, target = stored["classes"], stored["target"]
+        return cls(stored["column"], classes and tuple(classes), target and Quantity(**target))
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {"classes": self.classes and list(self.classes)}
+
+    @property
+    def target_scale(self) -> tuple[float, float]:
+        return (self.target.mean, self.target.scale) if self.target else (0.0, 1.0)
 
     def encode(self, table: Table) -> tuple[np.ndarray, np.ndarray]:
         """Returns the labels of the rows that have one, and which rows those are."""
@@ -66,7 +79,7 @@ def fit_labels(
     column: str,
     numbers: Quantity | None,
     task: str | None,
-    classes: Iterable[object] | None,
+    classes: list[str] | None,
 ) -> Labels:
     """`numbers` says how to read the test labels as numbers, if they are numbers."""
     if task is not None:
@@ -74,7 +87,7 @@ def fit_labels(
     if classes is not None:
         if task == "regression":
             raise InputError("Regression has no classes. Leave out the classes or the task.")
-        return Labels(column, classes=_check_classes(classes))
+        return Labels(column, classes=tuple(classes))
     if numbers and numbers.kind != "number":
         numbers = None
     if (task or _guess_task(test, column, numbers)) == "classification":
@@ -125,7 +138,7 @@ def _classes_seen(test: Table, column: str) -> tuple[str, ...]:
             f"The test data's column {column!r} holds {listing(names.values()) or 'no label'}, "
             "and a model needs at least two classes. List the classes, or use more test data."
         )
-    return _check_classes(names[key] for key in sorted(names, key=_numbers_first))
+    return tuple(check_classes(names[key] for key in sorted(names, key=_numbers_first)) or ())
 
 
 def _numbers_first(name: str) -> tuple[float, str]:
@@ -133,10 +146,12 @@ def _numbers_first(name: str) -> tuple[float, str]:
     return number if math.isfinite(number) else math.inf, name
 
 
-def _check_classes(classes: Iterable[object]) -> tuple[str, ...]:
+def check_classes(classes: Iterable[object] | None) -> list[str] | None:
+    if classes is None:
+        return None
     if isinstance(classes, str) or not isinstance(classes, Iterable):
         raise InputError(f"classes must be a list of labels, not {classes!r}.")
-    names = tuple(map(cells.as_text, classes))
+    names = list(map(cells.as_text, classes))
     if len(names) > MAX_CLASSES:
         raise InputError(
             f"There are {len(names):,} classes, and the limit is {MAX_CLASSES:,}. Check the label "

@@ -5,12 +5,13 @@ import itertools
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import TextIO, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from tff_clientdp.data.cells import fold
+from tff_clientdp.data.quotes import refuse_swallowed_rows
 from tff_clientdp.data.table import Table, fold_names, warn
 from tff_clientdp.errors import InputError
 
@@ -27,12 +28,14 @@ TableSource: TypeAlias = str | Path | pd.DataFrame
 _Rows = Iterator[tuple[int, list[str]]]
 
 
-def read_table(source: TableSource, columns: Collection[str], role: str = "the table") -> Table:
+def read_table(
+    source: TableSource, columns: Collection[str], role: str = "the table", client: str = ""
+) -> Table:
     """Reads a table that must have `columns`, which also tell a file's header from its title."""
     if isinstance(source, pd.DataFrame):
         table = _from_frame(source, columns, role)
     elif isinstance(source, str | Path):
-        table = _from_file(Path(source).expanduser(), columns)
+        table = _from_file(Path(source).expanduser(), columns, client)
     else:
         raise InputError(f"Give {role} as a path or a DataFrame, not {type(source).__name__}.")
     table = _without_nameless_columns(table)
@@ -52,30 +55,40 @@ def _from_frame(frame: pd.DataFrame, columns: Collection[str], name: str) -> Tab
     return Table(name, frame)
 
 
-def _from_file(path: Path, columns: Collection[str]) -> Table:
+def _from_file(path: Path, columns: Collection[str], client: str) -> Table:
+    long_rows: list[int] = []
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
-            table = _collect(_numbered_rows(file, columns, str(path)), str(path))
+            head = list(itertools.islice(file, _LINES_ABOVE_HEADER + 1))
+            skipped, separator = _find_header(head, set(columns))
+            lines = itertools.chain(head[skipped:], file)
+            rows = _numbered_rows(lines, skipped, separator, str(path), long_rows)
+            table = _collect(rows, str(path))
     except OSError as error:
         raise InputError(f"{path} can't be read: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as a UTF-8 CSV file.") from None
+    refuse_swallowed_rows(table, table.frame.index.intersection(long_rows), separator, client)
     _refuse_total_row(table)
     return table
 
 
-def _numbered_rows(file: TextIO, columns: Collection[str], name: str) -> _Rows:
-    """Yields the header and the rows that aren't empty, each with the line it starts on."""
+def _numbered_rows(
+    lines: Iterator[str], skipped: int, separator: str, name: str, long_rows: list[int]
+) -> _Rows:
+    """Yields the header and the rows that aren't empty, each with the line it starts on.
+
+    Those that go on over further lines are noted in `long_rows`.
+    """
     # pandas would pad a short row without a word, and loses count of lines.
-    head = list(itertools.islice(file, _LINES_ABOVE_HEADER + 1))
-    skipped, separator = _find_header(head, set(columns))
-    lines = itertools.chain(head[skipped:], file)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     line = skipped + 1
     try:
         for row in reader:
             if any(map(str.strip, row)):
                 yield line, row
+            if skipped + reader.line_num > line:
+                long_rows.append(line)
             line = skipped + reader.line_num + 1
     except csv.Error as error:
         raise InputError(

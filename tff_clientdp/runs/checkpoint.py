@@ -16,7 +16,7 @@ from tff_clientdp.privacy.plan import Plan
 from tff_clientdp.privacy.secret import Secret
 from tff_clientdp.runs.settings import clipping_rule
 
-FORMAT = 1
+FORMAT = 2
 
 
 class DamagedCheckpointError(InputError):
@@ -43,12 +43,17 @@ class Identity:
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
-    """A run after `rounds_done` rounds. Its seed and fingerprint are not for sharing."""
+    """A run after `rounds_done` rounds. Its seed, fingerprint and fitting are not for sharing.
+
+    Attributes:
+        fitted: The data's `fitted`, so that the run keeps its encoding. Format 1 stored none.
+    """
 
     identity: Identity
     architecture: list[str]
     rounds_done: int
     arrays: dict[str, np.ndarray]
+    fitted: dict[str, Any] | None = None
 
     def to_bytes(self) -> bytes:
         identity = self.identity
@@ -58,6 +63,7 @@ class Checkpoint:
             "values": identity.values,
             "clients": identity.plan.clients,
             "data": identity.data,
+            "fitted": self.fitted,
             "architecture": self.architecture,
             "rounds_done": self.rounds_done,
         }
@@ -75,7 +81,8 @@ class Checkpoint:
             header = json.loads(arrays.pop("header").tobytes())
             if header["format"] <= FORMAT:
                 identity = _identity(header, *arrays.pop("schedules").tolist())
-                return cls(identity, header["architecture"], header["rounds_done"], arrays)
+                fitted = header["fitted"] if header["format"] > 1 else None
+                return cls(identity, header["architecture"], header["rounds_done"], arrays, fitted)
         except (zipfile.BadZipFile, OSError, EOFError, ValueError, KeyError, RuntimeError) as error:
             raise DamagedCheckpointError(f"The checkpoint {path} is damaged.") from error
         raise InputError(f"{path} has format {header['format']}; upgrade tff_clientdp to read it.")

@@ -65,8 +65,8 @@ def write_atomically(path: Path, content: bytes, mode: int = 0o666) -> None:
         ) from error
 
 
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    write_atomically(path, json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
+def write_json(path: Path, content: Mapping[str, Any], mode: int = 0o666) -> None:
+    write_atomically(path, json.dumps(content, indent=2, allow_nan=False).encode() + b"\n", mode)
 
 
 def discard_report(folder: Path) -> None:
@@ -75,16 +75,20 @@ def discard_report(folder: Path) -> None:
         (folder / name).unlink(missing_ok=True)
 
 
-def save_run(folder: Path, checkpoint: Checkpoint, record: RunRecord) -> None:
-    """Saves the checkpoint twice, and only then what may be shared.
-
-    So either copy holds every round that anyone has seen, and losing one forgets no privacy.
-    """
+def make_private_folder(folder: Path) -> None:
     private = (folder / _CHECKPOINT).parent
     if not private.exists():
         private.mkdir(mode=0o700)
     if not (private / ".gitignore").exists():
         write_atomically(private / ".gitignore", b"*\n")
+
+
+def save_run(folder: Path, checkpoint: Checkpoint, record: RunRecord) -> None:
+    """Saves the checkpoint twice, and only then what may be shared.
+
+    So either copy holds every round that anyone has seen, and losing one forgets no privacy.
+    """
+    make_private_folder(folder)
     content = checkpoint.to_bytes()
     write_atomically(folder / _BACKUP, content, mode=0o600)
     write_atomically(folder / _CHECKPOINT, content, mode=0o600)

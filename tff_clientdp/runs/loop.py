@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from tff_clientdp.data.federation import FederatedData
@@ -34,6 +35,7 @@ def run(
         if out is not None:
             resources.enter_context(locked(out))
         saved = load_checkpoint(out) if out else None
+        data = data.as_fitted(saved.fitted) if saved else data
         identity = identify(data, settings, saved)
         warn_if_weak(identity.plan)
 
@@ -52,7 +54,7 @@ def run(
             due = time.monotonic() + pause
             while learner.rounds_done < rounds and time.monotonic() < due:
                 learner.run_round()
-            checkpoint = learner.checkpoint()
+            checkpoint = replace(learner.checkpoint(), fitted=data.fitted)
             record = record_of(checkpoint, data, label, out)
             began = time.monotonic()
             if out is not None:
@@ -61,7 +63,7 @@ def run(
             progress.show(record)
             if learner.rounds_done == rounds:
                 break
-        model = learner.trained_model()
+        model = replace(learner.trained_model(), shareable=data.shareable)
         if out is not None:
             model.save(out)
     return record, model
@@ -73,7 +75,9 @@ def finished_record(
     """Returns the run in `out` if it has done all that `settings` ask, without TensorFlow."""
     if (saved := load_checkpoint(out)) is None:
         return None
+    data = data.as_fitted(saved.fitted)
     rounds, model = identify(data, settings, saved).plan.rounds, out / DESCRIPTION_FILE
-    # The model is written last.
-    done = model.exists() and read_json(model)["rounds"] == rounds
+    # The model is written last. One that lists what is now withheld is written again.
+    expected = {"rounds": rounds, **data.shareable}
+    done = model.exists() and expected.items() <= read_json(model).items()
     return read_run(out, label) if done else None

@@ -1,0 +1,75 @@
+"""Finds what too few of the test data's clients hold for it to be shared."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tff_clientdp.data import cells
+from tff_clientdp.data.columns import Column, Quantity
+from tff_clientdp.data.labels import Labels
+from tff_clientdp.data.table import Table
+
+MIN_HOLDERS = 5
+
+
+@dataclass(frozen=True, eq=False)
+class Holders:
+    """`owners` numbers the client of each test row. All of a `public` column may be shared."""
+
+    test: Table
+    owners: np.ndarray
+    public: Collection[str]
+
+    def rare_categories(self, column: str) -> set[str]:
+        if column in self.public:
+            return set()
+        codes, distinct = self.test.distinct(column)
+        names, merged = np.unique(
+            np.array(list(map(cells.category, distinct)), object), return_inverse=True
+        )
+        return set(names[self._holders(merged[codes], self.owners) < MIN_HOLDERS]) - {""}
+
+    def blur(self, column: Quantity) -> Quantity:
+        """Rounds a mean and a scale from which a few clients' numbers could be worked out."""
+        values = column.read(self.test)
+        known = ~np.isnan(values)
+        if column.name in self.public or not known.any():
+            return column
+        codes, owners = np.unique(values[known], return_inverse=True)[1], self.owners[known]
+        unusual = owners[codes != self._holders(codes, owners).argmax()]
+        if len(np.unique(unusual if len(unusual) else owners)) >= MIN_HOLDERS:
+            return column
+        # A scale under the mean's last digit would push the features far from 0.
+        scale = max(column.scale, abs(_two_digits(column.mean)) / 100)
+        return replace(column, mean=_two_digits(column.mean), scale=_two_digits(scale))
+
+    def shareable_column(self, column: Column) -> Column:
+        if isinstance(column, Quantity):
+            return self.blur(column)
+        return replace(column, categories=self._masked(column.name, column.categories))
+
+    def shareable_labels(self, labels: Labels) -> Labels:
+        if labels.target:
+            return replace(labels, target=self.blur(labels.target))
+        return replace(labels, classes=tuple(self._masked(labels.column, labels.classes or ())))
+
+    def _masked(self, column: str, names: Collection[str]) -> list[str]:
+        rare = self.rare_categories(column)
+        # Categories are in lower case, so no cell is ever taken for a placeholder.
+        return [
+            f"Withheld {position}" if rare & {name, cells.category(name)} else name
+            for position, name in enumerate(names)
+        ]
+
+    @staticmethod
+    def _holders(codes: np.ndarray, owners: np.ndarray) -> np.ndarray:
+        """Returns how many clients hold each code."""
+        clients = int(owners.max()) + 1
+        return np.bincount(np.unique(codes.astype(np.int64) * clients + owners) // clients)
+
+
+def _two_digits(number: float) -> float:
+    return float(f"{number:.2g}")
