@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from tff_clientdp.data.own import from_table
+from tff_clientdp.data.loaders import from_table
 
 
 def write_table(path: Path, rows: int) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tff_clientdp as cdp
-from tff_clientdp.data.federation import FederatedData, Partition
+from tff_clientdp.data.population import FederatedData, Partition
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 

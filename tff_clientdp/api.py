@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tff_clientdp.data.federation import FederatedData
-from tff_clientdp.data.sources import load_data
+from tff_clientdp.data.images.sources import load_data
+from tff_clientdp.data.population import FederatedData
 from tff_clientdp.errors import InputError, check_count, check_number
 from tff_clientdp.report.audit import Audit
 from tff_clientdp.report.results import Results

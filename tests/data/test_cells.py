@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tff_clientdp.data.cells import UNREADABLE, read_date, read_number
+from tff_clientdp.data.tables.cells import UNREADABLE, read_date, read_number
 
 
 @pytest.mark.parametrize(

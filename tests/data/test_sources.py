@@ -9,8 +9,8 @@ import threading
 import numpy as np
 import pytest
 
-from tff_clientdp.data import downloads, idx, partitions
-from tff_clientdp.data.sources import load_data
+from tff_clientdp.data.images import downloads, idx, partitions
+from tff_clientdp.data.images.sources import load_data
 from tff_clientdp.errors import InputError
 
 SMALL = {"clients": 5, "examples_per_client": 4}

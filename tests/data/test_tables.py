@@ -5,10 +5,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tff_clientdp.data import fitting, table_files
-from tff_clientdp.data.encoding import encode_rows
-from tff_clientdp.data.own import from_table
-from tff_clientdp.data.table import DataWarning
+from tff_clientdp.data.loaders import from_table
+from tff_clientdp.data.tables import files, fitting
+from tff_clientdp.data.tables.encoding import encode_rows
+from tff_clientdp.data.tables.table import DataWarning
 from tff_clientdp.errors import InputError, PrivacyWarning
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -260,7 +260,7 @@ def test_bad_options(frame, options, message):
 
 @pytest.mark.parametrize(
     ("module", "limit"),
-    [(table_files, "MAX_ROWS"), (table_files, "MAX_COLUMNS"), (fitting, "MAX_CATEGORIES")],
+    [(files, "MAX_ROWS"), (files, "MAX_COLUMNS"), (fitting, "MAX_CATEGORIES")],
 )
 def test_limits(frame, write, monkeypatch, module, limit):
     monkeypatch.setattr(module, limit, 1)

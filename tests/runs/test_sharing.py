@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import tff_clientdp as cdp
-from tff_clientdp.data import fitting
+from tff_clientdp.data.tables import fitting
 from tff_clientdp.runs.loop import finished_record
 
 IDS = np.arange(400) // 2

@@ -17,9 +17,9 @@ from tff_clientdp.cli.arguments import (
     given,
 )
 from tff_clientdp.cli.outcome import Outcome
-from tff_clientdp.data.federation import FederatedData
-from tff_clientdp.data.own import from_table
-from tff_clientdp.data.sources import load_data
+from tff_clientdp.data.images.sources import load_data
+from tff_clientdp.data.loaders import from_table
+from tff_clientdp.data.population import FederatedData
 from tff_clientdp.errors import InputError
 from tff_clientdp.report.results import Results, load_results
 from tff_clientdp.runs.execution import Execution

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from tff_clientdp.data.table import Table
+from tff_clientdp.data.tables.table import Table
 from tff_clientdp.errors import InputError
 
 LABEL = "label"

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from tff_clientdp.data.arrays import LABEL, Examples, as_features
-from tff_clientdp.data.cells import as_text
 from tff_clientdp.data.clients import Clients, check_ids
-from tff_clientdp.data.table import Table, listing
+from tff_clientdp.data.tables.cells import as_text
+from tff_clientdp.data.tables.table import Table, listing
 from tff_clientdp.errors import InputError
 
 _USUAL_LABEL_KEYS = ("y", "label", "labels", "target")

@@ -11,9 +11,9 @@ from decimal import Decimal
 
 import numpy as np
 
-from tff_clientdp.data.cells import as_text, category, fold
-from tff_clientdp.data.federation import Partition
-from tff_clientdp.data.table import Table, listing
+from tff_clientdp.data.population import Partition
+from tff_clientdp.data.tables.cells import as_text, category, fold
+from tff_clientdp.data.tables.table import Table, listing
 from tff_clientdp.errors import InputError, PrivacyWarning, check_number
 
 _WHOLE_NUMBER = re.compile(r"[-+]?\d+([.,]0+|(\.\d+)?[eE]\+\d\d?)?", re.ASCII)

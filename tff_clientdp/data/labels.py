@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from tff_clientdp.data import cells
-from tff_clientdp.data.columns import Quantity
-from tff_clientdp.data.fitting import fit_scale
-from tff_clientdp.data.table import Table, listing, warn
+from tff_clientdp.data.tables import cells
+from tff_clientdp.data.tables.columns import Quantity
+from tff_clientdp.data.tables.fitting import fit_scale
+from tff_clientdp.data.tables.table import Table, listing, warn
 from tff_clientdp.errors import InputError, check_choice
 
 TASKS = ("classification", "regression")

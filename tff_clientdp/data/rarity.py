@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tff_clientdp.data import cells
-from tff_clientdp.data.columns import Column, Quantity
 from tff_clientdp.data.labels import Labels
-from tff_clientdp.data.table import Table
+from tff_clientdp.data.tables import cells
+from tff_clientdp.data.tables.columns import Column, Quantity
+from tff_clientdp.data.tables.table import Table
 
 MIN_HOLDERS = 5
 

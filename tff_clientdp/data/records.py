@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from tff_clientdp.data import encoding, fitting
 from tff_clientdp.data.clients import Clients, TestOrigin
-from tff_clientdp.data.columns import MAX_DEVIATIONS, Categories, Column, Quantity
-from tff_clientdp.data.federation import FederatedData
 from tff_clientdp.data.labels import Labels, fit_labels
+from tff_clientdp.data.population import FederatedData
 from tff_clientdp.data.rarity import MIN_HOLDERS, Holders
-from tff_clientdp.data.table import Table, listing
+from tff_clientdp.data.tables import encoding, fitting
+from tff_clientdp.data.tables.columns import MAX_DEVIATIONS, Categories, Column, Quantity
+from tff_clientdp.data.tables.table import Table, listing
 from tff_clientdp.errors import InputError
 
 _TABLE_FACTS = (

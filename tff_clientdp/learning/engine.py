@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import tensorflow as tf
 
-from tff_clientdp.data.federation import Partition
+from tff_clientdp.data.population import Partition
 from tff_clientdp.learning.mechanism import Mechanism, MechanismState
 from tff_clientdp.learning.optimizer import OptimizerState, ServerOptimizer
 

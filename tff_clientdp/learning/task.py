@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
-from tff_clientdp.data.federation import FederatedData
+from tff_clientdp.data.population import FederatedData
 from tff_clientdp.errors import InputError
 from tff_clientdp.learning.models import ModelChoice, all_layers, model_builder
 from tff_clientdp.learning.runtime import Cores, graph

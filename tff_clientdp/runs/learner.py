@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tff_clientdp.data.federation import FederatedData
+from tff_clientdp.data.population import FederatedData
 from tff_clientdp.learning import tf
 from tff_clientdp.learning.engine import Cohort, State, Training
 from tff_clientdp.learning.engines import open_engine

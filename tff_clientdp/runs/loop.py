@@ -5,7 +5,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from tff_clientdp.data.federation import FederatedData
+from tff_clientdp.data.population import FederatedData
 from tff_clientdp.errors import InputError
 from tff_clientdp.privacy.accounting import warn_if_weak
 from tff_clientdp.runs.execution import Execution

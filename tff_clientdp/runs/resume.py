@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tff_clientdp.data.federation import FederatedData
+from tff_clientdp.data.population import FederatedData
 from tff_clientdp.errors import InputError
 from tff_clientdp.privacy.plan import Plan
 from tff_clientdp.privacy.secret import Secret

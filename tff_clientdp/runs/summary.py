@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from tff_clientdp.data.federation import FederatedData
+from tff_clientdp.data.population import FederatedData
 from tff_clientdp.privacy.accounting import epsilon_by_round, tf_privacy_epsilon
 from tff_clientdp.privacy.clipping import split_noise
 from tff_clientdp.privacy.description import compact, describe_privacy, finite_or_none

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tff_clientdp.data.encoding import encode_rows
+from tff_clientdp.data.tables.encoding import encode_rows
 from tff_clientdp.errors import InputError
 from tff_clientdp.runs.folder import make_private_folder, write_atomically, write_json
 from tff_clientdp.runs.model_file import refuse_code

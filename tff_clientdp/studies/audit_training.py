@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 from tqdm import trange
 
-from tff_clientdp.data.federation import FederatedData, Partition
+from tff_clientdp.data.population import FederatedData, Partition
 from tff_clientdp.learning import tf
 from tff_clientdp.learning.runtime import Cores
 from tff_clientdp.learning.task import prepare

@@ -14,7 +14,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from tff_clientdp.cluster import connected
-from tff_clientdp.data.federation import FederatedData
+from tff_clientdp.data.population import FederatedData
 from tff_clientdp.errors import InputError
 from tff_clientdp.runs.execution import Execution
 from tff_clientdp.runs.folder import discard_report, locked, write_json

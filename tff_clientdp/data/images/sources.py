@@ -4,10 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
-from tff_clientdp.data import idx, partitions
-from tff_clientdp.data.downloads import DOWNLOADS
-from tff_clientdp.data.federation import FederatedData, Partition
-from tff_clientdp.data.idx import Examples
+from tff_clientdp.data.images import idx, partitions
+from tff_clientdp.data.images.downloads import DOWNLOADS
+from tff_clientdp.data.images.idx import LabelledImages
+from tff_clientdp.data.population import FederatedData, Partition
 from tff_clientdp.errors import InputError, check_choice, check_count, check_number
 
 SOURCES = ("digits", *DOWNLOADS)
@@ -63,7 +63,7 @@ def load_data(
     )
 
 
-def _read(source: str | Path) -> tuple[str, Examples, Examples]:
+def _read(source: str | Path) -> tuple[str, LabelledImages, LabelledImages]:
     if source == "digits":
         return "digits", *_hold_out(_digits(), every=5)
     if isinstance(source, str) and source in DOWNLOADS:
@@ -76,14 +76,14 @@ def _read(source: str | Path) -> tuple[str, Examples, Examples]:
     return folder.resolve().name, *idx.read_splits(idx.find_files(folder))
 
 
-def _digits() -> Examples:
+def _digits() -> LabelledImages:
     from sklearn.datasets import load_digits  # Slow to import, and only this source needs it.
 
     digits = load_digits()
     return np.divide(digits.images[..., np.newaxis], 16, dtype=np.float32), digits.target
 
 
-def _hold_out(examples: Examples, every: int) -> tuple[Examples, Examples]:
+def _hold_out(examples: LabelledImages, every: int) -> tuple[LabelledImages, LabelledImages]:
     """Splits off one example in `every`, at random within each label."""
     images, labels = examples
     shuffled = np.random.default_rng(_SPLIT_SEED).permutation(len(labels))

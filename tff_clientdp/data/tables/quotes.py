@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 import pandas as pd
 
-from tff_clientdp.data.cells import MISSING_NUMBERS, fold
-from tff_clientdp.data.table import Table
+from tff_clientdp.data.tables.cells import MISSING_NUMBERS, fold
+from tff_clientdp.data.tables.table import Table
 from tff_clientdp.errors import InputError
 
 _LINE_BREAK = re.compile(r"\r\n?|\n")

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tff_clientdp.data import cells
-from tff_clientdp.data.table import Table
+from tff_clientdp.data.tables import cells
+from tff_clientdp.data.tables.table import Table
 
 MAX_DEVIATIONS = 100
 MAX_MAGNITUDE = 1e100

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tff_clientdp.data.federation import Partition
+from tff_clientdp.data.population import Partition
 from tff_clientdp.errors import InputError
 
 PARTITIONS = ("shards", "iid", "dirichlet")

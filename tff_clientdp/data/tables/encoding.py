@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tff_clientdp.data.columns import Categories, Column, Quantity
-from tff_clientdp.data.table import Table
-from tff_clientdp.data.table_files import TableSource, read_table
+from tff_clientdp.data.tables.columns import Categories, Column, Quantity
+from tff_clientdp.data.tables.files import TableSource, read_table
+from tff_clientdp.data.tables.table import Table
 from tff_clientdp.errors import InputError
 
 MAX_FEATURE_VALUES = 2_000_000_000

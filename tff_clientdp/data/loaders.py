@@ -11,7 +11,6 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from tff_clientdp.data import cells
 from tff_clientdp.data.arrays import LABEL, Examples, as_column, as_examples
 from tff_clientdp.data.client_data import ClientData, ClientDataReader, ids_of
 from tff_clientdp.data.clients import (
@@ -22,11 +21,12 @@ from tff_clientdp.data.clients import (
     owners_of_test_rows,
     warn_of_overlap,
 )
-from tff_clientdp.data.federation import FederatedData
 from tff_clientdp.data.labels import check_classes
+from tff_clientdp.data.population import FederatedData
 from tff_clientdp.data.records import Options, Records
-from tff_clientdp.data.table import Table
-from tff_clientdp.data.table_files import TableSource, read_table
+from tff_clientdp.data.tables import cells
+from tff_clientdp.data.tables.files import TableSource, read_table
+from tff_clientdp.data.tables.table import Table
 from tff_clientdp.errors import InputError, check_choice
 
 _NO_TEST_IDS = (

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tff_clientdp.data.cells import as_text, fold
+from tff_clientdp.data.tables.cells import as_text, fold
 from tff_clientdp.errors import InputError
 
 _PLAIN_KINDS = "biufM"  # Booleans, numbers and times, which pandas groups without Python objects.

@@ -6,7 +6,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from tff_clientdp.data import idx
+from tff_clientdp.data.images import idx
 from tff_clientdp.errors import InputError
 
 CACHE_VARIABLE = "TFF_CLIENTDP_DATA"

@@ -8,9 +8,9 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from tff_clientdp.data import cells
-from tff_clientdp.data.columns import READERS, Categories, Column, Quantity
-from tff_clientdp.data.table import Table, warn
+from tff_clientdp.data.tables import cells
+from tff_clientdp.data.tables.columns import READERS, Categories, Column, Quantity
+from tff_clientdp.data.tables.table import Table, warn
 from tff_clientdp.errors import InputError
 
 MAX_CATEGORIES = 1_000

@@ -10,9 +10,9 @@ from typing import TypeAlias
 import numpy as np
 import pandas as pd
 
-from tff_clientdp.data.cells import fold
-from tff_clientdp.data.quotes import refuse_swallowed_rows
-from tff_clientdp.data.table import Table, fold_names, warn
+from tff_clientdp.data.tables.cells import fold
+from tff_clientdp.data.tables.quotes import refuse_swallowed_rows
+from tff_clientdp.data.tables.table import Table, fold_names, warn
 from tff_clientdp.errors import InputError
 
 MAX_ROWS = 20_000_000

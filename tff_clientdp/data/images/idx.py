@@ -21,7 +21,7 @@ FILE_NAMES = (
 _GZIP_MAGIC = b"\x1f\x8b"
 _UNSIGNED_BYTES_MAGIC = b"\0\0\x08"
 
-Examples = tuple[np.ndarray, np.ndarray]
+LabelledImages = tuple[np.ndarray, np.ndarray]
 
 
 def find_file(folder: Path, name: str) -> Path | None:
@@ -83,7 +83,7 @@ def read_array(path: Path, dimensions: int) -> np.ndarray:
     return np.frombuffer(content, np.uint8, offset=header).reshape(shape)
 
 
-def read_examples(images_path: Path, labels_path: Path) -> Examples:
+def read_examples(images_path: Path, labels_path: Path) -> LabelledImages:
     images, labels = read_array(images_path, 3), read_array(labels_path, 1)
     if len(images) != len(labels):
         raise InputError(
@@ -93,7 +93,7 @@ def read_examples(images_path: Path, labels_path: Path) -> Examples:
     return np.divide(images[..., np.newaxis], 255, dtype=np.float32), labels
 
 
-def read_splits(paths: list[Path]) -> tuple[Examples, Examples]:
+def read_splits(paths: list[Path]) -> tuple[LabelledImages, LabelledImages]:
     """Returns the training and the test examples, from files in the order of FILE_NAMES."""
     train, test = read_examples(*paths[:2]), read_examples(*paths[2:])
     if train[0].shape[1:] != test[0].shape[1:]:

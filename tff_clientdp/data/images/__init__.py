@@ -1,0 +1,1 @@
+"""Public image data sets: fetched, read, and dealt to simulated clients."""
