@@ -1,5 +1,7 @@
 """Each check passes on the real fast engine, and fails once the mechanism is broken in its way."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -33,12 +35,14 @@ def released(updates, noise, rounds=1, clipping=FIXED, cohort=10):
     """Returns each round's released mean, and each round's measurements."""
     rules = mechanism.Mechanism(clipping, (noise,), (cohort,))
     training, trainer = Training(rules, ServerOptimizer(), 1, 1, 1.0), GivenUpdates(updates)
-    clients = Cohort(np.arange(len(trainer.updates)), np.ones(len(trainer.updates), int))
+    clients = Cohort(np.arange(len(trainer.updates)), np.ones(len(trainer.updates), int), None)
     state, steps = training.initial_state(tf.zeros([SIZE]), np.array([1, 2])), []
     with Cores(1) as cores:
         engine = FastEngine(trainer, training, SIZE, cores, diagnostics=False)
         for _ in range(rounds):
-            state, measured = engine.step(state, clients)
+            state, measured = engine.step(
+                state, clients, partial(mechanism.draw_noise, state.mechanism, SIZE)
+            )
             steps.append((state.optimizer.velocity.numpy(), measured))
     return zip(*steps, strict=True)
 
@@ -87,7 +91,7 @@ def wrap(owner, name, change):
 
 
 def with_noise(change):
-    return wrap(mechanism, "draw_noise", lambda draw, state, size: change(draw(state, size)))
+    return wrap(mechanism, "as_noise", lambda as_noise, uniform: change(as_noise(uniform)))
 
 
 def per_tensor(clipped_sum, updates, clip_norm):
@@ -139,8 +143,8 @@ BREAKAGES = {
         wrap(
             FastEngine,
             "step",
-            lambda step, engine, state, cohort: (
-                step(engine, state, cohort) if cohort else (state, {})
+            lambda step, engine, state, cohort, noise: (
+                step(engine, state, cohort, noise) if cohort else (state, {})
             ),
         ),
         an_empty_round_is_noised,

@@ -21,10 +21,11 @@ COMMON = {
 
 
 def unusual():
-    """A functional model with frozen weights, a regulariser and softmax outputs."""
+    """A functional model with frozen weights, dropout, a regulariser and softmax outputs."""
     inputs = tf.keras.Input((8, 8, 1))
     hidden = tf.keras.layers.Conv2D(2, 3, trainable=False)(inputs)
     hidden = tf.keras.layers.LayerNormalization()(tf.keras.layers.Flatten()(hidden))
+    hidden = tf.keras.layers.Dropout(0.3, seed=1)(hidden)
     outputs = tf.keras.layers.Dense(3, "softmax", kernel_regularizer="l2")(hidden)
     return tf.keras.Model(inputs, outputs)
 

@@ -23,7 +23,7 @@ def dying_once(marker):
     """Returns a model whose first training step outside this process kills its own worker."""
     driver = os.getpid()
 
-    def maybe_die():
+    def maybe_die(inputs):
         if os.getpid() != driver and not marker.exists():
             marker.touch()
             os.kill(os.getpid(), signal.SIGKILL)
@@ -31,7 +31,9 @@ def dying_once(marker):
 
     class Fragile(tf.keras.layers.Dense):
         def call(self, inputs, training=False):
-            zero = tf.numpy_function(maybe_die, [], tf.float32) if training else 0.0
+            zero = 0.0
+            if training:
+                zero = tf.numpy_function(maybe_die, [inputs], tf.float32, stateful=False)
             return super().call(inputs + tf.reshape(zero, []))
 
     return lambda: tf.keras.Sequential([Fragile(3)])

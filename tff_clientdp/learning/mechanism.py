@@ -73,10 +73,14 @@ def median_clip_norm(state: MechanismState, norms: tf.Tensor) -> tf.Tensor:
 def draw_noise(state: MechanismState, size: int) -> Noise:
     """Returns this round's noise: one stream a round, of which each number is used once."""
     seed = tf.bitwise.bitwise_xor(state.key, tf.stack([tf.zeros([], tf.int64), state.rounds_done]))
-    uniform = tf.random.stateless_uniform([size + 1], seed, dtype=tf.float64, alg="philox")
+    return as_noise(tf.random.stateless_uniform([size + 1], seed, dtype=tf.float64, alg="philox"))
+
+
+def as_noise(uniform: tf.Tensor) -> Noise:
+    """Turns multiples of 2⁻⁵² in [0, 1) into normal draws, the last of them for the votes."""
     # TensorFlow's own normal sampler stops at 5.68σ, which alone can exceed δ. This reaches 8.2σ.
     normal = tf.math.ndtri(uniform + 2.0**-53)
-    return Noise(normal[:size], normal[size])
+    return Noise(normal[:-1], normal[-1])
 
 
 @dataclass(frozen=True)

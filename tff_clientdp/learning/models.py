@@ -15,6 +15,7 @@ from tff_clientdp.learning.vectors import Shape
 layers = tf.keras.layers
 
 ModelFunction = Callable[..., tf.keras.Model]
+BUILT_IN = ("linear", "mlp", "cnn", "scatter")
 
 
 class ModelChoice(NamedTuple):

@@ -52,6 +52,19 @@ def graph(
     return tf.function(function, autograph=users_code).get_concrete_function(*specs)
 
 
+def require_full_precision() -> None:
+    """Keeps matrix products in float32, which the bounds on norms and clipped sums assume."""
+    import tensorflow as tf
+
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    rewrites = ("auto_mixed_precision", "auto_mixed_precision_onednn_bfloat16")
+    if any(map(tf.config.optimizer.get_experimental_options().get, rewrites)):
+        tf.config.optimizer.set_experimental_options(dict.fromkeys(rewrites, False))
+    for prefix in ("ONEDNN_DEFAULT", "DNNL_DEFAULT", "TF_SET_ONEDNN"):
+        if os.environ.get(name := f"{prefix}_FPMATH_MODE", "").upper() not in ("", "STRICT"):
+            raise InputError(f"{name} lowers the precision of norms below what ε needs. Unset it.")
+
+
 def _use_one_thread_per_operation() -> None:
     """Leaves the cores to `Cores`, since clients divide better than their small matrices do.
 
@@ -72,8 +85,8 @@ class Cores(contextlib.AbstractContextManager):
         self.count: int = count or joblib.cpu_count()
         self._pool = ThreadPoolExecutor(self.count)
 
-    def submit(self, function: Callable[[Item], Result], item: Item) -> Future[Result]:
-        return self._pool.submit(function, item)
+    def submit(self, function: Callable[..., Result], *arguments: Any) -> Future[Result]:
+        return self._pool.submit(function, *arguments)
 
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
         """Yields the results in order, holding only a few at a time."""

@@ -5,19 +5,20 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import tensorflow as tf
 
-from tff_clientdp.data.population import FederatedData
+from tff_clientdp.data.population import FederatedData, Partition
 from tff_clientdp.errors import InputError
-from tff_clientdp.learning.models import ModelChoice, all_layers, model_builder
+from tff_clientdp.learning.isolation import TracedStep, refuse_leaky_layers
+from tff_clientdp.learning.models import BUILT_IN, ModelChoice, model_builder
 from tff_clientdp.learning.runtime import Cores, graph
 from tff_clientdp.learning.scatter import Scattering
 from tff_clientdp.learning.vectors import Shape, flatten, unflatten
 
-_BATCH = 500
+_BATCH = 256
 
 # Studies train many models on the same data, which pays for its features once.
 _scattered: weakref.WeakKeyDictionary[FederatedData, dict] = weakref.WeakKeyDictionary()
@@ -31,14 +32,17 @@ class Task:
         outputs: What the model returns: logits, probabilities, or values for regression.
         shapes: Those of the trainable weights.
         frozen: The other weights. Every client starts from these, and none can change them.
+        is_random: Whether training draws random numbers, as dropout does.
     """
 
     build: Callable[[], tf.keras.Model]
     features: np.ndarray
     labels: np.ndarray
+    partition: Partition
     outputs: str
     shapes: tuple[Shape, ...]
     frozen: tuple[np.ndarray, ...]
+    is_random: bool = False
 
     @property
     def size(self) -> int:
@@ -68,17 +72,27 @@ class Task:
             outputs = tf.math.log(outputs + 1e-30)
         return tf.nn.sparse_softmax_cross_entropy_with_logits(labels, outputs)
 
+    def batch_loss(
+        self, model: tf.keras.Model, features: tf.Tensor, labels: tf.Tensor
+    ) -> tf.Tensor:
+        losses = self.losses(labels, model(features, training=True))
+        return tf.add_n([tf.reduce_mean(losses), *model.losses])
+
 
 def prepare(
-    data: FederatedData, choice: ModelChoice, cores: Cores
+    data: FederatedData, choice: ModelChoice, cores: Cores, isolated: bool = True
 ) -> tuple[Task, tf.Tensor, np.ndarray]:
-    """Returns the task, freshly drawn weights, and the test examples as the model takes them."""
+    """Returns the task, freshly drawn weights, and the test examples as the model takes them.
+
+    Args:
+        isolated: Whether to refuse a model that lets one client change another's update.
+    """
     model = choice.model
     if model in ("cnn", "scatter") and data.features.ndim != 4:
         raise InputError(f"The {model} model needs images. For this data, use linear or mlp.")
-    features, test_features = data.features, data.test_features
+    features, test_features, partition = data.features, data.test_features, data.partition
     if model == "scatter":
-        features, test_features = _scatter(data, Scattering(choice.coarse_features), cores)
+        features, test_features, partition = _scatter(data, choice.coarse_features, cores)
     width = len(data.classes) if data.classes else 1
     build = model_builder(choice, features.shape[1:], width)
     instance, sample = _try_out(build, test_features[:16])
@@ -96,10 +110,21 @@ def prepare(
         build,
         features,
         data.labels,
+        partition,
         outputs="values" if not data.classes else "probabilities" if sums_to_one else "logits",
         shapes=tuple(tuple(weight.shape) for weight in instance.trainable_weights),
         frozen=tuple(weight.numpy() for weight in instance.non_trainable_weights),
     )
+    if not (isinstance(model, str) and model in BUILT_IN):
+
+        def loss(copy: tf.keras.Model) -> tf.Tensor:
+            return task.batch_loss(copy, tf.constant(test_features[:16]), data.test_labels[:16])
+
+        step = TracedStep(instance, loss)
+        if isolated:
+            step.refuse_shared_state()
+            step.refuse_unlike(TracedStep(twin, loss))
+        task = replace(task, is_random=step.is_random)
     return task, flatten(instance.trainable_weights), test_features
 
 
@@ -117,32 +142,33 @@ def compiled(function: Callable[[tf.Tensor], tf.Tensor], examples: np.ndarray) -
     return graph(function, tf.TensorSpec((None, *examples.shape[1:])), users_code=True)
 
 
-def refuse_leaky_layers(model: tf.keras.Model) -> None:
-    """Refuses layers that remember clients' data outside the clipped, noised weights."""
-    for layer in all_layers(model):
-        if isinstance(layer, tf.keras.layers.BatchNormalization) and layer.trainable:
-            remedy = "Use GroupNormalization or LayerNormalization, or set trainable=False."
-        elif isinstance(layer, tf.keras.layers.RNN) and layer.stateful:
-            remedy = "Set stateful=False."
-        else:
-            continue
-        raise InputError(
-            f"Layer {layer.name!r} ({type(layer).__name__}) keeps state from clients' examples "
-            f"that is neither clipped nor noised. {remedy}"
-        )
-
-
 def _scatter(
-    data: FederatedData, frontend: Scattering, cores: Cores
-) -> tuple[np.ndarray, np.ndarray]:
+    data: FederatedData, coarse: bool, cores: Cores
+) -> tuple[np.ndarray, np.ndarray, Partition]:
+    """Returns the images' features. A client with an image that overflows them is emptied."""
     known = _scattered.setdefault(data, {})
-    if frontend.coarse not in known:
-        transform = compiled(frontend, data.features)
-        known[frontend.coarse] = (
-            in_batches(transform, data.features, cores),
-            in_batches(transform, data.test_features, cores),
+    if coarse not in known:
+        transform = compiled(Scattering(coarse), data.features)
+
+        def padded(images: np.ndarray) -> tf.Tensor:
+            # In batches of one shape, an image's rounding doesn't depend on the others' number.
+            whole = np.resize(images, (_BATCH, *images.shape[1:]))
+            return transform(whole)[: len(images)]
+
+        features, tests = (
+            in_batches(padded, x, cores) for x in (data.features, data.test_features)
         )
-    return known[frontend.coarse]
+        broken = ~np.isfinite(features.sum(axis=1))
+        features[broken] = 0
+        known[coarse] = features, np.nan_to_num(tests), _without_holders(data.partition, broken)
+    return known[coarse]
+
+
+def _without_holders(partition: Partition, rows: np.ndarray) -> Partition:
+    """Empties each client that holds one of the flagged rows."""
+    before = np.cumsum(np.insert(rows[partition.order], 0, False))
+    holds = before[partition.starts + partition.lengths] > before[partition.starts]
+    return replace(partition, lengths=np.where(holds.any(1, keepdims=True), 0, partition.lengths))
 
 
 def _try_out(

@@ -7,6 +7,7 @@ import numpy as np
 
 from tff_clientdp.errors import check_count
 from tff_clientdp.privacy.plan import MAX_CLIENTS, Plan, check_cohort
+from tff_clientdp.privacy.secret import Secret
 
 Client = TypeVar("Client")
 
@@ -50,7 +51,8 @@ def poisson_cohort(
         return [items[index] for index in poisson_cohort(len(items), clients_per_round, rng)]
     population = check_count("clients", clients, at_most=MAX_CLIENTS)
     check_cohort(clients_per_round, population, "poisson")
-    return _poisson_subset(population, float(clients_per_round), np.random.default_rng(rng))
+    rng = Secret.from_seed(None).generator("cohort") if rng is None else np.random.default_rng(rng)
+    return _poisson_subset(population, float(clients_per_round), rng)
 
 
 def _poisson_subset(clients: int, expected: float, rng: np.random.Generator) -> np.ndarray:

@@ -8,25 +8,38 @@ import secrets
 from dataclasses import dataclass, field
 
 import numpy as np
+import randomgen
 
 
 @dataclass(frozen=True)
 class Secret:
-    """Each purpose gets a stream of its own, which tells nothing about the others."""
+    """Each purpose gets a stream of its own, which tells nothing about the others.
+
+    Attributes:
+        seeded: A seed's streams stay the same in every release, and are not cryptographic.
+    """
 
     value: bytes = field(repr=False)
+    seeded: bool = False
 
     @classmethod
     def from_seed(cls, seed: int | None) -> Secret:
         if seed is None:
             return cls(secrets.token_bytes(32))
-        return cls(hashlib.sha256(str(seed).encode()).digest())
+        return cls(hashlib.sha256(str(seed).encode()).digest(), seeded=True)
 
     def noise_key(self) -> np.ndarray:
         return np.frombuffer(self._derive("noise"), "<i8", count=2)
 
     def generator(self, purpose: str) -> np.random.Generator:
-        return np.random.default_rng(int.from_bytes(self._derive(purpose), "little"))
+        key = int.from_bytes(self._derive(purpose), "little")
+        if self.seeded:
+            return np.random.default_rng(key)
+        return np.random.Generator(randomgen.ChaCha(key=key, rounds=20))
+
+    def uniform(self, purpose: str, size: int) -> np.ndarray:
+        """Returns multiples of 2⁻⁵² in [0, 1)."""
+        return self.generator(purpose).integers(2**52, size=size) * 2.0**-52
 
     def _derive(self, purpose: str) -> bytes:
         return hmac.digest(self.value, purpose.encode(), "sha256")

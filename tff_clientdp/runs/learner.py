@@ -13,12 +13,12 @@ from tff_clientdp.data.population import FederatedData
 from tff_clientdp.learning import tf
 from tff_clientdp.learning.engine import Cohort, State, Training
 from tff_clientdp.learning.engines import open_engine
-from tff_clientdp.learning.mechanism import Mechanism
+from tff_clientdp.learning.mechanism import Mechanism, Noise, as_noise, draw_noise
 from tff_clientdp.learning.models import ModelChoice, ModelFunction, architecture
 from tff_clientdp.learning.optimizer import OptimizerState, ServerOptimizer
 from tff_clientdp.learning.runtime import Cores
 from tff_clientdp.learning.scatter import Scattering
-from tff_clientdp.learning.task import compiled, in_batches, prepare
+from tff_clientdp.learning.task import Task, compiled, in_batches, prepare
 from tff_clientdp.privacy.sampling import sample_cohort
 from tff_clientdp.runs.checkpoint import Checkpoint, Identity
 from tff_clientdp.runs.execution import Execution
@@ -47,10 +47,17 @@ def model_choice(model: str | ModelFunction, values: dict[str, Any]) -> ModelCho
     return ModelChoice(model, tuple(values["hidden"] or ()), values["coarse_features"])
 
 
-def draw_cohort(data: FederatedData, identity: Identity, round_index: int) -> Cohort:
+def draw_cohort(task: Task, identity: Identity, round_index: int) -> Cohort:
     """Returns a round's cohort and batches. They depend on the secret and the round alone."""
-    rng = identity.secret.generator(f"round {round_index}")
-    return Cohort.shuffled(data.partition, sample_cohort(identity.plan, round_index, rng), rng)
+    secret, batch_size = identity.secret, identity.values["batch_size"]
+    rng = secret.generator(f"round {round_index}")
+    slots = sample_cohort(identity.plan, round_index, rng)
+    # Every slot is drawn alike, so it doesn't matter which of them the clients fill.
+    clients = slots[slots < len(task.partition)]
+    cohort = Cohort.of(task.partition, clients, secret.generator(f"clients {round_index}"))
+    # A seed's batches are the same in every release, and come from one stream for the cohort.
+    shared_stream = secret.seeded and not task.is_random
+    return cohort.shuffled(batch_size, rng.random(len(cohort.rows)) if shared_stream else None)
 
 
 class Learner:
@@ -68,7 +75,7 @@ class Learner:
         if values["seed"] is not None:
             tf.keras.utils.set_random_seed(int(identity.secret.generator("model").integers(2**31)))
         self._task, weights, self._test_features = prepare(
-            data, model_choice(model, values), self._cores
+            data, model_choice(model, values), self._cores, identity.plan.clipping is not None
         )
         self._identity = for_model(identity, self._task.size)
         self._model = self._task.new_model()
@@ -99,8 +106,8 @@ class Learner:
     def run_round(self) -> dict[str, float]:
         """Runs the next round, and returns its measurements."""
         values, rounds, index = self._identity.values, self._identity.plan.rounds, self.rounds_done
-        cohort = draw_cohort(self._data, self._identity, index)
-        self._state, measured = self._engine.step(self._state, cohort)
+        cohort = draw_cohort(self._task, self._identity, index)
+        self._state, measured = self._engine.step(self._state, cohort, self._draw_noise)
         # A moving average of released weights costs no privacy, and has less of their noise.
         share = (1 - values["averaging"]) / (1 - values["averaging"] ** (index + 1))
         self._average = (1 - share) * self._average + share * self._state.weights.numpy()
@@ -130,6 +137,12 @@ class Learner:
             images = tf.keras.Input(data.features.shape[1:])
             model = tf.keras.Sequential([images, frontend, model])
         return TrainedModel(model, data.classes, data.encoding, data.target_scale, self.rounds_done)
+
+    def _draw_noise(self) -> Noise:
+        secret, size = self._identity.secret, self._task.size
+        if secret.seeded:
+            return draw_noise(self._state.mechanism, size)
+        return as_noise(tf.constant(secret.uniform(f"noise {self.rounds_done}", size + 1)))
 
     def _evaluate(self) -> dict[str, float]:
         self._task.assign(self._model, self._average)

@@ -21,7 +21,7 @@ TRAINING = Training(Mechanism(None, (0.0,), (1.0,)), ServerOptimizer(), 16, 2, 0
 
 def set_up(data, model, cores, hidden=()):
     task, weights, _ = prepare(data, ModelChoice(model, hidden), cores)
-    cohort = Cohort.shuffled(data.partition, np.arange(data.clients), np.random.default_rng(0))
+    cohort = Cohort.of(data.partition, np.arange(data.clients), np.random.default_rng(0))
     return task, CohortTrainer(task, TRAINING, cores), Work(weights, 0.05, cohort)
 
 
@@ -57,7 +57,7 @@ def cores():
         ("mlp", 200, [0, 1, 7, 16, 33, 0], {(True, True)}),
         ("mlp", 200, [150, 3], {(False, True), (True, True)}),
         ("linear", 4, [5, 40], {(True, False)}),
-        ("linear", 4, [300, 129, 0], {(False, False), (True, True)}),
+        ("linear", 4, [300, 129, 0], {(False, False)}),
         ("linear", 200, [2, 3], {(True, True)}),
         (functional, 4, [0, 5, 40, 17], None),
     ],
@@ -89,7 +89,7 @@ def test_a_client_that_diverges_counts_as_zero(population, cores, model):
     data = population([4, 4], (30,))
     data.features[:4] = 3e38
     _, trainer, work = set_up(data, model, cores, (8,) if model == "mlp" else ())
-    alone = work._replace(cohort=Cohort(work.cohort.rows[4:], work.cohort.sizes[1:]))
+    alone = work._replace(cohort=work.cohort.take(np.arange(2) > 0))
     moved = trainer.sums(work, [1.0]).clipped - trainer.sums(alone, [1.0]).clipped
     assert np.linalg.norm(moved) <= 1.0001
 
@@ -108,7 +108,7 @@ def test_new_cohort_sizes_cause_no_retracing(population):
         trainer.sums(work, [1.0])
         traces.clear()
         for size in (0, 1, 7, 19):
-            cohort = Cohort.shuffled(data.partition, np.arange(size), np.random.default_rng(0))
+            cohort = Cohort.of(data.partition, np.arange(size), np.random.default_rng(0))
             assert len(trainer.sums(work._replace(cohort=cohort), [1.0]).norms) == size
     assert not traces
 
@@ -128,7 +128,7 @@ def test_nothing_passes_between_clients_in_untrained_weights(population):
 
     with Cores(1) as core:
         _, trainer, work = set_up(population([3, 3]), model, core)
-        alone = work._replace(cohort=Cohort(work.cohort.rows[3:], work.cohort.sizes[1:]))
+        alone = work._replace(cohort=work.cohort.take(np.arange(2) > 0))
         assert trainer.sums(work, [1.0]).norms[1] == trainer.sums(alone, [1.0]).norms[0]
 
 
@@ -152,7 +152,7 @@ def test_a_newcomer_changes_no_other_clients_contribution(population, cores, new
     # Huge examples that cancel, on which the methods' norms differ most.
     data.features[:80, 0], data.labels[:80] = 1e5, [0, 1] * 40
     _, trainer, work = set_up(data, "linear", cores)
-    others = work._replace(cohort=Cohort(work.cohort.rows[:80], work.cohort.sizes[:40]))
+    others = work._replace(cohort=work.cohort.take(np.arange(41) < 40))
     everyone, rest = trainer.sums(work, [1.0]), trainer.sums(others, [1.0])
     assert set(rest.norms) <= set(everyone.norms)
     assert np.linalg.norm(everyone.clipped - rest.clipped) <= 1.001

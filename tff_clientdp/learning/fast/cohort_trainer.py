@@ -16,7 +16,7 @@ from tff_clientdp.learning.engine import Cohort, Training
 from tff_clientdp.learning.fast.dense_clients import DenseClients, dense_layers
 from tff_clientdp.learning.fast.keras_clients import KerasClient
 from tff_clientdp.learning.fast.updates import Updates
-from tff_clientdp.learning.runtime import Cores, graph
+from tff_clientdp.learning.runtime import Cores, graph, require_full_precision
 from tff_clientdp.learning.task import Task
 
 # Median clipping keeps this much of a round's updates, and trains the other clients twice.
@@ -27,12 +27,16 @@ _CHUNK_ROWS = 1500
 _CHUNK_CLIENTS = 12
 _CHUNK_VALUES = 2**22
 _SMALL_CLIENT = 128
+# Vector instructions round the values left over at an array's end in another way. With clients
+# in whole packs there are none, so nobody's rounding depends on who else is in the chunk.
+_PACK = 8
 
 _CHUNK_SPECS = (
     tf.TensorSpec([None]),
     tf.TensorSpec([]),
     tf.TensorSpec([None, None], tf.int32),
     tf.TensorSpec([None], tf.int32),
+    tf.TensorSpec([None, 2], tf.int64),
 )
 
 
@@ -58,11 +62,12 @@ class _Method(NamedTuple):
 
 class _Chunk(NamedTuple):
     rows: np.ndarray  # client × example, padded with the client's own last row
-    sizes: np.ndarray
+    sizes: np.ndarray  # 0 for the places that fill up a pack
+    keys: np.ndarray
     method: _Method
 
-    def tensors(self) -> tuple[tf.Tensor, tf.Tensor]:
-        return tf.constant(self.rows), tf.constant(self.sizes)
+    def tensors(self) -> list[tf.Tensor]:
+        return [tf.constant(part) for part in (self.rows, self.sizes, self.keys)]
 
 
 class _Graphs:
@@ -92,6 +97,7 @@ class _Graphs:
 
 class CohortTrainer:
     def __init__(self, task: Task, training: Training, cores: Cores, sums: int = 1) -> None:
+        require_full_precision()
         self._task, self._cores, self._sums = task, cores, sums
         self._batch_size = training.batch_size
         parts = task, training, tf.constant(task.features), tf.constant(task.labels)
@@ -109,9 +115,10 @@ class CohortTrainer:
     def norms(self, work: Work) -> np.ndarray:
         """Returns the updates' norms. `sums` must follow, with the same work."""
         train = functools.partial(self._train, tf.constant(work.weights), work.learning_rate)
-        norms, held = [np.zeros(0)], 0
-        for index, updates in enumerate(self._cores.map(train, self._chunks(work.cohort))):
-            norms.append(updates.norms.numpy())
+        chunks, held = list(self._chunks(work.cohort)), 0
+        norms = [np.zeros(np.sum(work.cohort.sizes == 0))]
+        for index, updates in enumerate(self._cores.map(train, chunks)):
+            norms.append(updates.norms.numpy()[chunks[index].sizes > 0])
             held += updates.bytes()
             if held <= MAX_KEPT_BYTES:
                 self._kept[index] = updates
@@ -121,18 +128,21 @@ class CohortTrainer:
         shared = tf.constant(work.weights), tf.constant(work.learning_rate, tf.float32)
         bounds = tf.constant(clip_norms, tf.float64)
 
-        def sum_chunk(numbered: tuple[int, _Chunk]) -> tuple[tf.Tensor, tf.Tensor]:
+        def sum_chunk(numbered: tuple[int, _Chunk]) -> tuple[np.ndarray, np.ndarray]:
             index, chunk = numbered
             graphs = self._graphs_for(chunk.method)
             with tf.experimental.function_executor_type(self._executor):
                 if (kept := self._kept.pop(index, None)) is not None:
-                    return graphs.sum(kept, bounds)
-                return graphs.train_and_sum(bounds, *shared, *chunk.tensors())
+                    clipped, norms = graphs.sum(kept, bounds)
+                else:
+                    clipped, norms = graphs.train_and_sum(bounds, *shared, *chunk.tensors())
+            return clipped.numpy(), norms.numpy()[chunk.sizes > 0]
 
-        total, norms = np.zeros([self._sums, self._task.size], np.float32), [np.zeros(0)]
+        total = np.zeros([self._sums, self._task.size], np.float32)
+        norms = [np.zeros(np.sum(work.cohort.sizes == 0))]
         for clipped, some in self._cores.map(sum_chunk, enumerate(self._chunks(work.cohort))):
-            total += clipped.numpy()
-            norms.append(some.numpy())
+            total += clipped
+            norms.append(some)
         return Sums(total, np.concatenate(norms))
 
     def _train(self, weights: tf.Tensor, learning_rate: float, chunk: _Chunk) -> Updates:
@@ -141,36 +151,46 @@ class CohortTrainer:
             return self._graphs_for(chunk.method).train(weights, rate, *chunk.tensors())
 
     def _chunks(self, cohort: Cohort) -> Iterator[_Chunk]:
-        """Groups the clients by method, largest first, so that cores finish together."""
+        """Groups the clients with rows by method, largest first, so that cores finish together."""
         starts = np.cumsum(cohort.sizes) - cohort.sizes
-        rows = cohort.rows if len(cohort.rows) else np.zeros(1)
-        for method, group in itertools.groupby(np.unique(cohort.sizes)[::-1], self._method):
+        distinct = np.unique(cohort.sizes[cohort.sizes > 0])
+        for method, group in itertools.groupby(distinct[::-1].tolist(), self._method):
             waiting = np.flatnonzero(np.isin(cohort.sizes, list(group)))
             waiting = waiting[np.argsort(-cohort.sizes[waiting], kind="stable")]
             while len(waiting):
                 clients, waiting = np.split(waiting, [self._chunk_clients(method, len(waiting))])
-                sizes = cohort.sizes[clients]
-                columns = np.arange(method.padded_size or max(sizes[0], 1))
-                positions = starts[clients, None] + np.minimum(columns, sizes[:, None] - 1)
-                yield _Chunk(rows[positions].astype(np.int32), sizes.astype(np.int32), method)
+                count = len(clients)
+                clients = np.resize(clients, count + (-count % _PACK if method.padded_size else 0))
+                sizes = cohort.sizes[clients].astype(np.int32)
+                columns = np.arange(method.padded_size or sizes[0])
+                rows = cohort.rows[starts[clients, None] + np.minimum(columns, sizes[:, None] - 1)]
+                sizes[count:] = 0
+                yield _Chunk(rows.astype(np.int32), sizes, cohort.keys[clients], method)
 
     def _method(self, size: int) -> _Method:
         """Methods differ in their rounding, so no other client may have a say in this one's."""
-        size = max(int(size), 1)
-        if self._dense is None or size > _SMALL_CLIENT:
-            return _Method(None, self._dense is not None and self._dense.factoring_pays(size))
+        if self._dense is None:
+            return _Method(None, False)
         unit = self._batch_size if size >= self._batch_size else 1
         padded = unit * 2 ** math.ceil(math.log2(size / unit))
-        return _Method(padded, self._dense.factoring_pays(padded))
+        together = _Method(padded, self._dense.factoring_pays(padded))
+        if size <= _SMALL_CLIENT and self._room_for(together) >= _PACK:
+            return together
+        return _Method(None, self._dense.factoring_pays(size))
+
+    def _room_for(self, method: _Method) -> int:
+        values = self._task.size
+        if method.padded_size and method.factored:
+            inputs, units = self._task.shapes[0]
+            values += method.padded_size * (inputs + units) - inputs * units
+        return _CHUNK_VALUES // values
 
     def _chunk_clients(self, method: _Method, waiting: int) -> int:
-        values, padded = self._task.size, method.padded_size
-        if padded and method.factored:
-            inputs, units = self._task.shapes[0]
-            values += padded * (inputs + units) - inputs * units
+        if method.padded_size:
+            wanted = min(_CHUNK_ROWS // method.padded_size, self._room_for(method))
+            return max(1, round(wanted / _PACK)) * _PACK
         # Slow chunks shrink towards the round's end, so that no core waits long for another.
-        wanted = _CHUNK_ROWS // padded if padded else min(_CHUNK_CLIENTS, waiting // 4)
-        return max(1, min(wanted, _CHUNK_VALUES // values))
+        return max(1, min(_CHUNK_CLIENTS, waiting // 4, self._room_for(method)))
 
     def _graphs_for(self, method: _Method) -> _Graphs:
         together = method.padded_size is not None
@@ -196,10 +216,10 @@ def _sum(updates: Updates, clip_norms: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]
 
 def _one_by_one(update: Callable[..., tf.Tensor]) -> Callable[..., Updates]:
     def train(
-        weights: tf.Tensor, learning_rate: tf.Tensor, rows: tf.Tensor, sizes: tf.Tensor
+        weights: tf.Tensor, rate: tf.Tensor, rows: tf.Tensor, sizes: tf.Tensor, keys: tf.Tensor
     ) -> Updates:
         formed = tf.map_fn(
-            lambda client: update(weights, learning_rate, rows[client, : sizes[client]]),
+            lambda client: update(weights, rate, rows[client, : sizes[client]], keys[client]),
             tf.range(tf.size(sizes)),
             fn_output_signature=tf.float32,
             parallel_iterations=1,

@@ -76,9 +76,14 @@ class DenseClients:
         return examples <= inputs and factored < direct
 
     def update(
-        self, weights: tf.Tensor, learning_rate: tf.Tensor, rows: tf.Tensor, factored: bool
+        self,
+        weights: tf.Tensor,
+        learning_rate: tf.Tensor,
+        rows: tf.Tensor,
+        key: tf.Tensor,
+        factored: bool,
     ) -> tf.Tensor:
-        """Returns one client's update."""
+        """Returns one client's update. No dense layer draws from its `key`."""
         changes, inputs, _ = self._train(weights, learning_rate, rows, tf.size(rows), factored)
         if factored:
             changes[0] = tf.matmul(inputs, changes[0], transpose_a=True)
@@ -90,6 +95,7 @@ class DenseClients:
         learning_rate: tf.Tensor,
         rows: tf.Tensor,
         sizes: tf.Tensor,
+        keys: tf.Tensor,
         factored: bool,
     ) -> Updates:
         """Returns the updates of many clients, whose rows are padded to one length."""

@@ -1,6 +1,7 @@
 """The fast engine's server: it hands out a round's work, and releases the noised mean."""
 
 import math
+from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
@@ -35,21 +36,22 @@ class FastEngine:
             return
         norms = tf.TensorSpec([None], tf.float64)
         noise = mechanism.Noise(tf.TensorSpec([size], tf.float64), state.mechanism.clip_norm)
-        self._draw_noise = graph(lambda own: mechanism.draw_noise(own, size), state.mechanism)
         self._release = graph(self._noised, state, state.weights, norms, noise)
 
-    def step(self, state: State, cohort: Cohort) -> tuple[State, dict[str, float]]:
+    def step(
+        self, state: State, cohort: Cohort, noise: Callable[[], mechanism.Noise]
+    ) -> tuple[State, dict[str, float]]:
         work = Work(state.weights, self._training.learning_rate_at(state), cohort)
         if self._training.mechanism.clipping is None:
             sums = self._sums(state, work)
             return self._plain_step(state, sums), self._diagnose(sums)
-        noise = self._cores.submit(self._draw_noise, state.mechanism)
+        drawn = self._cores.submit(noise)
         if self._training.mechanism.needs_norms:
             norms = tf.constant(self._trainer.norms(work))
             median = mechanism.median_clip_norm(state.mechanism, norms)
             state = state._replace(mechanism=state.mechanism._replace(clip_norm=median))
         sums = self._sums(state, work)
-        state, measured = self._release(state, sums.clipped[0], sums.norms, noise.result())
+        state, measured = self._release(state, sums.clipped[0], sums.norms, drawn.result())
         return state, {name: float(value) for name, value in measured.items()} | self._diagnose(
             sums
         )

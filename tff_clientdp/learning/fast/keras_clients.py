@@ -3,6 +3,7 @@
 import tensorflow as tf
 
 from tff_clientdp.learning.engine import Training
+from tff_clientdp.learning.randomness import ClientStream, step_key
 from tff_clientdp.learning.runtime import graph
 from tff_clientdp.learning.task import Task
 from tff_clientdp.learning.vectors import flatten
@@ -17,10 +18,13 @@ class KerasClient:
         self._task, self._training = task, training
         self._features, self._labels = features, labels
         self._model = task.new_model()
-        batch, rate = tf.TensorSpec([None], tf.int32), tf.TensorSpec([])
-        self._descend = graph(self._sgd_step, batch, rate, users_code=True)
+        self._stream = ClientStream(self._model)
+        specs = tf.TensorSpec([None], tf.int32), tf.TensorSpec([]), tf.TensorSpec([2], tf.int64)
+        self._descend = graph(self._sgd_step, *specs, users_code=True)
 
-    def update(self, weights: tf.Tensor, learning_rate: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    def update(
+        self, weights: tf.Tensor, learning_rate: tf.Tensor, rows: tf.Tensor, key: tf.Tensor
+    ) -> tf.Tensor:
         # Resetting every weight leaves nothing of the last client in the model.
         self._task.assign(self._model, weights)
         self._task.restore_frozen(self._model)
@@ -30,17 +34,17 @@ class KerasClient:
 
         def descend(step: tf.Tensor) -> list[tf.Tensor]:
             start = step % batches * batch_size
-            self._descend(rows[start : start + batch_size], learning_rate)
+            self._descend(rows[start : start + batch_size], learning_rate, step_key(key, step))
             return [step + 1]
 
         tf.while_loop(lambda step: step < total_steps, descend, [0], parallel_iterations=1)
         return weights - flatten(self._model.trainable_weights)
 
-    def _sgd_step(self, batch: tf.Tensor, learning_rate: tf.Tensor) -> None:
-        with tf.GradientTape() as tape:
-            outputs = self._model(tf.gather(self._features, batch), training=True)
-            losses = self._task.losses(tf.gather(self._labels, batch), outputs)
-            scaled_loss = learning_rate * tf.add_n([tf.reduce_mean(losses), *self._model.losses])
+    def _sgd_step(self, batch: tf.Tensor, learning_rate: tf.Tensor, key: tf.Tensor) -> None:
+        self._stream.start(key)
+        examples = tf.gather(self._features, batch), tf.gather(self._labels, batch)
+        with tf.GradientTape() as tape, self._stream.capturing():
+            scaled_loss = learning_rate * self._task.batch_loss(self._model, *examples)
         variables = self._model.trainable_weights
         for variable, step in zip(variables, tape.gradient(scaled_loss, variables), strict=True):
             if step is not None:

@@ -48,9 +48,7 @@ class RayTrainer:
         weights, cohort = self._ray.put(np.asarray(work.weights)), work.cohort
         turns = np.argsort(np.argsort(-cohort.sizes, kind="stable")) % len(self.workers)
         for turn, worker in enumerate(self.workers):
-            mine = turns == turn
-            share = Cohort(cohort.rows[np.repeat(mine, cohort.sizes)], cohort.sizes[mine])
-            yield worker, (weights, work.learning_rate, share)
+            yield worker, (weights, work.learning_rate, cohort.take(turns == turn))
 
 
 @contextlib.contextmanager
