@@ -1,0 +1,31 @@
+import json
+
+import pytest
+
+from . import cases
+
+
+@pytest.fixture(scope="session")
+def expected():
+    """What release 0.1.0 gave, as `capture.py` recorded it."""
+    return json.loads((cases.HERE / "expected.json").read_text())
+
+
+@pytest.fixture(scope="session")
+def assert_same():
+    """Returns a check that each recorded figure is there, to within what CPUs differ by."""
+
+    def check(found, recorded, where=""):
+        if isinstance(recorded, dict):
+            for key, value in recorded.items():
+                check(found[key], value, f"{where}/{key}")
+        else:
+            assert found == pytest.approx(recorded, rel=2e-3, abs=1e-4), where
+
+    return check
+
+
+@pytest.fixture
+def blank_pictures():
+    with cases.blank_pictures():
+        yield
