@@ -120,12 +120,8 @@ def test_a_plain_loss_metric_objects_and_keras_optimisers_train_as_in_keras():
     assert 6 < metrics["not_private"]["mean_absolute_error"] < 9 - first
 
 
-@pytest.mark.parametrize("functional", [False, True])
-def test_a_tff_model_trains_with_its_own_loss(functional):
-    model = tff_line
-    if functional:
-        model = tff.learning.models.functional_model_from_keras(line, LOSS, CLIENT.element_spec)
-    process = cdp.build_learning_process(model, aggregator=unclipped(), not_private_metrics=True)
+def test_a_tff_model_trains_with_its_own_loss():
+    process = cdp.build_learning_process(tff_line, aggregator=unclipped(), not_private_metrics=True)
     weight, metrics = weights_after(process, [CLIENT])
     assert weight.item() == pytest.approx(1.8)
     assert metrics["not_private"]["loss"] == 81
@@ -169,3 +165,40 @@ def test_mime_lite_pays_for_both_of_its_aggregators():
     state = process.next(process.initialize(), [CLIENT]).state
     spent = updates.epsilon(state, 100, 1e-3, sampling="poisson")
     assert spent == pytest.approx(cdp.epsilon(2.4, 0.3, 1, 1e-3))
+
+
+WIDE = tf.data.Dataset.from_tensors((np.ones([1, 64], "float32"), np.ones([1, 1], "float32")))
+
+
+def wide_line(random_layer):
+    dense = tf.keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+    return tf.keras.Sequential([tf.keras.Input([64]), random_layer, dense])
+
+
+@pytest.mark.parametrize("functional", [False, True])
+def test_a_seeded_dropout_gives_no_client_a_hold_on_anothers_masks(functional):
+    def model():
+        return wide_line(tf.keras.layers.Dropout(0.5, seed=1))
+
+    given = (model, WIDE.element_spec, LOSS)
+    if functional:
+        given = [tff.learning.models.functional_model_from_keras(model, LOSS, WIDE.element_spec)]
+    slow = tff.learning.optimizers.build_sgdm(1e-3)
+    process = cdp.build_learning_process(*given, aggregator=unclipped(), client_optimizer=slow)
+    alone, _ = weights_after(process, [WIDE])
+    assert 20 < np.count_nonzero(alone) < 44
+    among_others, _ = weights_after(process, [WIDE.take(0), WIDE, WIDE, WIDE])
+    np.testing.assert_allclose(among_others, 3 * alone, rtol=1e-6)
+    for cohorts in ([[WIDE.repeat(2)]], [[WIDE], [WIDE]]):
+        twice, _ = weights_after(process, *cohorts)
+        assert np.count_nonzero(twice) > np.count_nonzero(alone)
+
+
+def test_a_draw_that_cannot_be_kept_apart_is_refused_by_name():
+    def model():
+        return wide_line(
+            tf.keras.layers.Lambda(lambda x: x * tf.random.gamma([64], 1.0, seed=1), name="shaky")
+        )
+
+    with pytest.raises(cdp.InputError, match=r"'shaky'.*RandomGamma"):
+        cdp.build_learning_process(model, WIDE.element_spec, LOSS, unclipped())

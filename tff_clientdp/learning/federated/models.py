@@ -4,16 +4,16 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_clientdp.errors import InputError
-from tff_clientdp.learning.task import refuse_leaky_layers
+from tff_clientdp.learning.federated.random_layers import isolated
 
 _MODELS = tff.learning.models
-_Metric = tf.keras.metrics.Metric
+_Metric: TypeAlias = tf.keras.metrics.Metric
 
 
 def as_tff_model_fn(
@@ -43,12 +43,9 @@ def as_tff_model_fn(
             raise InputError(
                 "A TFF model has its own metrics. Pass not_private_metrics=True to report them."
             )
-        for member in vars(model).values():
-            if isinstance(member, tf.keras.Model):
-                refuse_leaky_layers(member)
         return model
 
-    return build
+    return isolated(build)
 
 
 def _from_keras(
@@ -64,7 +61,6 @@ def _from_keras(
             "model_fn must not compile its model. Pass the loss, the optimisers and the metrics "
             "to build_learning_process."
         )
-    refuse_leaky_layers(model)
     losses = list(map(_as_loss, loss)) if isinstance(loss, list | tuple) else _as_loss(loss)
     return _MODELS.from_keras_model(model, losses, input_spec, metrics=metrics)
 
