@@ -19,8 +19,13 @@ def assert_same():
         if isinstance(recorded, dict):
             for key, value in recorded.items():
                 check(found[key], value, f"{where}/{key}")
-        else:
+        elif isinstance(recorded, list):
+            for index, pair in enumerate(zip(found, recorded, strict=True)):
+                check(*pair, f"{where}/{index}")
+        elif isinstance(recorded, float):
             assert found == pytest.approx(recorded, rel=2e-3, abs=1e-4), where
+        else:
+            assert found == recorded, where
 
     return check
 
