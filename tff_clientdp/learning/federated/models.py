@@ -4,7 +4,7 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import tensorflow as tf
 import tensorflow_federated as tff
@@ -13,7 +13,6 @@ from tff_clientdp.errors import InputError
 from tff_clientdp.learning.federated.random_layers import isolated
 
 _MODELS = tff.learning.models
-_Metric: TypeAlias = tf.keras.metrics.Metric
 
 
 def as_tff_model_fn(
@@ -49,7 +48,7 @@ def as_tff_model_fn(
 
 
 def _from_keras(
-    model: tf.keras.Model, input_spec: Any, loss: Any, metrics: list[_Metric]
+    model: tf.keras.Model, input_spec: Any, loss: Any, metrics: list[tf.keras.metrics.Metric]
 ) -> tff.learning.models.VariableModel:
     if input_spec is None or loss is None:
         raise InputError(
@@ -85,11 +84,11 @@ class _MeanOf(tf.keras.losses.Loss):
         return self._function(y_true, y_pred)
 
 
-def _metric_builder(given: Any) -> Callable[[], list[_Metric]]:
+def _metric_builder(given: Any) -> Callable[[], list[tf.keras.metrics.Metric]]:
     """A metric's variables belong to one graph, so each model gets new metrics."""
     if given is None or isinstance(given, bool):
         return list
-    if callable(given) and not isinstance(given, _Metric):
+    if callable(given) and not isinstance(given, tf.keras.metrics.Metric):
         return lambda: [_built(metric) for metric in _listed(given())]
     builders = [_copier(_built(metric)) for metric in _listed(given)]
     return lambda: [build() for build in builders]
@@ -99,11 +98,11 @@ def _listed(metrics: Any) -> Sequence[Any]:
     return metrics if isinstance(metrics, list | tuple) else [metrics]
 
 
-def _built(metric: Any) -> _Metric:
-    if isinstance(metric, _Metric):
+def _built(metric: Any) -> tf.keras.metrics.Metric:
+    if isinstance(metric, tf.keras.metrics.Metric):
         return metric
     with contextlib.suppress(TypeError):
-        if isinstance(built := metric(), _Metric):
+        if isinstance(built := metric(), tf.keras.metrics.Metric):
             return built
     raise InputError(
         "not_private_metrics must be True, Keras metrics such as "
@@ -111,5 +110,5 @@ def _built(metric: Any) -> _Metric:
     )
 
 
-def _copier(metric: _Metric) -> Callable[[], _Metric]:
+def _copier(metric: tf.keras.metrics.Metric) -> Callable[[], tf.keras.metrics.Metric]:
     return functools.partial(type(metric).from_config, metric.get_config())

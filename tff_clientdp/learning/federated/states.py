@@ -43,7 +43,8 @@ def state_class(rules: Rules) -> Any:
     They ride on the class, which TFF keeps through every process. A further field would stop
     saved states from loading, as TFF wants the same name and fields.
     """
-    twin: Any = collections.namedtuple("FactoryState", FactoryState._fields)  # type: ignore[misc]
+    new_class: Any = collections.namedtuple
+    twin = new_class("FactoryState", FactoryState._fields)
     twin.rules = rules
     twin.__reduce__ = lambda state: (_restored, (rules, *state))
     return twin
