@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,47 +24,38 @@ class Download:
         import pooch  # on import it warns in notebooks that have no widgets
 
         cache = Path(os.environ.get(CACHE_VARIABLE) or pooch.os_cache("tff-clientdp"))
-        folder = cache.expanduser() / self.name
-        files = zip(idx.FILE_NAMES, self.checksums, strict=True)
-        return [self._fetch_file(folder, name, checksum) for name, checksum in files]
+        folder, paths = cache.expanduser() / self.name, []
+        for name, checksum in zip(idx.FILE_NAMES, self.checksums, strict=True):
+            path = idx.find_file(folder, name) or self._download(folder, f"{name}.gz", checksum)
+            if not _matches(path, checksum):
+                raise InputError(
+                    f"{path} is not {self.name}'s {name}: its checksum differs. Delete it to have "
+                    "it downloaded again, or give its folder as the data to use it as it is."
+                )
+            paths.append(path)
+        return paths
 
-    def _fetch_file(self, folder: Path, name: str, checksum: str) -> Path:
-        path = idx.find_file(folder, name)
-        if path is None:
-            return self._try_mirrors(folder / f"{name}.gz", checksum)
-        if not _matches(path, checksum):
-            raise InputError(
-                f"{path} is not {self.name}'s {name}: its checksum differs. Delete it to have it "
-                "downloaded again, or give its folder as the data to use it as it is."
-            )
-        return path
+    def _download(self, folder: Path, file: str, checksum: str) -> Path:
+        import pooch
 
-    def _try_mirrors(self, path: Path, checksum: str) -> Path:
-        failures = []
+        def checked(url: str, arrival: str, cache: pooch.Pooch) -> None:
+            pooch.HTTPDownloader(timeout=30)(url, arrival, cache)
+            if not _matches(Path(arrival), checksum):
+                raise InputError("its checksum differs")
+
+        failures = ""
         for mirror in self.mirrors:
             try:
-                return _download(mirror + path.name, path, checksum)
+                cache = pooch.create(folder, mirror, registry={file: None})
+                return Path(cache.fetch(file, downloader=checked))
             except (OSError, InputError) as error:
-                failures.append(f"  {mirror}{path.name}: {error}\n")
+                failures += f"  {mirror}{file}: {error}\n"
         raise InputError(
-            f"Couldn't download {self.name}:\n{''.join(failures)}"
-            f"Put {', '.join(idx.FILE_NAMES)}, gzipped or not, in {path.parent} (the environment "
-            f"variable {CACHE_VARIABLE} moves {path.parent.parent}), or give a folder that holds "
+            f"Couldn't download {self.name}:\n{failures}"
+            f"Put {', '.join(idx.FILE_NAMES)}, gzipped or not, in {folder} (the environment "
+            f"variable {CACHE_VARIABLE} moves {folder.parent}), or give a folder that holds "
             "them as the data. The digits data set needs no download."
         )
-
-
-def _download(url: str, path: Path, checksum: str) -> Path:
-    import pooch
-
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # Only a whole, checked file gets the name that later runs look for.
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        arrival = Path(scratch) / path.name
-        pooch.HTTPDownloader(timeout=30)(url, str(arrival), None)
-        if not _matches(arrival, checksum):
-            raise InputError("its checksum differs")
-        return arrival.replace(path)
 
 
 def _matches(path: Path, checksum: str) -> bool:
