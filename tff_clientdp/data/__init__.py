@@ -1,1 +1,1 @@
-"""Who holds which examples: sources and partitions. No TensorFlow."""
+"""Who holds which examples: the population and its loaders. No TensorFlow."""

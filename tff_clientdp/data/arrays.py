@@ -1,7 +1,5 @@
 """Checks examples that come as arrays."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
@@ -13,20 +11,10 @@ LABEL = "label"
 _MAX_EXACT_INTEGER = 2**24
 
 
-@dataclass(frozen=True, eq=False)
-class Examples:
-    """Checked features, and their labels as they were given, in the column LABEL."""
-
-    features: np.ndarray
-    labels: Table
-
-    def take(self, wanted: np.ndarray) -> "Examples":
-        return self if wanted.all() else Examples(self.features[wanted], self.labels.take(wanted))
-
-
-def as_examples(features: ArrayLike, labels: ArrayLike, name: str) -> Examples:
+def as_labelled(features: ArrayLike, labels: ArrayLike, name: str) -> tuple[Table, np.ndarray]:
+    """Returns the labels as they were given, in the column LABEL, and the checked features."""
     checked = as_features(features, name)
-    return Examples(checked, as_column(labels, LABEL, len(checked), name))
+    return as_column(labels, LABEL, len(checked), name), checked
 
 
 def as_features(features: ArrayLike, name: str) -> np.ndarray:

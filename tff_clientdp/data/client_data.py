@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import numpy as np
 import pandas as pd
 
-from tff_clientdp.data.arrays import LABEL, Examples, as_features
-from tff_clientdp.data.clients import Clients, check_ids
+from tff_clientdp.data.arrays import LABEL, as_features
+from tff_clientdp.data.clients import Examples, check_ids
 from tff_clientdp.data.tables.cells import as_text
 from tff_clientdp.data.tables.table import Table, listing
 from tff_clientdp.errors import InputError
@@ -40,7 +40,7 @@ class ClientDataReader:
     feature_key: str | int | None
     label_key: str | int | None
 
-    def read(self, source: ClientData, ids: dict[str, Any], name: str) -> tuple[Examples, Clients]:
+    def read(self, source: ClientData, ids: dict[str, Any], name: str) -> Examples:
         features: list[np.ndarray] = []
         labels: list[np.ndarray] = []
         sizes = np.zeros(len(ids), np.intp)
@@ -66,7 +66,7 @@ class ClientDataReader:
             labels = [batch.astype(object) for batch in labels]
         table = Table(name, pd.DataFrame({LABEL: np.concatenate(labels)}, rows))
         owners = np.repeat(np.arange(len(ids)), sizes)
-        return Examples(np.concatenate(features), table), Clients(list(ids), owners)
+        return Examples(table, list(ids), owners, np.concatenate(features))
 
     def _batches(self, dataset: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         if hasattr(dataset, "element_spec") and self._can_batch(dataset.element_spec):

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import hashlib
+import itertools
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
 import numpy as np
 
 from tff_clientdp.data.population import Partition
-from tff_clientdp.data.tables.cells import as_text, category, fold
+from tff_clientdp.data.tables.cells import as_text, category, fold, text_hash
 from tff_clientdp.data.tables.table import Table, listing
 from tff_clientdp.errors import InputError, PrivacyWarning, check_number
 
@@ -33,25 +33,43 @@ class TestOrigin:
 
 
 @dataclass(frozen=True, eq=False)
-class Clients:
-    """The sorted ids, and for each row the position of its owner's id."""
+class Examples:
+    """Rows, and whose they are: `owners` gives each row's position in `ids`.
 
-    ids: list[str]
+    With `features`, which need no encoding, the rows hold only the labels.
+    """
+
+    rows: Table
+    ids: Sequence[object]
     owners: np.ndarray
+    features: np.ndarray | None = None
 
-    def partition(self, rows: np.ndarray) -> Partition:
+    @classmethod
+    def without_ids(cls, rows: Table, features: np.ndarray | None = None) -> Examples:
+        """Counts each row as a client."""
+        return cls(rows, range(len(rows)), np.arange(len(rows)), features)
+
+    def partition(self, kept: np.ndarray) -> Partition:
         """Partitions the flagged rows, renumbered. A client with none of them stays, empty."""
-        owners = self.owners[rows]
+        owners = self.owners[kept]
         lengths = np.bincount(owners, minlength=len(self.ids))[:, np.newaxis]
         return Partition(np.argsort(owners, kind="stable"), lengths.cumsum(0) - lengths, lengths)
 
-    def without(self, leaving: np.ndarray) -> Clients:
-        positions = np.cumsum(~leaving) - 1
-        ids = [name for name, leaves in zip(self.ids, leaving, strict=True) if not leaves]
-        return Clients(ids, positions[self.owners[~leaving[self.owners]]])
+    def split(self, test_fraction: float) -> tuple[Examples, Examples, TestOrigin]:
+        """Returns the protected clients' examples, and the held-out clients'."""
+        held, origin = hold_out(self.ids, test_fraction)
+        return self._of(~held), self._of(held), origin
+
+    def _of(self, clients: np.ndarray) -> Examples:
+        ids, kept = list(itertools.compress(self.ids, clients)), clients[self.owners]
+        features = None if self.features is None else self.features[kept]
+        return Examples(
+            self.rows.take(kept), ids, (clients.cumsum() - 1)[self.owners[kept]], features
+        )
 
 
-def group_rows(table: Table, column: str) -> Clients:
+def group_rows(table: Table, column: str) -> tuple[list[str], np.ndarray]:
+    """Returns the sorted ids, and each row's position among them."""
     codes, cells = table.distinct(column)
     texts = [as_text(cell) for cell in cells]
     ids = sorted(set(texts))
@@ -61,7 +79,7 @@ def group_rows(table: Table, column: str) -> Clients:
     dtype = table.frame[column].dtype
     check_ids(cells, table.name, dtype.type if dtype.kind == "f" else np.float64)
     _warn_of_lookalikes(ids)
-    return Clients(ids, owners)
+    return ids, owners
 
 
 def check_ids(ids: Iterable[object], place: str, precision: type = np.float64) -> None:
@@ -83,19 +101,12 @@ def check_ids(ids: Iterable[object], place: str, precision: type = np.float64) -
                 )
 
 
-def owners_of_test_rows(test: Table, column: str) -> np.ndarray:
-    """Numbers each row's client. Ids that look alike count as one, and so do blanks."""
-    numbers: dict[str, int] = {}
-    return test.map(column, lambda cell: numbers.setdefault(category(cell), len(numbers)), np.intp)
-
-
-def hold_out(ids: list[str], test_fraction: float) -> tuple[np.ndarray, TestOrigin]:
+def hold_out(ids: Sequence[object], test_fraction: float) -> tuple[np.ndarray, TestOrigin]:
     """Flags the clients that become test data, each by its own id."""
     fraction = check_number("test_fraction", test_fraction, above=0, below=1)
     if len(ids) < 2:
         raise InputError("There is only one client, so none can be held out. Give test data.")
-    digests = b"".join(hashlib.sha256(name.encode(errors="replace")).digest()[:8] for name in ids)
-    draws = np.frombuffer(digests, ">u8") / 2.0**64
+    draws = np.fromiter(map(text_hash, map(str, ids)), np.uint64) / 2.0**64
     held = draws < fraction
     fact = (
         f"Each client was held out as test data with probability {fraction:g}, by a hash of its "
@@ -113,7 +124,7 @@ def hold_out(ids: list[str], test_fraction: float) -> tuple[np.ndarray, TestOrig
     return held, TestOrigin(fact, (notice,), moved)
 
 
-def warn_of_overlap(ids: Iterable[str], test_ids: Iterable[str]) -> None:
+def warn_of_overlap(ids: Iterable[object], test_ids: Iterable[object]) -> None:
     tested = set(map(category, test_ids))
     if both := [name for name in ids if category(name) in tested]:
         warnings.warn(

@@ -138,7 +138,7 @@ def _classes_seen(test: Table, column: str) -> tuple[str, ...]:
             f"The test data's column {column!r} holds {listing(names.values()) or 'no label'}, "
             "and a model needs at least two classes. List the classes, or use more test data."
         )
-    return tuple(check_classes(names[key] for key in sorted(names, key=_numbers_first)) or ())
+    return tuple(check_classes(names[key] for key in sorted(names, key=_numbers_first)))
 
 
 def _numbers_first(name: str) -> tuple[float, str]:
@@ -146,9 +146,7 @@ def _numbers_first(name: str) -> tuple[float, str]:
     return number if math.isfinite(number) else math.inf, name
 
 
-def check_classes(classes: Iterable[object] | None) -> list[str] | None:
-    if classes is None:
-        return None
+def check_classes(classes: Iterable[object]) -> list[str]:
     if isinstance(classes, str) or not isinstance(classes, Iterable):
         raise InputError(f"classes must be a list of labels, not {classes!r}.")
     names = list(map(cells.as_text, classes))

@@ -7,20 +7,12 @@ from an argument. So one client's records never change what another client train
 from collections.abc import Iterable
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from tff_clientdp.data.arrays import LABEL, Examples, as_column, as_examples
+from tff_clientdp.data.arrays import LABEL, as_column, as_labelled
 from tff_clientdp.data.client_data import ClientData, ClientDataReader, ids_of
-from tff_clientdp.data.clients import (
-    Clients,
-    TestOrigin,
-    group_rows,
-    hold_out,
-    owners_of_test_rows,
-    warn_of_overlap,
-)
+from tff_clientdp.data.clients import Examples, TestOrigin, group_rows, hold_out, warn_of_overlap
 from tff_clientdp.data.labels import check_classes
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.data.records import Options, Records
@@ -67,32 +59,28 @@ def from_table(
         date_order: "dmy" or "mdy", for dates like 01/02/2024. By default the test data decides.
     """
     client, label = cells.fold(client_column), cells.fold(label_column)
-    categorical, ignored = _names(categorical_columns), _names(ignore_columns)
-    public = _names(public_columns)
+    categorical, ignored, public = map(
+        _names, (categorical_columns, ignore_columns, public_columns)
+    )
     _check_table_options(client, label, decimal, date_order)
     rows = _without_empty_rows(read_table(table, [client, label], client=client), client)
     rows.require([*categorical, *ignored, *public])
     names = sorted(set(rows.columns) - {client, label, *ignored})
-    clients = group_rows(rows, client)
+    train, origin = Examples(rows, *group_rows(rows, client)), TestOrigin()
     if test is None:
-        held, origin = hold_out(clients.ids, test_fraction)
-        test_rows, rows = rows.take(held[clients.owners]), rows.take(~held[clients.owners])
-        clients = clients.without(held)
+        train, tested, origin = train.split(test_fraction)
+    elif client in (rows := read_table(test, [*names, label], "the test data", client)).columns:
+        owners, ids = rows.distinct(client)
+        tested = Examples(rows, ids, owners)
+        warn_of_overlap(train.ids, ids)
     else:
-        test_rows, origin = read_table(test, [*names, label], "the test data", client), TestOrigin()
-        if client in test_rows.columns:
-            warn_of_overlap(clients.ids, test_rows.counts(client))
-    if client in test_rows.columns:
-        owners = owners_of_test_rows(test_rows, client)
-    else:
-        owners, origin = np.arange(len(test_rows)), TestOrigin(notices=(_NO_TEST_IDS,))
+        tested, origin = Examples.without_ids(rows), TestOrigin(notices=(_NO_TEST_IDS,))
     options = Options(
-        label, task, check_classes(classes), names, categorical, public, decimal, date_order
+        label, task, _classes(classes), names, categorical, public, decimal, date_order
     )
     is_frame = isinstance(table, pd.DataFrame)
     name = "table" if is_frame else Path(table).name
-    records = Records(name, rows, test_rows, clients, owners, origin, options, is_frame)
-    return records.load()
+    return Records(name, train, tested, origin, options, is_frame).load()
 
 
 def from_arrays(
@@ -113,19 +101,16 @@ def from_arrays(
     >>> data.partition.sizes().tolist(), data.classes
     ([2, 1], ('0', '1'))
     """
-    train = as_examples(features, labels, "the arrays")
-    ids = as_column(client_ids, "client id", len(train.features), "the arrays")
-    clients = group_rows(ids, "client id")
+    rows, checked = as_labelled(features, labels, "the arrays")
+    ids = as_column(client_ids, "client id", len(rows), "the arrays")
+    train, origin = Examples(rows, *group_rows(ids, "client id"), checked), TestOrigin()
     if test is None:
-        held, origin = hold_out(clients.ids, test_fraction)
-        tested, train = train.take(held[clients.owners]), train.take(~held[clients.owners])
-        owners, clients = clients.owners[held[clients.owners]], clients.without(held)
+        train, tested, origin = train.split(test_fraction)
     elif isinstance(test, tuple | list) and len(test) == 2:
-        tested, origin = as_examples(*test, "the test data"), TestOrigin()
-        owners = np.arange(len(tested.features))
+        tested = Examples.without_ids(*as_labelled(*test, "the test data"))
     else:
         raise InputError("test must be a pair: (features, labels).")
-    return _load_arrays("arrays", train, tested, clients, owners, origin, task, classes)
+    return Records("arrays", train, tested, origin, Options(LABEL, task, _classes(classes))).load()
 
 
 def from_client_data(
@@ -143,40 +128,21 @@ def from_client_data(
     Elements are (features, label) pairs or mappings, batched or not. Where a mapping leaves
     doubt, name `feature_key` and `label_key`. The other options are those of `from_table`.
     """
-    ids = ids_of(client_data)
+    ids, reader = ids_of(client_data), ClientDataReader(feature_key, label_key)
     if test is None:
         held, origin = hold_out(list(ids), test_fraction)
         test_ids = {name: ids.pop(name) for name, out in zip(list(ids), held, strict=True) if out}
     else:
         test_ids, origin = ids_of(test), TestOrigin()
         warn_of_overlap(ids, test_ids)
-    reader = ClientDataReader(feature_key, label_key)
-    tested, testers = reader.read(client_data if test is None else test, test_ids, "the test data")
-    train, clients = reader.read(client_data, ids, "the client data")
-    owners = testers.owners
-    return _load_arrays("client data", train, tested, clients, owners, origin, task, classes)
+    tested = reader.read(client_data if test is None else test, test_ids, "the test data")
+    train = reader.read(client_data, ids, "the client data")
+    options = Options(LABEL, task, _classes(classes))
+    return Records("client data", train, tested, origin, options).load()
 
 
-def _load_arrays(
-    name: str,
-    train: Examples,
-    test: Examples,
-    clients: Clients,
-    test_owners: np.ndarray,
-    origin: TestOrigin,
-    task: str | None,
-    classes: Iterable[object] | None,
-) -> FederatedData:
-    if train.features.shape[1:] != test.features.shape[1:]:
-        raise InputError(
-            f"The clients' features have the shape {train.features.shape[1:]}, but those of the "
-            f"test data have {test.features.shape[1:]}."
-        )
-    options = Options(LABEL, task, check_classes(classes), decimal=".")
-    arrays = train.features, test.features
-    return Records(
-        name, train.labels, test.labels, clients, test_owners, origin, options, arrays=arrays
-    ).load()
+def _classes(classes: Iterable[object] | None) -> list[str] | None:
+    return None if classes is None else check_classes(classes)
 
 
 def _names(columns: Iterable[str]) -> list[str]:

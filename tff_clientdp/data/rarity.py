@@ -1,36 +1,31 @@
 """Finds what too few of the test data's clients hold for it to be shared."""
 
-from __future__ import annotations
-
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable
+from dataclasses import replace
 
 import numpy as np
 
+from tff_clientdp.data.clients import Examples
 from tff_clientdp.data.labels import Labels
 from tff_clientdp.data.tables import cells
 from tff_clientdp.data.tables.columns import Column, Quantity
-from tff_clientdp.data.tables.table import Table
 
 MIN_HOLDERS = 5
 
 
-@dataclass(frozen=True, eq=False)
 class Holders:
-    """`owners` numbers the client of each test row. All of a `public` column may be shared."""
+    """Counts test clients, taking ids that look alike as one. `public` columns hide nothing."""
 
-    test: Table
-    owners: np.ndarray
-    public: Collection[str]
+    def __init__(self, test: Examples, public: Collection[str]) -> None:
+        self.test, self.public = test.rows, public
+        self.owners = _as_categories(test.ids)[1][test.owners]
 
     def rare_categories(self, column: str) -> set[str]:
         if column in self.public:
             return set()
         codes, distinct = self.test.distinct(column)
-        names, merged = np.unique(
-            np.array(list(map(cells.category, distinct)), object), return_inverse=True
-        )
-        return set(names[self._holders(merged[codes], self.owners) < MIN_HOLDERS]) - {""}
+        names, merged = _as_categories(distinct)
+        return set(names[_holders(merged[codes], self.owners) < MIN_HOLDERS]) - {""}
 
     def blur(self, column: Quantity) -> Quantity:
         """Rounds a mean and a scale from which a few clients' numbers could be worked out."""
@@ -39,7 +34,7 @@ class Holders:
         if column.name in self.public or not known.any():
             return column
         codes, owners = np.unique(values[known], return_inverse=True)[1], self.owners[known]
-        unusual = owners[codes != self._holders(codes, owners).argmax()]
+        unusual = owners[codes != _holders(codes, owners).argmax()]
         if len(np.unique(unusual if len(unusual) else owners)) >= MIN_HOLDERS:
             return column
         # A scale under the mean's last digit would push the features far from 0.
@@ -64,11 +59,15 @@ class Holders:
             for position, name in enumerate(names)
         ]
 
-    @staticmethod
-    def _holders(codes: np.ndarray, owners: np.ndarray) -> np.ndarray:
-        """Returns how many clients hold each code."""
-        clients = int(owners.max()) + 1
-        return np.bincount(np.unique(codes.astype(np.int64) * clients + owners) // clients)
+
+def _as_categories(values: Iterable[object]) -> tuple[np.ndarray, np.ndarray]:
+    return np.unique(np.array(list(map(cells.category, values)), object), return_inverse=True)
+
+
+def _holders(codes: np.ndarray, owners: np.ndarray) -> np.ndarray:
+    """Returns how many clients hold each code."""
+    clients = int(owners.max()) + 1
+    return np.bincount(np.unique(codes.astype(np.int64) * clients + owners) // clients)
 
 
 def _two_digits(number: float) -> float:

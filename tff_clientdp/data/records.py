@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import sys
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
-from tff_clientdp.data.clients import Clients, TestOrigin
+from tff_clientdp.data.clients import Examples, TestOrigin
 from tff_clientdp.data.labels import Labels, fit_labels
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.data.rarity import MIN_HOLDERS, Holders
@@ -47,29 +47,20 @@ class Options:
     features: list[str] = field(default_factory=list)
     categorical: list[str] = field(default_factory=list)
     public: list[str] = field(default_factory=list)
-    decimal: str | None = None
+    decimal: str | None = "."
     date_order: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Records:
-    """The protected rows and the test rows, as they were read.
-
-    Attributes:
-        test_owners: A number for the client of each test row.
-        typed_by_pandas: Whether the columns' types may depend on the protected rows.
-        arrays: The features of both, if they need no encoding. The rows then hold only labels.
-    """
+    """The protected examples and the test examples, as they were read."""
 
     name: str
-    rows: Table
-    test: Table
-    clients: Clients
-    test_owners: np.ndarray
+    train: Examples
+    test: Examples
     origin: TestOrigin
     options: Options
     typed_by_pandas: bool = False
-    arrays: tuple[np.ndarray, np.ndarray] | None = None
 
     def load(self) -> FederatedData:
         data = self._encode(*self._fit())
@@ -86,52 +77,58 @@ class Records:
         columns = encoding.from_json(fitted["encoding"]) if fitted["encoding"] else []
         return self._encode(columns, Labels.from_json(fitted["labels"]))
 
-    @property
+    @functools.cached_property
     def _holders(self) -> Holders:
         declared = [self.options.label] if self.options.classes else []
-        return Holders(self.test, self.test_owners, [*self.options.public, *declared])
+        return Holders(self.test, [*self.options.public, *declared])
 
     def _fit(self) -> tuple[list[Column], Labels]:
-        test, holders = self.test, self._holders
+        test, holders = self.test.rows, self._holders
         guessed = self._guess(test)
         if self.typed_by_pandas:
             test = fitting.with_typed_numbers(test, guessed)
-            guessed = fitting.keep_readable(self._guess(test), guessed, self.test)
-        columns: list[Column] = []
-        if self.arrays is None:
-            found = fitting.fit_columns(
-                test, self.options.features, guessed, holders.rare_categories
-            )
-            columns = [holders.blur(c) if isinstance(c, Quantity) else c for c in found]
-        labels = self._fit_labels(guessed)
+            guessed = fitting.keep_readable(self._guess(test), guessed, self.test.rows)
+        columns, labels = self._fit_guessed(test, guessed, holders.rare_categories)
         if labels.target:
             labels = replace(labels, target=holders.blur(fitting.fit_scale(labels.target, test)))
         elif self.typed_by_pandas and labels.classes and not self.options.classes:
             names = (re.sub(r"^(-?\d+)\.0+$", r"\1", name) for name in labels.classes)
             labels = replace(labels, classes=tuple(names))
-        return columns, labels
+        return [holders.blur(c) if isinstance(c, Quantity) else c for c in columns], labels
 
     def _fit_as_format_1(self) -> tuple[list[Column], Labels]:
         """Format 1's checkpoints hold only a hash of the result, so this must never change."""
-        guessed, names = self._guess(self.test), self.options.features
-        columns = fitting.fit_columns(self.test, names, guessed, lambda _: set()) if names else []
-        return columns, self._fit_labels(guessed)
+        return self._fit_guessed(self.test.rows, self._guess(self.test.rows), lambda _: set())
 
     def _guess(self, test: Table) -> dict[str, Quantity]:
         options = self.options
         names = [n for n in (*options.features, options.label) if n not in options.categorical]
         return fitting.guess_quantities(test, names, options.decimal, options.date_order)
 
-    def _fit_labels(self, guessed: dict[str, Quantity]) -> Labels:
-        label, task, classes = self.options.label, self.options.task, self.options.classes
-        return fit_labels(self.test, label, guessed.get(label), task, classes)
+    def _fit_guessed(
+        self, test: Table, guessed: dict[str, Quantity], rare: Callable[[str], set[str]]
+    ) -> tuple[list[Column], Labels]:
+        asked = self.options
+        columns = fitting.fit_columns(test, asked.features, guessed, rare) if self._is_table else []
+        numbers = guessed.get(asked.label)
+        return columns, fit_labels(self.test.rows, asked.label, numbers, asked.task, asked.classes)
+
+    @property
+    def _is_table(self) -> bool:
+        return self.train.features is None
 
     def _encode(self, columns: list[Column], labels: Labels) -> FederatedData:
-        features, test_features = self.arrays or (
-            encoding.encode(columns, rows) for rows in (self.rows, self.test)
+        features, test_features = (
+            encoding.encode(columns, side.rows) if side.features is None else side.features
+            for side in (self.train, self.test)
         )
-        test_values, test_kept = labels.encode(self.test)
-        values, kept = labels.encode(self.rows)
+        if features.shape[1:] != test_features.shape[1:]:
+            raise InputError(
+                f"The clients' features have the shape {features.shape[1:]}, but those of the "
+                f"test data have {test_features.shape[1:]}."
+            )
+        test_values, test_kept = labels.encode(self.test.rows)
+        values, kept = labels.encode(self.train.rows)
         if not len(values) or not len(test_values):
             side = "test" if len(values) else "training"
             raise InputError(f"No row of the {side} data has a label.")
@@ -142,7 +139,7 @@ class Records:
             name=self.name,
             features=features if kept.all() else features[kept],
             labels=values,
-            partition=self.clients.partition(kept),
+            partition=self.train.partition(kept),
             test_features=test_features if test_kept.all() else test_features[test_kept],
             test_labels=test_values,
             classes=labels.classes,
@@ -166,9 +163,9 @@ class Records:
 
     def _public_facts(self, labels: Labels) -> tuple[str, ...]:
         return (
-            f"The number of protected clients, {len(self.clients.ids):,}, is public.",
+            f"The number of protected clients, {len(self.train.ids):,}, is public.",
             self.origin.fact,
-            *([_ARRAY_FACT] if self.arrays else _TABLE_FACTS),
+            *(_TABLE_FACTS if self._is_table else [_ARRAY_FACT]),
             *([_FRAME_FACT] if self.typed_by_pandas else []),
             f"The task and the {'scale of the targets' if labels.target else 'label set'} come "
             "only from the test data and the settings, and are public. A row without a label is "

@@ -1,5 +1,6 @@
 """Reads one cell as text, a number or a date. No cell's reading depends on another cell."""
 
+import hashlib
 import math
 import re
 import unicodedata
@@ -66,6 +67,11 @@ def category(cell: object) -> str:
     """
     text = fold(cell)
     return _WHOLE_WITH_POINT.sub(r"\1", text.removesuffix(".") or text)
+
+
+def text_hash(text: str) -> int:
+    """Returns 64 bits that are the same in every process and release."""
+    return int.from_bytes(hashlib.sha256(text.encode(errors="replace")).digest()[:8])
 
 
 def read_number(cell: object, decimal: str | None) -> float:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 from dataclasses import dataclass
 
@@ -94,8 +93,7 @@ class Categories:
             name = cells.category(cell)
             if name in positions or not self.buckets:
                 return positions.get(name, unknown)
-            digest = hashlib.sha256(name.encode(errors="replace")).digest()
-            return len(self.categories) + int.from_bytes(digest[:8]) % self.buckets
+            return len(self.categories) + cells.text_hash(name) % self.buckets
 
         found = table.map(self.name, find, np.intp)
         table.warn(self.name, found == unknown, "is not in the test data, so it counts as blank.")

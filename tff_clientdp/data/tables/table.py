@@ -88,10 +88,6 @@ class Table:
             counts[as_text(cell)] += count
         return counts
 
-    def cell(self, column: str, position: int) -> str:
-        cell = self.frame[column].iloc[position]
-        return "" if pd.isna(cell) is True else as_text(cell)
-
     def refuse(self, column: str, wrong: np.ndarray, problem: str) -> None:
         """Raises if any row is `wrong`, naming the first of them."""
         if wrong.any():
@@ -110,7 +106,8 @@ class Table:
 
     def _describe(self, column: str, rows: np.ndarray, problem: str) -> str:
         first, others = int(rows.argmax()), int(rows.sum()) - 1
-        text = self.cell(column, first)
+        cell = self.frame[column].iloc[first]
+        text = "" if pd.isna(cell) is True else as_text(cell)
         return (
             f"In {self.name}, column {column!r}, row {self.frame.index[first]}"
             f"{f' (and {others:,} more)' if others else ''}: "
