@@ -28,6 +28,8 @@ def test_about_the_stated_share_is_held_out():
     values = np.arange(5000)
     data = from_arrays(values, values / 7, values, test_fraction=0.3)
     assert data.clients == pytest.approx(3500, abs=100)
+    fewer = from_arrays(values[:999], values[:999] / 7, values[:999], test_fraction=0.3)
+    assert set(fewer.test_features.flat) == {x for x in data.test_features.flat if x < 999}
     assert data.target_scale[0] == pytest.approx(data.test_features.mean() / 7)
     assert not set(data.features.flat) & set(data.test_features.flat)
 
@@ -76,6 +78,12 @@ def test_client_data_holds_out_the_same_clients_as_arrays():
     source = Clients({name: [([i], i % 2)] for i, name in enumerate(ids)})
     same = from_arrays(np.arange(30), np.arange(30) % 2, ids)
     assert from_client_data(source).fingerprint() == same.fingerprint()
+
+
+def test_one_clients_type_of_label_changes_no_other_clients():
+    source = Clients(a=[([0], True)], b=[([0], 0.5)])
+    data = from_client_data(source, test=Clients(t=[([0], True)]), classes=[1, True, 0.5])
+    assert data.labels.tolist() == [1, 2]
 
 
 def test_unusual_fields_must_be_named():

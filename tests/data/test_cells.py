@@ -65,5 +65,12 @@ def test_unreadable_dates(text):
 
 @settings(deadline=None, derandomize=True, database=None)
 @given(st.text() | st.text("0123456789.,-/ :e(%)$"))
-def test_any_text_has_a_reading(text):
-    assert isinstance(read_number(text, None) + read_date(text, None), float)
+def test_without_a_notation_a_text_is_read_only_if_no_notation_disagrees(text):
+    for read, notations in ((read_number, ".,"), (read_date, ("dmy", "mdy"))):
+        readings = {value for n in notations if math.isfinite(value := read(text, n))}
+        found = read(text, None)
+        assert found in readings if len(readings) == 1 else not math.isfinite(found)
+
+
+def test_a_year_of_two_digits_is_the_same_whatever_today_is():
+    assert (read_date("1/1/69", None), read_date("1/1/68", None)) == (-365, 35_794)

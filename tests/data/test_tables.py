@@ -180,7 +180,7 @@ def test_held_out_clients_ignore_row_order_and_are_not_counted(frame):
 @pytest.mark.parametrize(("fraction", "clients"), [(1e-9, 19), (1 - 1e-9, 1)])
 def test_one_client_is_always_held_out_and_one_kept(frame, fraction, clients):
     data = load(frame, test_fraction=fraction)
-    assert data.clients == clients
+    assert (data.clients, len(data.test_labels)) == (clients, 5 * (20 - clients))
     assert "ids as public" in data.public_facts[1]
 
 
