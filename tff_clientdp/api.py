@@ -12,6 +12,7 @@ from tff_clientdp.report.results import Results
 from tff_clientdp.runs.execution import Execution
 from tff_clientdp.runs.loop import run
 from tff_clientdp.runs.record import FIGURE_FILE, REPORT_FILE, Study
+from tff_clientdp.runs.resume import public_slots
 from tff_clientdp.runs.settings import Settings
 from tff_clientdp.studies import batch, designs
 
@@ -51,7 +52,7 @@ def compare(
 ) -> Results:
     """Trains without privacy, at each fixed clip norm and with adaptive clipping, at one budget."""
     clients = _federated(data)
-    jobs = designs.comparison(settings, clients.clients, clip_norms)
+    jobs = designs.comparison(settings, public_slots(clients, settings), clip_norms)
     return _study("compare", clients, jobs, repeats, _folder(out), execution)
 
 

@@ -41,6 +41,12 @@ def test_epsilon(run):
     assert run(f"epsilon {ROW} --noise-multiplier 1,1,2 --json")["rounds"] == 3
 
 
+def test_fixed_cohorts_explain_their_cost(run):
+    line = "epsilon --population 1000000 --clients-per-round 2231 --sampling fixed --rounds 4000"
+    printed = run(f"{line} --noise-multiplier 0.669 --delta 2.5119e-7")
+    assert all(part in printed for part in ("ε = 30", "by 2C", "z = 1.338, which is 5"))
+
+
 def test_calibrate(run):
     found = run(f"calibrate {ROW} --noise-multiplier 1 --epsilon 8 --accountant rdp --json")
     assert found["rounds"] == 21

@@ -12,6 +12,7 @@ import tff_clientdp as cdp
 from tff_clientdp.learning import mechanism
 from tff_clientdp.learning.fast.updates import Updates
 from tff_clientdp.privacy.clipping import MAX_CLIP_NORM, MIN_CLIP_NORM
+from tff_clientdp.privacy.secret import Secret
 
 KEY = tf.constant([1, 2], tf.int64)
 ROUNDING = 1 + 1e-6
@@ -76,18 +77,18 @@ def test_a_factored_update_is_bounded_too(inputs, coefficients, clip_norm):
     assert norm(updates.clipped_sum(clip_norm)) <= clip_norm * 1.001
 
 
-def test_noise_is_normal():
+@pytest.mark.parametrize("cryptographic", [False, True])
+def test_noise_is_normal(cryptographic):
     noise = mechanism.draw_noise(first_state(), 400_000).update.numpy()
+    if cryptographic:
+        noise = mechanism.as_noise(tf.constant(Secret(b"0").uniform("", 400_000))).update.numpy()
     assert stats.kstest(noise, "norm").pvalue > 0.01
     assert stats.kstest(noise / 1.02, "norm").pvalue < 1e-4
 
 
-def test_noise_reaches_past_eight_deviations(monkeypatch):
+def test_noise_reaches_past_eight_deviations():
     extremes = tf.constant([0, 1 - 2.0**-52, 0.5], tf.float64)
-    monkeypatch.setattr(tf.random, "stateless_uniform", lambda *_, **__: extremes)
-    assert mechanism.draw_noise(first_state(), 2).update.numpy() == pytest.approx(
-        [-8.2, 8.2], abs=0.02
-    )
+    assert mechanism.as_noise(extremes).update.numpy() == pytest.approx([-8.2, 8.2], abs=0.02)
 
 
 def test_every_bit_of_the_key_matters():

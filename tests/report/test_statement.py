@@ -17,7 +17,8 @@ def test_statement_of_a_private_run(run, results):
         "The test data",
         "choosing among runs",
         "floating-point",
-        "not cryptographic",
+        "among 1,000 public slots",
+        "its records or none",
     ):
         assert phrase in text
     assert "Read this first" not in text
@@ -31,8 +32,10 @@ def test_statement_of_a_private_run(run, results):
         ({"done": 5}, "Unfinished, at 5 of 20 rounds"),
         ({"delta": 0.001}, "δ is not below one over the number of clients"),
         ({"noise_multiplier": 0.3}, "promises almost nothing"),
-        ({"sampling": "fixed"}, "replaced by another"),
-        ({"sampling": "fixed"}, "exactly 100 of the 1,000 clients"),
+        ({"sampling": "fixed"}, "replaced by any others"),
+        ({"sampling": "fixed"}, "exactly 100 of the 1,000 slots"),
+        ({"population": 1000}, "also hides who is on the list"),
+        ({"seed": 0}, "not cryptographic"),
         ({"clients_per_round": [50] * 19 + [100]}, "probability 0.05 to 0.1"),
         ({"clipping": "median", "sampling": "fixed"}, "as if sampling were Poisson"),
     ],

@@ -55,6 +55,26 @@ def test_unseeded_runs_differ_and_the_number_of_cores_changes_nothing(population
     assert not np.array_equal(train(data, rounds=1)[1], train(data, rounds=1)[1])
 
 
+def test_a_population_stands_in_for_the_real_number_of_clients(population, train):
+    def summary(clients):
+        record, _ = train(
+            population([2] * clients), population=40_000, rounds=2, noise_multiplier=1
+        )
+        return {k: v for k, v in record.summary.items() if k not in ("accuracy", "clip_norm")}
+
+    assert (facts := summary(30)) == summary(31)
+    assert (facts["clients"], facts["clients_per_round"], facts["delta"]) == (40_000, 600, 2.5e-6)
+    with pytest.raises(cdp.InputError, match="more clients than the population of 29") as error:
+        train(population([2] * 30), population=29)
+    assert "30" not in str(error.value)
+
+
+def test_clients_join_at_the_rate_of_the_slots(population, train):
+    settings = {"population": 400, "clients_per_round": 100, "diagnostics": True, "seed": 0}
+    record, _ = train(population([1] * 100), rounds=40, noise_multiplier=2, **settings)
+    assert record.rounds["not_private_cohort_size"].mean() == pytest.approx(25, abs=2.5)
+
+
 def test_exact_facts_are_recorded_only_when_asked_for(population, train):
     data, plan = population([4, 4]), {"rounds": 1, "sampling_rate": 1, "delta": 1e-3}
     assert train(data, **plan)[0].rounds.filter(like="not_private").empty
@@ -93,6 +113,7 @@ def test_a_model_trained_on_a_table_predicts_new_rows(tmp_path, task):
         {"model": "resnet"},
         {"hidden": [8]},
         {"batch_size": 2.5},
+        {"diagnostics": "false"},
     ],
 )
 def test_bad_settings_are_refused_by_name(field):

@@ -1,7 +1,13 @@
+import contextlib
+
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import tff_clientdp as cdp
+from tff_clientdp.learning.fast import updates
+from tff_clientdp.learning.isolation import TracedStep
+from tff_clientdp.learning.randomness import ClientStream
 from tff_clientdp.privacy.empirical import Evidence, gaussian_epsilon
 
 ONE_RELEASE = {"rounds": 1, "sampling_rate": 1, "seed": 0}
@@ -54,6 +60,46 @@ def test_without_noise_there_is_no_claim_and_no_hiding(blobs):
     assert audit.summary["epsilon"] is None
     assert audit.lower_bound == audit.summary["highest_possible_bound"]
     assert not audit.refuted
+
+
+def with_dropout():
+    dropout, head = tf.keras.layers.Dropout(0.5, seed=1), tf.keras.layers.Dense(3)
+    return tf.keras.Sequential([dropout, head])
+
+
+def share_one_stream(patch):
+    patch.setattr(ClientStream, "capturing", lambda _: contextlib.nullcontext())
+    patch.setattr(ClientStream, "start", lambda *_: None)
+    patch.setattr(TracedStep, "refuse_shared_state", lambda _: None)
+    patch.setattr(TracedStep, "refuse_unlike", lambda *_: None)
+
+
+def allow_too_little_for_rounding(patch):
+    """Adds a millionth of the uncancelled norm's square, at any width, and forms no update."""
+    patch.setattr(updates, "_ROUNDING", 1e-6 / 384)
+    patch.setattr(updates, "_MOST_SLACK", np.float64(1e300))
+
+
+@pytest.mark.parametrize(
+    ("fault", "model", "canary"),
+    [
+        (share_one_stream, with_dropout, "many ordinary rows"),
+        (allow_too_little_for_rounding, "linear", "rows that cancel"),
+    ],
+)
+def test_records_refute_a_fault_before_the_noise(population, monkeypatch, fault, model, canary):
+    def audit():
+        settings = cdp.Settings(model=model, epsilon=1, clipping="fixed", **ONE_RELEASE)
+        quiet = cdp.Execution(workers=1, progress=False)
+        return cdp.audit(population([1] * 200, (384,)), settings, canaries=20, execution=quiet)
+
+    mended = audit()
+    assert not mended.refuted
+    assert max(mended.summary["shifts"].values()) == pytest.approx(1, abs=1e-3)
+    fault(monkeypatch)
+    broken = audit()
+    assert broken.refuted
+    assert broken.summary["shifts"][canary] > 1.5
 
 
 @pytest.mark.tff

@@ -55,6 +55,7 @@ PRIVACY = (
     Flag("noise-multiplier", numbers, "Z[,Z...]", "noise over clip norm, or one for each round"),
     Flag("epsilon", float, "E", "the budget; with all three, the first limit reached stops"),
     Flag("delta", float, "D", "default: 1e-5, or 0.1/K if that is smaller"),
+    Flag("population", int, "N", "public slots, at least the real number, which stays hidden"),
     Flag("clients-per-round", numbers, "M[,M...]", "the expected cohort, or one for each round"),
     Flag("sampling-rate", numbers, "Q", "or the cohort as a share of the population"),
     Flag("sampling", str, "poisson|fixed", "default: poisson; fixed cohorts cost far more"),

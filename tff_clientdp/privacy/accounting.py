@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -112,8 +113,22 @@ def warn_if_weak(plan: Plan) -> None:
         _warn(
             f"ε = {epsilon:.3g} promises almost nothing: it lets an observer's odds that a client "
             "took part grow by a factor of e^ε. Use more noise, fewer rounds or a lower "
-            "sampling rate."
+            f"sampling rate. {cost_of_fixed_cohorts(plan) or ''}".strip()
         )
+
+
+def cost_of_fixed_cohorts(plan: Plan) -> str | None:
+    """Explains why a published ε for the same settings may be far smaller."""
+    if plan.sampling != "fixed" or plan.no_guarantee or not plan.rounds:
+        return None
+    doubled = replace(plan, noise_multipliers=tuple(2 * z for z in plan.noise_multipliers))
+    which = "twice the noise"
+    if len(set(doubled.noise_multipliers)) == 1:
+        which = f"z = {doubled.noise_multipliers[0]:g}"
+    return (
+        "In cohorts of a fixed size, replacing a client moves the sum by 2C, twice the clip norm. "
+        f"Tables that assume C give the ε of {which}, which is {spent(doubled).epsilon:.3g}."
+    )
 
 
 def _warn(message: str) -> None:

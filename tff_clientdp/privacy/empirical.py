@@ -1,7 +1,7 @@
 """What an attack's scores show about ε (Andrew et al., arXiv 2302.03098)."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,8 @@ from scipy import optimize, special, stats
 # The attack says "took part" above the scores of all but this share of absent canaries.
 _FALSE_POSITIVE_RATES = (0, 1e-4, 1e-3, 1e-2, 1e-1)
 _MAX_SEPARATION = 1000.0
+# Float32 sums of a few hundred updates round by less than this.
+_ROUNDING = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,11 +20,13 @@ class Evidence:
 
     Attributes:
         claim: JSON values, among them `epsilon` and `delta`.
+        shifts: How far each canary made of records moved a round, over the bound that is claimed.
     """
 
     claim: dict[str, Any]
     scores_in: np.ndarray
     scores_out: np.ndarray
+    shifts: dict[str, float] = field(default_factory=dict)
 
     @property
     def claimed_epsilon(self) -> float | None:
@@ -31,6 +35,11 @@ class Evidence:
     @property
     def delta(self) -> float:
         return self.claim["delta"]
+
+    @property
+    def breaches(self) -> list[str]:
+        """The canaries that moved a round by more than the claim assumes."""
+        return [name for name, shift in self.shifts.items() if shift > 1 + _ROUNDING]
 
     def estimate(self) -> float:
         """Returns the ε of the Gaussian mechanism that separates the scores as well. No bound."""

@@ -37,7 +37,7 @@ class Audit:
     @property
     def refuted(self) -> bool:
         claim = self.evidence.claimed_epsilon
-        return claim is not None and self.lower_bound > claim
+        return claim is not None and (self.lower_bound > claim or bool(self.evidence.breaches))
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -51,6 +51,7 @@ class Audit:
             "refuted": self.refuted,
             "canaries_in": len(self.evidence.scores_in),
             "canaries_out": len(self.evidence.scores_out),
+            "shifts": {name: finite_or_none(x) for name, x in self.evidence.shifts.items()},
         }
 
     def plot(self) -> Figure:
@@ -82,6 +83,10 @@ class Audit:
                 f"Estimate     {self.estimate:.2f} (a Gaussian fit to the scores; not a bound)",
                 f"Lower bound  {_rounded_down(self.lower_bound)} "
                 f"with {self.confidence * 100:g}% confidence",
+                *(
+                    f"Shift        {shift:.3f} of the bound, by a client with {name}"
+                    for name, shift in evidence.shifts.items()
+                ),
                 self._verdict(),
             ]
         )
@@ -90,6 +95,8 @@ class Audit:
         claim, reach = self.evidence.claimed_epsilon, self.evidence.reach(self.confidence)
         if claim is None:
             return "These settings claim no guarantee, so there is nothing to refute."
+        if self.evidence.breaches:
+            return "REFUTED: one client's records moved a round by more than the claim assumes."
         if self.refuted:
             return "REFUTED: the lower bound is above the claim."
         if reach <= claim:

@@ -23,7 +23,6 @@ _NOT_COVERED = (
     "Tuning settings on these clients, and choosing among runs. Both spend privacy that ε does "
     "not count.",
     "Attacks on floating-point arithmetic: ε is proved for exact Gaussian noise.",
-    "Attacks on the random generators, which are not cryptographic.",
 )
 
 
@@ -116,7 +115,8 @@ def _seeded(run: RunRecord) -> str | None:
         return None
     return (
         "A seed was set, and a seeded run is only as private as its seed is secret. Whoever knows "
-        "or guesses it can subtract the noise. Train without a seed any model that you publish."
+        "or guesses it can subtract the noise, and its generators are not cryptographic. Train "
+        "without a seed any model that you publish."
     )
 
 
@@ -143,12 +143,18 @@ def _unfinished(run: RunRecord) -> str | None:
 
 
 def _unit(run: RunRecord) -> str:
-    hidden = (
-        "whether that client was in the population at all"
-        if run.summary["sampling"] == "poisson"
-        else "whether that client was replaced by another. The population's size is not hidden"
+    summary = run.summary
+    hidden = "whether that client gave its records or none"
+    if summary["sampling"] != "poisson":
+        hidden = "whether that client's records were replaced by any others, or by none"
+    listed = "It doesn't hide the number of slots, and so not whether a client is on the list."
+    if summary["settings"].get("population"):
+        listed = "An unused slot counts as a client with none, so it also hides who is on the list."
+    slots = counted(summary["clients"], "public slot")
+    return (
+        f"Each whole client, with all of their records, among {slots}. "
+        f"The guarantee hides {hidden}. {listed}"
     )
-    return f"Each whole client, with all of their records. The guarantee hides {hidden}."
 
 
 def _guarantees(runs: Runs) -> list[str]:
@@ -171,7 +177,7 @@ def _guarantees(runs: Runs) -> list[str]:
 
 def _sampling(run: RunRecord) -> str:
     cohort, clients = run.summary["clients_per_round"], run.summary["clients"]
-    size = f"{format_number(cohort)} of the {counted(clients, 'client')}"
+    size = f"{format_number(cohort)} of the {counted(clients, 'slot')}"
     if run.summary["sampling"] != "poisson":
         return f"Cohorts have a fixed size: exactly {size}, drawn at random in each round."
     rates = [m / clients for m in (cohort if isinstance(cohort, list) else [cohort])]

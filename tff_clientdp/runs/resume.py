@@ -19,29 +19,47 @@ _REMEDY = "Use the first settings to resume, more rounds to extend, or another f
 
 
 def identify(data: FederatedData, settings: Settings, saved: Checkpoint | None) -> Identity:
-    asked, values = settings.as_json(), with_defaults(settings, data.clients)
+    slots = public_slots(data, settings)
+    asked, values = settings.as_json(), with_defaults(settings, slots)
     source = _model_source(settings)
     asked, values = asked | source, values | source
     if saved is None:
-        plan = plan_for(values, data.clients)
+        plan = plan_for(values, slots)
         return Identity(asked, values, plan, data.fingerprint(), Secret.from_seed(settings.seed))
     old = saved.identity
     if old.data != data.fingerprint():
         # The old noise on new data would cancel in the difference between the two runs.
         raise InputError(
-            f"The folder holds a run on other data: it had {old.plan.clients:,} clients and this "
-            f"has {data.clients:,}, and their examples or partition differ. Use the same data to "
-            "resume, or another folder."
+            "The folder holds a run on other data: its clients or their examples differ. Use the "
+            "same data to resume, or another folder."
         )
     changed = [
         name
-        for name in old.asked
-        if asked.get(name) != old.asked[name]
-        and values.get(name) != old.values[name]
+        for name in asked | old.asked
+        if asked.get(name) != old.asked.get(name)
+        and values.get(name) != old.values.get(name)
         and name != "eval_every"
     ]
     new = _extended(old, asked, changed, saved.rounds_done) if changed else old
     return replace(new, values=new.values | {"eval_every": asked["eval_every"]})
+
+
+def public_slots(data: FederatedData, settings: Settings) -> int:
+    """Returns the population that the plan and the defaults follow from."""
+    if settings.population is None:
+        return data.clients
+    # Neither message gives the real number, since a sweep keeps its runs' errors.
+    if data.clients > settings.population:
+        raise InputError(
+            f"There are more clients than the population of {settings.population:,}. Raise it to "
+            "a number that you can publish, and that doesn't follow from the real one."
+        )
+    if data.ids_are_public:
+        raise InputError(
+            "population can't hide who is on the list, since so few clients were held out that "
+            "one was moved. Give test data, or another test_fraction."
+        )
+    return settings.population
 
 
 def for_model(identity: Identity, parameters: int) -> Identity:
@@ -111,7 +129,7 @@ def _conflict(old: Identity, asked: dict[str, Any], names: list[str]) -> InputEr
         if name == "seed":
             return "seed: differs"
         was = old.plan.noise_multipliers[-1] if name == "noise_multiplier" else None
-        was = was if old.values[name] is None else old.values[name]
+        was = was if old.values.get(name) is None else old.values[name]
         now = "not given" if asked.get(name) is None else asked[name]
         return f"{name}: was {'not given' if was is None else was}, now {now}"
 

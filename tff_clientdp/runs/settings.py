@@ -15,7 +15,14 @@ from tff_clientdp.privacy.clipping import (
     FixedClipping,
     MedianClipping,
 )
-from tff_clientdp.privacy.plan import ACCOUNTANTS, SAMPLINGS, Plan, Schedule, as_schedule
+from tff_clientdp.privacy.plan import (
+    ACCOUNTANTS,
+    MAX_CLIENTS,
+    SAMPLINGS,
+    Plan,
+    Schedule,
+    as_schedule,
+)
 
 CLIPPINGS = ("adaptive", "fixed", "median", "none")
 MODELS = ("linear", "mlp", "cnn", "scatter")
@@ -40,6 +47,7 @@ class Settings:
     delta: float | None = None
     accountant: str = "pld"
 
+    population: int | None = None
     clients_per_round: Schedule | None = None
     sampling_rate: Schedule | None = None
     sampling: str = "poisson"
@@ -160,7 +168,11 @@ def _checked(name: str, value: Any) -> Any:
         case "client_learning_rate_decay":
             return check_number(name, value, above=0, at_most=1)
         case "diagnostics":
+            if value not in (True, False):
+                raise InputError(f"{name} must be True or False, not {value!r}.")
             return bool(value)
+        case "population":
+            return check_count(name, value, at_most=MAX_CLIENTS)
         case "model":
             if not (callable(value) or ".py:" in str(value)):
                 check_choice(name, value, (*MODELS, "FILE.py:FUNCTION"))

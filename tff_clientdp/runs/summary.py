@@ -45,11 +45,21 @@ def record_of(
         "parameters": parameters,
         "bytes_sent": 4 * parameters * client_updates,
         "data": data.name,
-        "public_facts": list(data.public_facts),
+        "public_facts": _public_facts(data, values.get("population")),
         "seeded": values["seed"] is not None,
         "settings": {name: value for name, value in values.items() if name != "seed"},
     }
     return RunRecord(label, summary, rounds, folder)
+
+
+def _public_facts(data: FederatedData, population: int | None) -> list[str]:
+    if population is None:
+        return list(data.public_facts)
+    slots = (
+        f"There are {population:,} public slots. How many of them hold a client reaches these "
+        "results only through noised sums, which still show its rough size."
+    )
+    return [slots, *data.public_facts[1:]]
 
 
 def _rounds_table(checkpoint: Checkpoint) -> pd.DataFrame:

@@ -24,6 +24,7 @@ from tff_clientdp.runs.execution import Execution
 from tff_clientdp.runs.learner import Learner, model_choice
 from tff_clientdp.runs.resume import for_model, identify
 from tff_clientdp.runs.settings import Settings
+from tff_clientdp.studies.audit_records import shifts_by_canary
 from tff_clientdp.studies.canaries import WIDTH, Canaries
 
 # For each engine: the most canaries, and the most updates from them, that a default audit takes.
@@ -44,16 +45,22 @@ def audit_training(
     else:
         canaries = Canaries.draw(count, rng)
     with Cores() as cores:
-        task, _, test_features = prepare(data, model_choice(settings.model, values), cores)
-    planted = _with_canaries(data, task.features, test_features, canaries)
+        task, _, test_features = prepare(data, model_choice(settings.model, values), cores, False)
+    planted = _with_canaries(
+        replace(data, partition=task.partition), task.features, test_features, canaries
+    )
     strength = _TIMES_THE_CLIP_NORM * max(values["clip_norm"], 1) / values["client_learning_rate"]
     model = _probed(task.build, task.features.shape[1:], canaries, strength)
     # The canaries and their tensors must not change the defaults of the run under audit.
-    identity = replace(for_model(identity, task.size), plan=_at_same_rate(plan, planted.clients))
+    identity = for_model(identity, task.size)
+    shifts = (
+        {} if plan.no_guarantee else shifts_by_canary(data, settings.model, identity, execution)
+    )
+    identity = replace(identity, plan=_at_same_rate(plan, plan.clients + len(canaries.present)))
     with contextlib.ExitStack() as resources:
         learner = Learner(planted, model, identity, None, execution, resources)
         scores = _attack(learner, identity, canaries, execution.progress)
-    return Evidence(describe_privacy(plan, plan.rounds), *canaries.split(scores))
+    return Evidence(describe_privacy(plan, plan.rounds), *canaries.split(scores), shifts)
 
 
 def _attack(learner: Learner, identity: Identity, canaries: Canaries, visible: bool) -> np.ndarray:

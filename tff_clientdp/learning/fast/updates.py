@@ -36,7 +36,7 @@ class Updates(NamedTuple):
     ) -> Updates:
         """Takes the norms from `gram`, which is `inputs · inputsᵀ`, never understating one."""
         squared, slack = _squared_norms(inputs, gram, coefficients)
-        is_loose = ~(slack <= _MOST_SLACK * squared) | ~tf.math.is_finite(squared)
+        is_loose = ~(slack <= _MOST_SLACK * (squared + slack)) | ~tf.math.is_finite(squared)
         loose = tf.where(is_loose)
         exact = tf.map_fn(
             lambda client: mechanism.update_norm(_product(inputs, coefficients, client)),

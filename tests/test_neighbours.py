@@ -1,0 +1,208 @@
+"""Changes one client's raw records, and checks all that a run publishes.
+
+Before the noise, each sum may move only within the bound that ε assumes. Nothing else may move.
+Every mechanism, kind of model and loader belongs here.
+"""
+
+import secrets
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import pytest
+import tensorflow as tf
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+import tff_clientdp as cdp
+
+layers = tf.keras.layers
+pytestmark = pytest.mark.filterwarnings("ignore")
+ROUNDING = 1e-3
+
+CLIPPINGS = {
+    "fixed": cdp.FixedClipping(1.0),
+    "adaptive": cdp.AdaptiveClipping(1.0),
+    "adaptive, high": cdp.AdaptiveClipping(1.0, target_quantile=0.9),
+}
+
+
+def stack(*parts):
+    return lambda: tf.keras.Sequential([layers.Flatten(), *(p() for p in parts), layers.Dense(2)])
+
+
+MODELS = {
+    "linear": {"model": "linear"},
+    "mlp, many epochs": {"model": "mlp", "local_epochs": 50, "client_learning_rate": 1},
+    "dropout": {"model": stack(lambda: layers.Dropout(0.5, seed=1)), "client_learning_rate": 100},
+    "noise": {"model": stack(lambda: layers.GaussianNoise(1.0)), "client_learning_rate": 100},
+    "scatter": {"model": "scatter", "client_learning_rate": 100},
+}
+
+
+def records(kind, width, rng):
+    """Returns one client's features and labels."""
+    if kind == "cancelling":
+        rows = 2.0**20 * np.array([[1, *[sign * 1.7e-4] * (width - 1)] for sign in (1, -1)])
+        return rows, [0, 1]
+    count = {"empty": 0, "one row": 1, "huge": 700}.get(kind, 7)
+    rows = rng.normal(size=(count, width)) * {"tiny": 1e-30, "large": 1e3}.get(kind, 1)
+    if kind == "extreme":
+        rows[:, : width // 2] = 9.97e36
+    return rows, rng.integers(2, size=count).tolist()
+
+
+def as_rows(clients, width):
+    """An empty client keeps its place on the list by a row that has no label."""
+    filled = [(x, y) if len(y) else (np.zeros((1, width)), [None]) for x, y in clients]
+    ids = [f"client {number:03}" for number, (_, y) in enumerate(filled) for _ in y]
+    return np.concatenate([x for x, _ in filled]), [each for _, y in filled for each in y], ids
+
+
+def from_arrays(clients, test, shape):
+    features, labels, ids = as_rows(clients, np.prod(shape))
+    test = test[0].reshape(-1, *shape), test[1]
+    return cdp.from_arrays(features.reshape(-1, *shape), labels, ids, test=test)
+
+
+def from_client_data(clients, test, shape):
+    class Source(NamedTuple):
+        clients: list
+        client_ids = property(lambda self: [f"{n:03}" for n in range(len(self.clients))])
+
+        def create_tf_dataset_for_client(self, name):
+            return list(zip(*self.clients[int(name)], strict=True))
+
+    return cdp.from_client_data(Source(clients), test=Source([test]))
+
+
+def from_table(clients, test, shape, read=Path):
+    def table(some):
+        features, labels, ids = as_rows(some, shape[0])
+        # A large first value comes with a word of its own, and a tiny one is typed as a gap.
+        words = [f"word {x}" if abs(x) > 100 else "ab"[int(x > 0)] for x in features[:, 0]]
+        cells = pd.DataFrame(features[:, :8]).astype(object)
+        cells[0] = cells[0].mask(np.abs(features[:, 0]) < 1e-20, "?")
+        return cells.add_prefix("x").assign(word=words, label=labels, id=ids)
+
+    with tempfile.TemporaryDirectory() as folder:
+        table(clients).to_csv(path := Path(folder, "table.csv"), index=False)
+        tests = table([([row], [label]) for row, label in zip(*test, strict=True)])
+        return cdp.from_table(read(path), client_column="id", label_column="label", test=tests)
+
+
+LOADERS = {
+    "arrays": from_arrays,
+    "client data": from_client_data,
+    "file": from_table,
+    "data frame": lambda *given: from_table(*given, read=pd.read_csv),
+}
+
+
+class Case(NamedTuple):
+    """The client at `place` holds records of the kind `before`, and then of the kind `after`."""
+
+    before: str
+    after: str = "empty"  # or "gone" from the list, among public slots
+    model: str = "linear"
+    clipping: str = "fixed"
+    loader: str = "arrays"
+    others: tuple = ("ordinary",)
+    width: int = 16
+    place: int = 0
+    engine: str = "fast"
+    seed: int = 0
+
+
+class Published(NamedTuple):
+    clipped_sum: np.ndarray
+    votes: float
+    everything_else: dict
+
+
+def publish(case, kind):
+    rng = np.random.default_rng(case.seed)
+    test = rng.normal(size=(30, case.width)), [0, 1] * 15
+    count = 40 if case.engine == "fast" else 6
+    clients = [records(case.others[n % len(case.others)], case.width, rng) for n in range(count)]
+    clients.append(records("one row", case.width, rng))
+    slots, own_rng = len(clients) + 1, np.random.default_rng(case.seed + (kind != case.before))
+    if kind != "gone":
+        clients.insert(case.place, records(kind, case.width, own_rng))
+    shape = (4, 4, 1) if case.model == "scatter" else (case.width,)
+    data = LOADERS[case.loader](clients, test, shape)
+    # Everyone joins the first round. Nobody joins the second, which only shows the next clip norm.
+    options = {
+        "clients_per_round": [slots, 1e-9],
+        "noise_multiplier": 0,
+        "clipping": CLIPPINGS[case.clipping],
+        "batch_size": 4 if case.seed % 2 else 1000,
+        "server_learning_rate": 1,
+        "server_momentum": 0,
+        "averaging": 0,
+        **({"population": slots} if case.after == "gone" else {}),
+    }
+    tf.keras.utils.set_random_seed(0)
+    with pytest.MonkeyPatch.context() as patch:
+        # Both runs go the way of unseeded ones, on the same secret.
+        patch.setattr(secrets, "token_bytes", bytes)
+        execution = cdp.Execution(engine=case.engine, progress=False, workers=1)
+        results = cdp.train(data, cdp.Settings(**options | MODELS[case.model]), execution=execution)
+    model, clip_norms = results.model, results.rounds["clip_norm"]
+    released = ("accuracy", "clip_norm")
+    return Published(
+        slots * np.concatenate([np.ravel(w) for w in model.keras.get_weights()]).astype(float),
+        slots * np.log(clip_norms[0] / clip_norms[1]) / cdp.AdaptiveClipping().learning_rate,
+        {name: value for name, value in results.summary.items() if name not in released}
+        | {"classes": model.classes, "encoding": model.encoding, "scale": model.target_scale},
+    )
+
+
+KINDS = st.sampled_from(["ordinary", "one row", "huge", "tiny", "large", "extreme", "cancelling"])
+CASES = st.builds(
+    Case,
+    before=KINDS,
+    after=st.just("empty") | KINDS,
+    model=st.sampled_from(["linear", "mlp, many epochs", "dropout", "noise"]),
+    clipping=st.sampled_from(list(CLIPPINGS)),
+    loader=st.sampled_from(list(LOADERS)),
+    others=st.lists(
+        KINDS.filter(lambda kind: kind != "huge") | st.just("empty"), min_size=1, max_size=3
+    ).map(tuple),
+    width=st.sampled_from([3, 16, 384, 5000]),
+    place=st.integers(0, 40),
+    engine=st.just("fast"),
+    seed=st.integers(0, 99),
+)
+KNOWN_CASES = [
+    Case("cancelling", width=384),
+    Case("one row", model="dropout", others=("one row",)),
+    Case("huge", model="noise", loader="client data", seed=1),
+    Case("extreme", model="scatter"),
+    Case("ordinary", model="mlp, many epochs", others=("ordinary", "large")),
+    Case("large", clipping="adaptive", loader="file"),
+    Case("tiny", clipping="adaptive, high", loader="data frame"),
+    Case("large", "gone", clipping="adaptive", loader="file", place=7),
+    pytest.param(
+        Case("large", model="dropout", clipping="adaptive", engine="tff"), marks=pytest.mark.tff
+    ),
+]
+
+
+@pytest.mark.parametrize("case", KNOWN_CASES, ids=lambda case: ", ".join(case[:5]))
+def test_one_client_moves_each_sum_within_its_bound_and_nothing_else(case):
+    before, after = publish(case, case.before), publish(case, case.after)
+    replaced = case.after not in ("empty", "gone")
+    quantile = getattr(CLIPPINGS[case.clipping], "target_quantile", 0.5)
+    largest_vote = max(quantile, 1 - quantile)
+    assert np.linalg.norm(before.clipped_sum - after.clipped_sum) <= (1 + replaced) * (1 + ROUNDING)
+    assert abs(before.votes - after.votes) <= (1 + replaced) * largest_vote + ROUNDING
+    assert before.everything_else == after.everything_else
+
+
+@settings(derandomize=True, max_examples=12, deadline=None, database=None, phases=[Phase.generate])
+@given(CASES)
+def test_generated_neighbours(case):
+    test_one_client_moves_each_sum_within_its_bound_and_nothing_else(case)
