@@ -67,6 +67,7 @@ def from_table(
     rows.require([*categorical, *ignored, *public])
     names = sorted(set(rows.columns) - {client, label, *ignored})
     train, origin = Examples(rows, *group_rows(rows, client)), TestOrigin()
+    del rows  # Splitting copies them.
     if test is None:
         train, tested, origin = train.split(test_fraction)
     elif client in (rows := read_table(test, [*names, label], "the test data", client)).columns:
