@@ -31,7 +31,7 @@ HERE = Path(__file__).parent
 
 
 def time_fast(workload: Workload, seconds: float) -> float:
-    from tff_clientdp.runs.learner import Learner
+    from tff_clientdp.runs.simulation import Simulation
     from tff_clientdp.runs.resume import identify
 
     features, labels = images()
@@ -53,8 +53,8 @@ def time_fast(workload: Workload, seconds: float) -> float:
     )
     with contextlib.ExitStack() as resources:
         identity = identify(data, settings, None)
-        learner = Learner(data, settings.model, identity, None, cdp.Execution(), resources)
-        return median_seconds(learner.run_round, seconds)
+        simulation = Simulation(data, settings.model, identity, None, cdp.Execution(), resources)
+        return median_seconds(simulation.run_round, seconds)
 
 
 def time_stock(workload: Workload, seconds: float, loop: str) -> float:

@@ -13,7 +13,7 @@ import pandas as pd
 from common import parse, parser, save_table
 
 import tff_clientdp as cdp
-from tff_clientdp.runs.learner import Learner
+from tff_clientdp.runs.simulation import Simulation
 from tff_clientdp.runs.resume import identify
 
 BASE = cdp.Settings(model="mlp", noise_multiplier=1.0, rounds=20, eval_every=10_000)
@@ -45,8 +45,8 @@ def measure(source: str, clients: int, changes: dict) -> dict:
 def milliseconds_a_round(data: object, settings: cdp.Settings) -> float:
     with contextlib.ExitStack() as resources:
         identity = identify(data, settings, None)
-        learner = Learner(data, settings.model, identity, None, cdp.Execution(), resources)
-        return 1000 * statistics.median(timeit.repeat(learner.run_round, number=1, repeat=7))
+        simulation = Simulation(data, settings.model, identity, None, cdp.Execution(), resources)
+        return 1000 * statistics.median(timeit.repeat(simulation.run_round, number=1, repeat=7))
 
 
 if __name__ == "__main__":

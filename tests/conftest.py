@@ -12,7 +12,7 @@ from tff_clientdp.data.population import FederatedData, Partition
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 HAS_TFF = importlib.util.find_spec("tensorflow_federated") is not None
-collect_ignore = [] if HAS_TFF else ["learning/federated"]
+collect_ignore = [] if HAS_TFF else ["learning/tff"]
 
 
 def pytest_runtest_setup(item):

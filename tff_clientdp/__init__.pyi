@@ -9,10 +9,10 @@ from .data.loaders import from_client_data as from_client_data
 from .data.loaders import from_table as from_table
 from .errors import InputError as InputError
 from .errors import PrivacyWarning as PrivacyWarning
-from .learning.federated.factory import ClientDPFactory as ClientDPFactory
-from .learning.federated.factory import dp_aggregator as dp_aggregator
-from .learning.federated.process import build_learning_process as build_learning_process
-from .learning.federated.worker import tff_worker as tff_worker
+from .learning.tff.factory import ClientDPFactory as ClientDPFactory
+from .learning.tff.factory import dp_aggregator as dp_aggregator
+from .learning.tff.process import build_learning_process as build_learning_process
+from .learning.tff.worker import tff_worker as tff_worker
 from .privacy.budget import calibrate_noise as calibrate_noise
 from .privacy.budget import calibrate_rounds as calibrate_rounds
 from .privacy.budget import delta as delta
@@ -20,7 +20,7 @@ from .privacy.budget import epsilon as epsilon
 from .privacy.clipping import AdaptiveClipping as AdaptiveClipping
 from .privacy.clipping import FixedClipping as FixedClipping
 from .privacy.clipping import MedianClipping as MedianClipping
-from .privacy.sampling import poisson_cohort as poisson_cohort
+from .privacy.participation import poisson_cohort as poisson_cohort
 from .report.results import load_results as load_results
 from .runs.execution import Execution as Execution
 from .runs.settings import Settings as Settings

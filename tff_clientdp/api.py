@@ -7,11 +7,11 @@ from typing import Any
 from tff_clientdp.data.images.sources import load_data
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.errors import InputError, check_count, check_number
-from tff_clientdp.report.audit import Audit
+from tff_clientdp.audits.result import Audit
 from tff_clientdp.report.results import Results
 from tff_clientdp.runs.execution import Execution
 from tff_clientdp.runs.loop import run
-from tff_clientdp.runs.record import FIGURE_FILE, REPORT_FILE, Study
+from tff_clientdp.runs.storage.records import FIGURE_FILE, REPORT_FILE, Study
 from tff_clientdp.runs.resume import public_slots
 from tff_clientdp.runs.settings import Settings
 from tff_clientdp.studies import batch, designs
@@ -90,7 +90,7 @@ def audit(
         confidence: That of the lower bound.
     """
     check_number("confidence", confidence, above=0, below=1)
-    from tff_clientdp.studies.audit_training import audit_training
+    from tff_clientdp.audits.training import audit_training
 
     return Audit(audit_training(_federated(data), settings, canaries, execution), confidence)
 
@@ -115,7 +115,7 @@ def audit_factory(
         canary_norm: The norm of what each canary sends. Keep it above the factory's clip norm.
     """
     check_number("confidence", confidence, above=0, below=1)
-    from tff_clientdp.studies.audit_factory import audit_aggregator
+    from tff_clientdp.audits.factory import audit_aggregator
 
     evidence = audit_aggregator(
         factory,

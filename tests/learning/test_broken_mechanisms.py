@@ -8,9 +8,9 @@ import tensorflow as tf
 
 import tff_clientdp as cdp
 from tff_clientdp.learning import mechanism
-from tff_clientdp.learning.engine import Cohort, Training
-from tff_clientdp.learning.fast.cohort_trainer import Sums
-from tff_clientdp.learning.fast.engine import FastEngine
+from tff_clientdp.learning.algorithm import Cohort, Algorithm
+from tff_clientdp.learning.fast.local_pool import Sums
+from tff_clientdp.learning.fast.fast_engine import FastEngine
 from tff_clientdp.learning.fast.updates import Updates
 from tff_clientdp.learning.optimizer import ServerOptimizer
 from tff_clientdp.learning.runtime import Cores
@@ -34,11 +34,11 @@ class GivenUpdates:
 def released(updates, noise, rounds=1, clipping=FIXED, cohort=10):
     """Returns each round's released mean, and each round's measurements."""
     rules = mechanism.Mechanism(clipping, (noise,), (cohort,))
-    training, trainer = Training(rules, ServerOptimizer(), 1, 1, 1.0), GivenUpdates(updates)
-    clients = Cohort(np.arange(len(trainer.updates)), np.ones(len(trainer.updates), int), None)
-    state, steps = training.initial_state(tf.zeros([SIZE]), np.array([1, 2])), []
+    algorithm, pool = Algorithm(rules, ServerOptimizer(), 1, 1, 1.0), GivenUpdates(updates)
+    clients = Cohort(np.arange(len(pool.updates)), np.ones(len(pool.updates), int), None)
+    state, steps = algorithm.initial_state(tf.zeros([SIZE]), np.array([1, 2])), []
     with Cores(1) as cores:
-        engine = FastEngine(trainer, training, SIZE, cores, diagnostics=False)
+        engine = FastEngine(pool, algorithm, SIZE, cores, diagnostics=False)
         for _ in range(rounds):
             state, measured = engine.step(
                 state, clients, partial(mechanism.draw_noise, state.mechanism, SIZE)

@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 from scipy import integrate, optimize, special, stats
 
 from tff_clientdp.errors import InputError, PrivacyWarning
-from tff_clientdp.privacy import accounting, rdp, releases
-from tff_clientdp.privacy.accounting import delta_at, epsilon_by_round, spent
+from tff_clientdp.privacy.accounting import events, rdp
+from tff_clientdp.privacy.accounting import spending as accounting
+from tff_clientdp.privacy.accounting.spending import delta_at, epsilon_by_round, spent
 from tff_clientdp.privacy.clipping import FixedClipping, MedianClipping
 from tff_clientdp.privacy.plan import MAX_ROUNDS, Plan
 
@@ -85,7 +86,7 @@ def test_renyi_divergences_match_numerical_integration(rate, noise):
         return math.log(integrate.quad(integrand, -12 * noise, order + 12 * noise)[0]) / (order - 1)
 
     orders = (2, 3, 8, 2.5) if EXACT_RDP else (2, 3, 8)
-    found = rdp.divergences(releases.Release(1, rate, noise, "poisson"), orders)
+    found = rdp.divergences(events.Release(1, rate, noise, "poisson"), orders)
     assert found == pytest.approx([integrated(order) for order in orders], rel=1e-6)
 
 
@@ -124,8 +125,8 @@ def test_a_fixed_cohort_of_everyone_is_a_gaussian_of_twice_the_sensitivity(noise
 def test_the_fixed_size_bound_covers_a_real_pair_of_populations(rate, noise):
     # All send -C but one, who sends +C or is replaced: a Poisson round of half the noise.
     orders = rdp.WHOLE_ORDERS
-    bound = rdp.divergences(releases.Release(1000, rate * 1000, noise, "fixed"), orders)
-    real = rdp.divergences(releases.Release(1000, rate * 1000, noise / 2, "poisson"), orders)
+    bound = rdp.divergences(events.Release(1000, rate * 1000, noise, "fixed"), orders)
+    real = rdp.divergences(events.Release(1000, rate * 1000, noise / 2, "poisson"), orders)
     assert np.all(bound >= real)
     assert np.all(bound <= np.array(orders) * 2 / noise**2 * (1 + 1e-12))
 
@@ -180,9 +181,9 @@ def test_extreme_noise_gives_an_answer():
 def test_grouping_a_long_schedule_only_raises_epsilon(monkeypatch):
     rates, noises = np.linspace(0.02, 0.06, 24), np.linspace(2, 1, 24)
     plan = plan_of(rates, noises, 24, accountant="moments")
-    exact = releases.releases_of(plan)
-    monkeypatch.setattr(releases, "MAX_KINDS", 12)
-    grouped = releases.releases_of.__wrapped__(plan)
+    exact = events.releases_of(plan)
+    monkeypatch.setattr(events, "MAX_KINDS", 12)
+    grouped = events.releases_of.__wrapped__(plan)
     assert len(grouped.kinds) <= 12 < len(exact.kinds)
     charged = [grouped.kinds[index] for index in grouped.by_round]
     assert np.all([kind.cohort for kind in charged] >= rates * 1000)
@@ -297,7 +298,7 @@ def test_a_missing_tf_privacy_is_refused_with_the_remedy(monkeypatch):
 
 def test_accounting_is_silent_and_imports_no_tensorflow():
     script = (
-        "import sys; from tff_clientdp.privacy import budget, sampling;"
+        "import sys; from tff_clientdp.privacy import budget, participation;"
         "budget.epsilon(10, 0.5, 10); budget.epsilon(10, 0.5, 10, accountant='rdp');"
         "sys.exit('tensorflow' in sys.modules)"
     )

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from tff_clientdp.errors import InputError
-from tff_clientdp.privacy.accounting import spent
-from tff_clientdp.privacy.calibration import make_plan
+from tff_clientdp.privacy.accounting.spending import spent
+from tff_clientdp.privacy.accounting.calibration import make_plan
 from tff_clientdp.privacy.clipping import MedianClipping
 
 EXACT_RDP = importlib.metadata.version("dp-accounting") == "0.4.3"

@@ -2,12 +2,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tff_clientdp.privacy.accounting import epsilon_by_round
+from tff_clientdp.privacy.accounting.spending import epsilon_by_round
 from tff_clientdp.privacy.clipping import split_noise
 from tff_clientdp.privacy.description import describe_privacy
 from tff_clientdp.report.results import Results
 from tff_clientdp.runs.defaults import with_defaults
-from tff_clientdp.runs.record import DIAGNOSTICS, FORMAT, RunRecord, Study
+from tff_clientdp.runs.storage.records import DIAGNOSTICS, FORMAT, RunRecord, Study
 from tff_clientdp.runs.settings import Settings, plan_for
 
 CLIENTS = 1000

@@ -7,8 +7,8 @@ import pytest
 from tff_clientdp.errors import InputError
 from tff_clientdp.report.results import Results, load_results
 from tff_clientdp.report.text import format_epsilon
-from tff_clientdp.runs.folder import write_json
-from tff_clientdp.runs.record import FORMAT
+from tff_clientdp.runs.storage.folder import write_json
+from tff_clientdp.runs.storage.records import FORMAT
 
 
 def save(record, folder):

@@ -12,8 +12,8 @@ import pytest
 import tensorflow as tf
 
 import tff_clientdp as cdp
-from tff_clientdp.runs.checkpoint import Checkpoint
-from tff_clientdp.runs.folder import locked
+from tff_clientdp.runs.storage.checkpoint import Checkpoint
+from tff_clientdp.runs.storage.folder import locked
 
 SEED = 918273645
 PLAN = {"sampling_rate": 0.1, "noise_multiplier": 1, "accountant": "rdp", "seed": SEED}

@@ -6,13 +6,13 @@ from typing import Any
 from tff_clientdp.cli.arguments import CLIENTS, PRIVACY, given
 from tff_clientdp.cli.outcome import Outcome
 from tff_clientdp.errors import InputError, check_choice
-from tff_clientdp.privacy.accounting import (
+from tff_clientdp.privacy.accounting.spending import (
     cost_of_fixed_cohorts,
     default_delta,
     delta_at,
     warn_if_weak,
 )
-from tff_clientdp.privacy.calibration import make_plan
+from tff_clientdp.privacy.accounting.calibration import make_plan
 from tff_clientdp.privacy.clipping import AdaptiveClipping, Clipping, FixedClipping, MedianClipping
 from tff_clientdp.privacy.description import describe_privacy
 from tff_clientdp.report.text import format_delta, format_epsilon

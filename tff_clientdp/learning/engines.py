@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Iterator
 
 from tff_clientdp.errors import InputError
-from tff_clientdp.learning.engine import Engine, Training
-from tff_clientdp.learning.fast.cohort_trainer import CohortTrainer
-from tff_clientdp.learning.fast.engine import FastEngine
+from tff_clientdp.learning.algorithm import Engine, Algorithm
+from tff_clientdp.learning.fast.local_pool import LocalPool
+from tff_clientdp.learning.fast.fast_engine import FastEngine
 from tff_clientdp.learning.runtime import Cores
 from tff_clientdp.learning.task import Task
 
@@ -15,7 +15,7 @@ from tff_clientdp.learning.task import Task
 def open_engine(
     name: str,
     task: Task,
-    training: Training,
+    algorithm: Algorithm,
     cores: Cores,
     *,
     diagnostics: bool = False,
@@ -26,16 +26,16 @@ def open_engine(
     if name == "tff":
         if diagnostics or ray:
             raise InputError("diagnostics, and a cohort split over Ray, need the fast engine.")
-        from tff_clientdp.learning.federated.engine import TffEngine
-        from tff_clientdp.learning.federated.worker import tff_worker
+        from tff_clientdp.learning.tff.tff_engine import TffEngine
+        from tff_clientdp.learning.tff.worker import tff_worker
 
         with tff_worker():
-            yield TffEngine(task, training)
+            yield TffEngine(task, algorithm)
     elif ray:
-        from tff_clientdp.learning.fast.ray_trainer import ray_trainer
+        from tff_clientdp.learning.fast.ray_pool import ray_pool
 
-        with ray_trainer(ray, workers, task, training, sums) as trainer:
-            yield FastEngine(trainer, training, task.size, cores, diagnostics)
+        with ray_pool(ray, workers, task, algorithm, sums) as pool:
+            yield FastEngine(pool, algorithm, task.size, cores, diagnostics)
     else:
-        local = CohortTrainer(task, training, cores, sums)
-        yield FastEngine(local, training, task.size, cores, diagnostics)
+        local = LocalPool(task, algorithm, cores, sums)
+        yield FastEngine(local, algorithm, task.size, cores, diagnostics)

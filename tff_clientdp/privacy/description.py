@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from tff_clientdp.privacy.accounting import epsilon_by_round, spent
+from tff_clientdp.privacy.accounting.spending import epsilon_by_round, spent
 from tff_clientdp.privacy.plan import Plan
 
 

@@ -17,7 +17,7 @@ from tff_clientdp.report import panels
 from tff_clientdp.report.overview import only_run
 from tff_clientdp.report.panels import Dashes, Line
 from tff_clientdp.report.repeats import Repeats, by_label, metrics_of
-from tff_clientdp.runs.record import DIAGNOSTICS, Study
+from tff_clientdp.runs.storage.records import DIAGNOSTICS, Study
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 _BLUE, _VERMILLION, _GREEN, _PURPLE = "#0072b2", "#d55e00", "#009e73", "#cc79a7"

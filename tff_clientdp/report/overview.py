@@ -12,7 +12,7 @@ from tff_clientdp.report.text import (
     format_number,
     format_score,
 )
-from tff_clientdp.runs.record import RunRecord, Study, Summary
+from tff_clientdp.runs.storage.records import RunRecord, Study, Summary
 
 
 def only_run(study: Study) -> RunRecord | None:

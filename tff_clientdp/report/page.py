@@ -11,7 +11,7 @@ from tff_clientdp.report import overview, statement
 from tff_clientdp.report.repeats import private, values_of
 from tff_clientdp.report.tables import printed_table
 from tff_clientdp.report.text import counted, format_bytes, format_number
-from tff_clientdp.runs.record import RunRecord, Study
+from tff_clientdp.runs.storage.records import RunRecord, Study
 
 _TITLES = {"train": "Training run", "compare": "Comparison of clipping rules", "sweep": "Sweep"}
 _SHARP_DPI = 170

@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from tff_clientdp.runs.record import RunRecord
+from tff_clientdp.runs.storage.records import RunRecord
 
 METRIC_NAMES = {"accuracy": "Accuracy", "rmse": "RMSE"}
 

@@ -15,8 +15,8 @@ import pandas as pd
 from tff_clientdp.errors import InputError
 from tff_clientdp.report import overview, page, statement, tables
 from tff_clientdp.report.repeats import private, shared
-from tff_clientdp.runs.folder import write_atomically
-from tff_clientdp.runs.record import Study, read_study
+from tff_clientdp.runs.storage.folder import write_atomically
+from tff_clientdp.runs.storage.records import Study, read_study
 from tff_clientdp.runs.trained_model import TrainedModel, load_model
 
 if TYPE_CHECKING:

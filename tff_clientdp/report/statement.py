@@ -4,11 +4,11 @@ import textwrap
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tff_clientdp.privacy.accounting import LARGE_EPSILON
+from tff_clientdp.privacy.accounting.spending import LARGE_EPSILON
 from tff_clientdp.report.overview import guarantee, nominal_epsilon, why_no_guarantee
 from tff_clientdp.report.repeats import by_label, is_finished, private
 from tff_clientdp.report.text import counted, format_number
-from tff_clientdp.runs.record import DIAGNOSTICS, RunRecord
+from tff_clientdp.runs.storage.records import DIAGNOSTICS, RunRecord
 
 Runs = Sequence[RunRecord]
 

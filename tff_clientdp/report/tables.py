@@ -23,7 +23,7 @@ from tff_clientdp.report.text import (
     format_number,
     format_score,
 )
-from tff_clientdp.runs.record import RunRecord
+from tff_clientdp.runs.storage.records import RunRecord
 
 _AFTER_SCORES = (
     "epsilon",

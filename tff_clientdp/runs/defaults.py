@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from tff_clientdp.privacy.accounting import default_delta
+from tff_clientdp.privacy.accounting.spending import default_delta
 from tff_clientdp.privacy.clipping import AdaptiveClipping
 from tff_clientdp.privacy.plan import Plan
 from tff_clientdp.runs.recipe import needs_coarse_features, scatter_recipe

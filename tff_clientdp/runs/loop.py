@@ -7,13 +7,13 @@ from pathlib import Path
 
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.errors import InputError
-from tff_clientdp.privacy.accounting import warn_if_weak
+from tff_clientdp.privacy.accounting.spending import warn_if_weak
 from tff_clientdp.runs.execution import Execution
-from tff_clientdp.runs.folder import load_checkpoint, locked, save_run
-from tff_clientdp.runs.record import RunRecord, read_json, read_run
+from tff_clientdp.runs.storage.folder import load_checkpoint, locked, save_run
+from tff_clientdp.runs.storage.records import RunRecord, read_json, read_run
 from tff_clientdp.runs.resume import identify
 from tff_clientdp.runs.settings import Settings
-from tff_clientdp.runs.summary import record_of
+from tff_clientdp.runs.recording import record_of
 from tff_clientdp.runs.trained_model import DESCRIPTION_FILE, TrainedModel
 
 _SECONDS_BETWEEN_SAVES = 0.5
@@ -40,30 +40,30 @@ def run(
         warn_if_weak(identity.plan)
 
         # Only now is TensorFlow imported, so that bad settings are refused at once.
-        from tff_clientdp.runs.learner import Learner
+        from tff_clientdp.runs.simulation import Simulation
         from tff_clientdp.runs.progress import Progress
 
-        learner = Learner(data, settings.model, identity, saved, execution, resources)
+        simulation = Simulation(data, settings.model, identity, saved, execution, resources)
         logs = out / "tensorboard" if out and execution.tensorboard else None
         rounds = identity.plan.rounds
         progress = resources.enter_context(
-            Progress(label, learner.rounds_done, rounds, execution.progress, logs)
+            Progress(label, simulation.rounds_done, rounds, execution.progress, logs)
         )
         pause = _SECONDS_BETWEEN_SAVES
         while True:
             due = time.monotonic() + pause
-            while learner.rounds_done < rounds and time.monotonic() < due:
-                learner.run_round()
-            checkpoint = replace(learner.checkpoint(), fitted=data.fitted)
+            while simulation.rounds_done < rounds and time.monotonic() < due:
+                simulation.run_round()
+            checkpoint = replace(simulation.checkpoint(), fitted=data.fitted)
             record = record_of(checkpoint, data, label, out)
             began = time.monotonic()
             if out is not None:
                 save_run(out, checkpoint, record)
             pause = max(_SECONDS_BETWEEN_SAVES, _WORK_PER_SAVE * (time.monotonic() - began))
             progress.show(record)
-            if learner.rounds_done == rounds:
+            if simulation.rounds_done == rounds:
                 break
-        model = replace(learner.trained_model(), shareable=data.shareable)
+        model = replace(simulation.trained_model(), shareable=data.shareable)
         if out is not None:
             model.save(out)
     return record, model

@@ -6,7 +6,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from tff_clientdp.learning import tf
-from tff_clientdp.runs.record import RunRecord
+from tff_clientdp.runs.storage.records import RunRecord
 
 
 class Progress(contextlib.AbstractContextManager):

@@ -9,7 +9,7 @@ from tff_clientdp.data.population import FederatedData
 from tff_clientdp.errors import InputError
 from tff_clientdp.privacy.plan import Plan
 from tff_clientdp.privacy.secret import Secret
-from tff_clientdp.runs.checkpoint import Checkpoint, Identity
+from tff_clientdp.runs.storage.checkpoint import Checkpoint, Identity
 from tff_clientdp.runs.defaults import default_momentum, with_defaults
 from tff_clientdp.runs.settings import SCHEDULES, Settings, plan_for
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tff_clientdp.errors import InputError, check_choice, check_count, check_number
-from tff_clientdp.privacy.calibration import make_plan
+from tff_clientdp.privacy.accounting.calibration import make_plan
 from tff_clientdp.privacy.clipping import (
     AdaptiveClipping,
     Clipping,

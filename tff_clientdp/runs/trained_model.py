@@ -13,9 +13,9 @@ import pandas as pd
 
 from tff_clientdp.data.tables.encoding import encode_rows
 from tff_clientdp.errors import InputError
-from tff_clientdp.runs.folder import make_private_folder, write_atomically, write_json
-from tff_clientdp.runs.model_file import refuse_code
-from tff_clientdp.runs.record import FORMAT, read_json
+from tff_clientdp.runs.storage.folder import make_private_folder, write_atomically, write_json
+from tff_clientdp.learning.model_file import refuse_code
+from tff_clientdp.runs.storage.records import FORMAT, read_json
 
 MODEL_FILE = "model.keras"
 DESCRIPTION_FILE = "model.json"

@@ -1,1 +1,1 @@
-"""Many runs: comparisons, sweeps and audits."""
+"""Many runs: comparisons and sweeps."""

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tff_clientdp.learning.engine import Training
+from tff_clientdp.learning.algorithm import Algorithm
 from tff_clientdp.learning.fast.updates import Updates, as_matrix
 from tff_clientdp.learning.task import Task
 from tff_clientdp.learning.vectors import unflatten
@@ -59,18 +59,18 @@ class DenseClients:
     def __init__(
         self,
         task: Task,
-        training: Training,
+        algorithm: Algorithm,
         features: tf.Tensor,
         labels: tf.Tensor,
         layers: list[DenseLayer],
     ) -> None:
-        self._task, self._training, self._layers = task, training, layers
+        self._task, self._algorithm, self._layers = task, algorithm, layers
         self._features, self._labels = tf.reshape(features, [len(features), -1]), labels
 
     def factoring_pays(self, examples: int) -> bool:
         inputs, units = self._task.shapes[0]
-        epochs = self._training.local_epochs
-        steps = epochs * -(-examples // self._training.batch_size)
+        epochs = self._algorithm.local_epochs
+        steps = epochs * -(-examples // self._algorithm.batch_size)
         direct = inputs * units * (2 * epochs * examples + _MEMORY_COST * steps)
         factored = examples * (examples * (inputs + epochs * units) + 2 * inputs * units)
         return examples <= inputs and factored < direct
@@ -117,7 +117,7 @@ class DenseClients:
     ) -> tuple[list[tf.Tensor], tf.Tensor, tf.Tensor]:
         """Returns how far each weight fell. If factored, the first is given as coefficients."""
         examples = tf.shape(rows)[-1]
-        batch_size = tf.clip_by_value(examples, 1, self._training.batch_size)
+        batch_size = tf.clip_by_value(examples, 1, self._algorithm.batch_size)
         first = self._per_client(unflatten(weights, self._task.shapes), sizes, factored)
         labels = tf.gather(self._labels, rows)
         shares = learning_rate * _batch_shares(sizes, examples, batch_size)
@@ -149,7 +149,7 @@ class DenseClients:
             return step + 1, [moved, *map(tf.subtract, current[1:], steps)]
 
         batches = (examples + batch_size - 1) // batch_size
-        total_steps = self._training.local_epochs * batches
+        total_steps = self._algorithm.local_epochs * batches
         _, last = tf.while_loop(lambda step, _: step < total_steps, descend, (0, first))
         changes = list(map(tf.subtract, first[1:], last[1:]))
         return [last[0] if factored else first[0] - last[0], *changes], inputs, gram

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from tff_clientdp.learning.engine import Training
+from tff_clientdp.learning.algorithm import Algorithm
 from tff_clientdp.learning.randomness import ClientStream, step_key
 from tff_clientdp.learning.runtime import graph
 from tff_clientdp.learning.task import Task
@@ -13,9 +13,9 @@ class KerasClient:
     """Trains one client at a time in a copy of the model, so each thread needs its own."""
 
     def __init__(
-        self, task: Task, training: Training, features: tf.Tensor, labels: tf.Tensor
+        self, task: Task, algorithm: Algorithm, features: tf.Tensor, labels: tf.Tensor
     ) -> None:
-        self._task, self._training = task, training
+        self._task, self._algorithm = task, algorithm
         self._features, self._labels = features, labels
         self._model = task.new_model()
         self._stream = ClientStream(self._model)
@@ -28,9 +28,9 @@ class KerasClient:
         # Resetting every weight leaves nothing of the last client in the model.
         self._task.assign(self._model, weights)
         self._task.restore_frozen(self._model)
-        batch_size = self._training.batch_size
+        batch_size = self._algorithm.batch_size
         batches = (tf.size(rows) + batch_size - 1) // batch_size
-        total_steps = self._training.local_epochs * batches
+        total_steps = self._algorithm.local_epochs * batches
 
         def descend(step: tf.Tensor) -> list[tf.Tensor]:
             start = step % batches * batch_size

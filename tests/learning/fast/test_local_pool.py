@@ -1,0 +1,158 @@
+"""Every way of training a cohort gives the sums of plain, one-by-one SGD."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tff_clientdp.learning.algorithm import Cohort, Algorithm
+from tff_clientdp.learning.fast import local_pool
+from tff_clientdp.learning.fast.local_pool import LocalPool, Work
+from tff_clientdp.learning.fast.dense_clients import dense_layers
+from tff_clientdp.learning.mechanism import Mechanism
+from tff_clientdp.learning.models import ModelChoice
+from tff_clientdp.learning.optimizer import ServerOptimizer
+from tff_clientdp.learning.runtime import Cores
+from tff_clientdp.learning.task import prepare
+from tff_clientdp.learning.vectors import flatten
+
+layers = tf.keras.layers
+TRAINING = Algorithm(Mechanism(None, (0.0,), (1.0,)), ServerOptimizer(), 16, 2, 0.05)
+
+
+def set_up(data, model, cores, hidden=()):
+    task, weights, _ = prepare(data, ModelChoice(model, hidden), cores)
+    cohort = Cohort.of(data.partition, np.arange(data.clients), np.random.default_rng(0))
+    return task, LocalPool(task, TRAINING, cores), Work(weights, 0.05, cohort)
+
+
+def plain_sgd(task, work):
+    model, updates = task.new_model(), []
+    for rows in work.cohort.rows_by_client():
+        task.assign(model, work.weights)
+        for start in [*range(0, len(rows), 16)] * 2:
+            batch = rows[start : start + 16]
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(task.losses(task.labels[batch], model(task.features[batch])))
+            variables = model.trainable_weights
+            for variable, gradient in zip(variables, tape.gradient(loss, variables), strict=True):
+                variable.assign_sub(0.05 * gradient)
+        updates.append(work.weights - flatten(model.trainable_weights))
+    return np.array(updates)
+
+
+def functional(shape, outputs):
+    inputs = tf.keras.Input(shape)
+    return tf.keras.Model(inputs, layers.Dense(outputs)(layers.Dense(8, "tanh")(inputs)))
+
+
+@pytest.fixture(scope="module")
+def cores():
+    with Cores(2) as pool:
+        yield pool
+
+
+@pytest.mark.parametrize(
+    ("model", "features", "sizes", "methods"),
+    [
+        ("mlp", 200, [0, 1, 7, 16, 33, 0], {(True, True)}),
+        ("mlp", 200, [150, 3], {(False, True), (True, True)}),
+        ("linear", 4, [5, 40], {(True, False)}),
+        ("linear", 4, [300, 129, 0], {(False, False)}),
+        ("linear", 200, [2, 3], {(True, True)}),
+        (functional, 4, [0, 5, 40, 17], None),
+    ],
+)
+def test_sums_equal_those_of_plain_sgd(population, cores, model, features, sizes, methods):
+    hidden = (150, 8) if model == "mlp" else ()
+    task, pool, work = set_up(population(sizes, (features,)), model, cores, hidden)
+    updates = plain_sgd(task, work)
+    norms = np.linalg.norm(updates, axis=1)
+    bound = float(np.mean(norms))
+    sums = pool.sums(work, [bound])
+    np.testing.assert_allclose(np.sort(sums.norms), np.sort(norms), rtol=1e-3, atol=1e-9)
+    expected = (bound / np.maximum(norms, bound)) @ updates
+    np.testing.assert_allclose(sums.clipped[0], expected, atol=1e-4)
+    assert methods is None or set(pool._graphs) == methods
+
+
+def test_median_clipping_keeps_no_more_than_its_bound(population, cores, monkeypatch):
+    _, pool, work = set_up(population([200] * 6), "mlp", cores, (8,))
+    expected = pool.sums(work, [0.1])
+    monkeypatch.setattr(local_pool, "MAX_KEPT_BYTES", 1000)
+    np.testing.assert_allclose(pool.norms(work), expected.norms)
+    assert 0 < sum(updates.bytes() for updates in pool._kept.values()) <= 1000
+    np.testing.assert_allclose(pool.sums(work, [0.1]).clipped, expected.clipped, atol=1e-7)
+
+
+@pytest.mark.parametrize("model", ["mlp", functional])
+def test_a_client_that_diverges_counts_as_zero(population, cores, model):
+    data = population([4, 4], (30,))
+    data.features[:4] = 3e38
+    _, pool, work = set_up(data, model, cores, (8,) if model == "mlp" else ())
+    alone = work._replace(cohort=work.cohort.take(np.arange(2) > 0))
+    moved = pool.sums(work, [1.0]).clipped - pool.sums(alone, [1.0]).clipped
+    assert np.linalg.norm(moved) <= 1.0001
+
+
+def test_new_cohort_sizes_cause_no_retracing(population):
+    traces = []
+
+    class Counting(layers.Dense):
+        def call(self, inputs):
+            traces.append(1)
+            return super().call(inputs)
+
+    data = population(range(30))
+    with Cores(1) as core:
+        _, pool, work = set_up(data, lambda: tf.keras.Sequential([Counting(3)]), core)
+        pool.sums(work, [1.0])
+        traces.clear()
+        for size in (0, 1, 7, 19):
+            cohort = Cohort.of(data.partition, np.arange(size), np.random.default_rng(0))
+            assert len(pool.sums(work._replace(cohort=cohort), [1.0]).norms) == size
+    assert not traces
+
+
+def test_nothing_passes_between_clients_in_untrained_weights(population):
+    class Remembering(layers.Layer):
+        def build(self, shape):
+            self.seen = self.add_weight(name="seen", shape=(), initializer="ones", trainable=False)
+
+        def call(self, inputs, training=False):
+            if training:
+                self.seen.assign_add(tf.reduce_sum(tf.abs(inputs)))
+            return inputs * self.seen
+
+    def model():
+        return tf.keras.Sequential([Remembering(), layers.Dense(3, kernel_initializer="zeros")])
+
+    with Cores(1) as core:
+        _, pool, work = set_up(population([3, 3]), model, core)
+        alone = work._replace(cohort=work.cohort.take(np.arange(2) > 0))
+        assert pool.sums(work, [1.0]).norms[1] == pool.sums(alone, [1.0]).norms[0]
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: layers.Dense(3, kernel_regularizer="l2"),
+        lambda: layers.Dense(3, activation=lambda x: x - tf.reduce_mean(x)),
+        lambda: layers.Dense(3, trainable=False),
+        lambda: layers.Dropout(0.5),
+    ],
+)
+def test_only_plain_dense_stacks_train_clients_together(layer):
+    assert dense_layers(tf.keras.Sequential([tf.keras.Input([4]), layers.Dense(3)]))
+    assert not dense_layers(tf.keras.Sequential([tf.keras.Input([4]), layers.Dense(3), layer()]))
+
+
+@pytest.mark.parametrize("newcomer", [0, 1, 20, 200])
+def test_a_newcomer_changes_no_other_clients_contribution(population, cores, newcomer):
+    data = population([2] * 40 + [newcomer], (16,))
+    # Huge examples that cancel, on which the methods' norms differ most.
+    data.features[:80, 0], data.labels[:80] = 1e5, [0, 1] * 40
+    _, pool, work = set_up(data, "linear", cores)
+    others = work._replace(cohort=work.cohort.take(np.arange(41) < 40))
+    everyone, rest = pool.sums(work, [1.0]), pool.sums(others, [1.0])
+    assert set(rest.norms) <= set(everyone.norms)
+    assert np.linalg.norm(everyone.clipped - rest.clipped) <= 1.001

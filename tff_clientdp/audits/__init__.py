@@ -1,0 +1,1 @@
+"""Attacks that test a claimed ε."""

@@ -1,0 +1,102 @@
+"""Audits the step before the noise: can one client's records move a round past its bound?
+
+Each canary is a set of awkward records. They go through the loader, the model's own features and
+the engine's own shortcuts, ahead of real clients. The round runs with and without them, on the
+same secret, and the two releases are compared.
+"""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tff_clientdp.data.arrays import as_features
+from tff_clientdp.data.population import FederatedData, Partition
+from tff_clientdp.data.tables.encoding import encode_rows
+from tff_clientdp.learning.models import ModelFunction
+from tff_clientdp.runs.storage.checkpoint import Identity
+from tff_clientdp.runs.execution import Execution
+from tff_clientdp.runs.simulation import Simulation
+
+_BYSTANDERS = 200
+_ROWS_A_BYSTANDER = 200
+_MANY_ROWS = 300
+# Its square is too small to change a float32 sum that stands at 1.
+_UNSEEN = 1.7e-4
+
+
+def shifts_by_canary(
+    data: FederatedData, model: str | ModelFunction, identity: Identity, execution: Execution
+) -> dict[str, float]:
+    """Returns how far each canary moves a round's sums, as a multiple of what ε assumes."""
+    bystanders = [
+        data.partition.rows(np.array([client]))[:_ROWS_A_BYSTANDER]
+        for client in range(min(data.clients, _BYSTANDERS))
+    ]
+    slots = len(bystanders) + 1
+    plan = replace(
+        identity.plan, clients=slots, clients_per_round=(slots,), noise_multipliers=(0.0,)
+    )
+    secret = replace(identity.secret, seeded=False)
+    values = identity.values | {"server_optimizer": "sgd"}
+    identity, start = replace(identity, plan=plan, secret=secret, values=values), None
+
+    def sums(records: np.ndarray) -> tuple[np.ndarray, float]:
+        nonlocal start
+        with contextlib.ExitStack() as resources:
+            planted = _planted(data, records, bystanders)
+            simulation = Simulation(planted, model, identity, start, execution, resources)
+            start = start or simulation.checkpoint()
+            measured = simulation.run_round()
+            mean = simulation.checkpoint().arrays["velocity"].astype(float) / measured["clip_norm"]
+        return slots * mean, slots * measured.get("unclipped_share", 0)
+
+    def shift(records: np.ndarray) -> float:
+        clipped, votes = sums(records)
+        largest_vote = max(values["target_quantile"], 1 - values["target_quantile"])
+        moved = np.linalg.norm(clipped - absent[0]), abs(votes - absent[1]) / largest_vote
+        return float(np.nan_to_num(np.max(moved), nan=np.inf))
+
+    absent = sums(data.test_features[:0])
+    return {name: shift(records) for name, records in _canaries(data)}
+
+
+def _canaries(data: FederatedData) -> Iterator[tuple[str, np.ndarray]]:
+    shape = data.test_features.shape[1:]
+    yield "many ordinary rows", np.resize(data.test_features, (_MANY_ROWS, *shape))
+    cancelling = np.full((2, np.prod(shape)), 2.0**20 * _UNSEEN)
+    cancelling[:, 0] = 2.0**20, -(2.0**20)
+    yield "rows that cancel", as_features(cancelling.reshape(2, *shape), "a canary")
+    if data.encoding is not None:
+        with warnings.catch_warnings(action="ignore"):
+            encoded = encode_rows(data.encoding, _awkward_table(data.encoding))
+        yield "awkward cells", encoded
+    else:
+        extreme = np.where(np.arange(np.prod(shape)) % 7, 0, 1e37)
+        yield "extreme values", as_features(extreme.reshape(1, *shape), "a canary")
+
+
+def _awkward_table(encoding: dict[str, Any]) -> pd.DataFrame:
+    cells = {"number": ["-1e99", "1e99", ""], "date": ["0001-01-01", "9999-12-31", ""]}
+    texts = ["a word that nobody else has", '"', ""]
+    return pd.DataFrame({c["name"]: cells.get(c["kind"], texts) for c in encoding["columns"]})
+
+
+def _planted(
+    data: FederatedData, records: np.ndarray, bystanders: list[np.ndarray]
+) -> FederatedData:
+    """Puts the canary first, where it could disturb most others. Its rows share one label."""
+    rows = np.concatenate(bystanders)
+    sizes = np.array([len(records), *map(len, bystanders)])[:, np.newaxis]
+    return replace(
+        data,
+        features=np.concatenate([records, data.features[rows]]),
+        labels=np.concatenate([np.ones(len(records), data.labels.dtype), data.labels[rows]]),
+        partition=Partition(np.arange(sizes.sum()), sizes.cumsum(0) - sizes, sizes),
+        test_features=data.test_features[:16],
+        test_labels=data.test_labels[:16],
+    )

@@ -1,0 +1,115 @@
+"""The ε of a TFF state: that of all the private aggregators in it, together."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tff_clientdp.errors import InputError, PrivacyWarning
+from tff_clientdp.learning.tff.states import Rules, aggregators_in, holds_tffs_own_release
+from tff_clientdp.learning.mechanism import Mechanism
+from tff_clientdp.privacy.accounting.spending import spent, warn_if_weak
+from tff_clientdp.privacy.accounting.calibration import make_plan
+from tff_clientdp.privacy.plan import Plan
+
+
+def epsilon_of(
+    state: Any, own: Rules, clients: int, delta: float, sampling: str | None, accountant: str
+) -> float:
+    """Returns what `ClientDPFactory.epsilon` does, for the factory whose rules are `own`."""
+    all_rules, rounds = _rules_and_rounds(state, own)
+
+    def plan_of(mechanism: Mechanism) -> Plan:
+        return make_plan(
+            clients=clients,
+            clients_per_round=mechanism.clients_per_round,
+            noise_multiplier=mechanism.noise_multipliers,
+            rounds=max(rounds, 1),
+            delta=delta,
+            sampling="poisson" if sampling is None else sampling,
+            clipping=mechanism.clipping,
+            accountant=accountant,
+        ).first(rounds)
+
+    plans = [plan_of(rules.mechanism) for rules in all_rules]
+    plan = plans[0] if len(plans) == 1 else _together(plans)
+    if own not in all_rules:
+        # Another factory made this state. Either may be the one meant, so the worse one counts.
+        plan = max(plan, plan_of(own.mechanism), key=lambda p: (bool(p.no_guarantee), spent(p)))
+    if reason := plan.no_guarantee or _uncovered(state):
+        nominal = spent(plan).epsilon
+        _warn(reason + (f" Nominal ε: {nominal:.3f}." if math.isfinite(nominal) else ""))
+        return math.inf
+    if sampling is None:
+        _warn(
+            "This ε assumes Poisson sampling, as by poisson_cohort. Cohorts of a fixed size cost "
+            "far more. Pass sampling='poisson' or sampling='fixed' to say how you drew them."
+        )
+    for name in {rules.unchecked_sum for rules in all_rules} - {None}:
+        _warn(
+            f"This ε assumes that the sum_factory {name} enlarges no client's vector, and keeps "
+            "nothing of it for later rounds. Only TFF's own factories are checked."
+        )
+    warn_if_weak(plan)
+    return spent(plan).epsilon
+
+
+def _rules_and_rounds(state: Any, own: Rules) -> tuple[list[Rules], int]:
+    found = list(aggregators_in(state))
+    if not found:
+        raise InputError(
+            "state holds no state of a ClientDPFactory. Pass what initialize() returned, or the "
+            ".state of what next() returned."
+        )
+    if len(found) == 1:
+        return [found[0].rules or own], found[0].rounds_done
+    all_rules = [aggregator.rules for aggregator in found if aggregator.rules]
+    if len(all_rules) < len(found) or own not in all_rules:
+        raise InputError(
+            f"state holds {len(found)} private aggregators, but doesn't say which factories made "
+            "them, or this is none of them. Ask one of those factories, with the state just as "
+            "next() returned it."
+        )
+    if len(rounds := sorted({aggregator.rounds_done for aggregator in found})) > 1:
+        raise InputError(
+            f"state holds private aggregators that have run different numbers of rounds, {rounds}. "
+            "They have one ε only if each round runs them all, on one cohort."
+        )
+    return all_rules, rounds[0]
+
+
+def _together(plans: Sequence[Plan]) -> Plan:
+    """Releases from one cohort are one Gaussian event inside the sampling: z⁻² = Σ zᵢ⁻²."""
+    if len({plan.clients_per_round for plan in plans}) > 1:
+        raise InputError(
+            "The private aggregators in state share each cohort, but differ in clients_per_round. "
+            "Give them all the expected size of the cohorts that you draw."
+        )
+    with np.errstate(divide="ignore", over="ignore"):
+        noise = np.sum(np.array([plan.noise_multipliers for plan in plans]) ** -2.0, axis=0) ** -0.5
+    weakest = max(plans, key=lambda plan: bool(plan.no_guarantee))
+    return replace(weakest, noise_multipliers=tuple(noise.tolist()))
+
+
+def _uncovered(state: Any) -> str | None:
+    """Says what the process releases that its aggregators' noise doesn't cover."""
+    keys = [found.key for found in aggregators_in(state) if found.rules and found.rules.is_seeded]
+    if len(set(keys)) < len(keys):
+        return (
+            "Two aggregators have the same seed, so their noise cancels in a difference and there "
+            "is no privacy guarantee. Give each a factory with its own seed, or with none."
+        )
+    if holds_tffs_own_release(state):
+        return (
+            "The process also holds an adaptive threshold or a private aggregator of TFF's own. "
+            "This ε can't count those, so there is no privacy guarantee. Use a constant "
+            "threshold, and ClientDPFactory for every aggregator."
+        )
+    return None
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, PrivacyWarning, stacklevel=4)

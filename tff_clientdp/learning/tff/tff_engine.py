@@ -1,0 +1,168 @@
+"""The TFF engine: each round is one step of a real `tff.learning` process."""
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from tff_clientdp.errors import InputError
+from tff_clientdp.learning.algorithm import Cohort, State, Algorithm
+from tff_clientdp.learning.tff.factory import ClientDPFactory
+from tff_clientdp.learning.tff.process import federated_averaging
+from tff_clientdp.learning.mechanism import MechanismState, Noise
+from tff_clientdp.learning.optimizer import OptimizerState, ServerOptimizer
+from tff_clientdp.learning.randomness import ClientStream, step_key
+from tff_clientdp.learning.task import Task
+from tff_clientdp.learning.vectors import flatten, unflatten
+
+# TFF's own limits on what it serialises.
+_MAX_CLIENT_BYTES = 100 * 2**20
+_MAX_COHORT_BYTES = 1_900_000_000
+
+
+class TffEngine:
+    """Runs rounds in the current TFF context; see `tff_worker`."""
+
+    def __init__(self, task: Task, algorithm: Algorithm) -> None:
+        self._task, self._algorithm, rules = task, algorithm, algorithm.mechanism
+        aggregator = (
+            _GivenNoise(rules.noise_multipliers, rules.clients_per_round, rules.clipping)
+            if rules.clipping
+            else tff.aggregators.UnweightedMeanFactory()
+        )
+        batch = self._dataset(np.zeros(0, int), np.zeros(2, np.int64)).element_spec
+        self._process = federated_averaging(
+            lambda: _Model(task, batch),
+            aggregator,
+            server_optimizer=_ServerOptimizer(algorithm.server, task),
+        )
+        self._blank = self._process.initialize()
+        # Building in TFF's graphs has switched the layers' classes to Keras's legacy base, under
+        # the models that exist already. Building one eagerly switches them back.
+        task.new_model()
+
+    def step(
+        self, state: State, cohort: Cohort, noise: Callable[[], Noise]
+    ) -> tuple[State, dict[str, float]]:
+        self._check_size(cohort)
+        datasets = list(map(self._dataset, cohort.rows_by_client(), cohort.keys))
+        output = self._process.next(self._to_tff(state, noise), datasets)
+        weights = flatten(output.state.global_model_weights.trainable)
+        mechanism, measured = (
+            state.mechanism._replace(rounds_done=state.mechanism.rounds_done + 1),
+            {},
+        )
+        if self._algorithm.mechanism.clipping:
+            mechanism = output.state.aggregator.mechanism._replace(key=state.mechanism.key)
+            measured = output.metrics["aggregator"]
+        state = State(weights, output.state.finalizer, mechanism)
+        measurements = {name: float(value) for name, value in measured.items()}
+        return tf.nest.map_structure(tf.convert_to_tensor, state), measurements
+
+    def _to_tff(
+        self, state: State, noise: Callable[[], Noise]
+    ) -> tff.learning.templates.LearningAlgorithmState:
+        aggregator = self._blank.aggregator
+        if self._algorithm.mechanism.clipping:
+            aggregator = aggregator._replace(mechanism=state.mechanism._replace(key=noise()))
+        learning_rate = np.float32(self._algorithm.learning_rate_at(state))
+        return self._blank._replace(
+            global_model_weights=tff.learning.models.ModelWeights(
+                unflatten(state.weights, self._task.shapes), list(self._task.frozen)
+            ),
+            client_work=collections.OrderedDict(learning_rate=learning_rate),
+            aggregator=aggregator,
+            finalizer=state.optimizer,
+        )
+
+    def _dataset(self, rows: np.ndarray, key: np.ndarray) -> tf.data.Dataset:
+        """Returns a client's batches, each with its step's key if the model needs one."""
+        batch_size, epochs = self._algorithm.batch_size, self._algorithm.local_epochs
+        examples = self._task.features[rows], self._task.labels[rows]
+        batches = tf.data.Dataset.from_tensor_slices(examples).batch(batch_size).repeat(epochs)
+        if not self._task.is_random:
+            return batches
+        keys = step_key(tf.constant(key), tf.range(epochs * -(-len(rows) // batch_size)))
+        return tf.data.Dataset.zip((batches, tf.data.Dataset.from_tensor_slices(keys)))
+
+    def _check_size(self, cohort: Cohort) -> None:
+        sizes = cohort.sizes * (self._task.features[0].nbytes + 4)
+        if sizes.max(initial=0) > _MAX_CLIENT_BYTES or sizes.sum() > _MAX_COHORT_BYTES:
+            raise InputError(
+                "TFF takes at most 100 MiB of examples for a client and 1.9 GB for a cohort. "
+                "Use the fast engine, which has neither limit."
+            )
+
+
+class _GivenNoise(ClientDPFactory):
+    """Takes each round's noise in its key's place: TFF's runtime has no cryptographic generator."""
+
+    def _first_state(self, size: int) -> MechanismState:
+        zeros = Noise(tf.zeros([size], tf.float64), tf.zeros([], tf.float64))
+        return self._mechanism.initial_state(zeros)
+
+    def _noise(self, state: MechanismState, size: int) -> Noise:
+        return state.key
+
+
+class _Model(tff.learning.models.VariableModel):
+    """The task's model and loss, with no metrics."""
+
+    def __init__(self, task: Task, batch: Any) -> None:
+        self._task, self._batch, self._keras = task, batch, task.build()
+        if not self._keras.built:
+            self._keras(tf.keras.Input(task.features.shape[1:]))
+        self._stream = ClientStream(self._keras)
+
+    @property
+    def trainable_variables(self) -> list[tf.Variable]:
+        return self._keras.trainable_weights
+
+    @property
+    def non_trainable_variables(self) -> list[tf.Variable]:
+        return self._keras.non_trainable_weights
+
+    @property
+    def local_variables(self) -> list[tf.Variable]:
+        return [self._stream.position]
+
+    @property
+    def input_spec(self) -> Any:
+        return self._batch
+
+    def forward_pass(self, batch_input: Any, training: bool = True) -> Any:
+        if self._task.is_random:
+            batch_input, key = batch_input
+            self._stream.start(key)
+        with self._stream.capturing():
+            loss = self._task.batch_loss(self._keras, *batch_input)
+        return tff.learning.models.BatchOutput(loss, None, tf.size(batch_input[1]))
+
+    def predict_on_batch(self, batch_input: Any, training: bool = True) -> tf.Tensor:
+        return self._keras(batch_input, training=training)
+
+    def report_local_unfinalized_metrics(self) -> collections.OrderedDict:
+        return collections.OrderedDict()
+
+    def metric_finalizers(self) -> collections.OrderedDict:
+        return collections.OrderedDict()
+
+    def reset_metrics(self) -> None:
+        pass
+
+
+class _ServerOptimizer(tff.learning.optimizers.Optimizer):
+    """Gives TFF the fast engine's optimiser, so that both keep the same state."""
+
+    def __init__(self, optimizer: ServerOptimizer, task: Task) -> None:
+        self._optimizer, self._task = optimizer, task
+
+    def initialize(self, specs: Any) -> OptimizerState:
+        return self._optimizer.initial_state(self._task.size)
+
+    def next(self, state: OptimizerState, weights: Any, gradients: Any) -> tuple[Any, Any]:
+        state, moved = self._optimizer.step(state, flatten(weights), flatten(gradients))
+        return state, unflatten(moved, self._task.shapes)

@@ -1,0 +1,175 @@
+"""Turns what a user asks for (two of rounds, noise and ε) into a plan."""
+
+from dataclasses import replace
+
+from tff_clientdp.errors import InputError, check_count, check_number
+from tff_clientdp.privacy.accounting.spending import check_accountant, spent
+from tff_clientdp.privacy.clipping import AdaptiveClipping, Clipping
+from tff_clientdp.privacy.plan import MAX_ROUNDS, Plan, Schedule, as_schedule
+from tff_clientdp.privacy.accounting.search import has_least_noise, most_rounds, with_least_noise
+
+_DEFAULT_CLIPPING = AdaptiveClipping()
+
+
+def make_plan(
+    *,
+    clients: int | None = None,
+    clients_per_round: Schedule | None = None,
+    sampling_rate: Schedule | None = None,
+    rounds: int | None = None,
+    noise_multiplier: Schedule | None = None,
+    epsilon: float | None = None,
+    delta: float,
+    sampling: str = "poisson",
+    clipping: Clipping | None = _DEFAULT_CLIPPING,
+    accountant: str = "pld",
+    done: Plan | None = None,
+) -> Plan:
+    """Returns a plan that never spends more than `epsilon`.
+
+    Two of `rounds`, `noise_multiplier` and `epsilon` give the third. With all three, the plan
+    stops at whichever limit comes first. A schedule's length stands in for `rounds`.
+
+    Args:
+        clients: May be None with a `sampling_rate` under Poisson sampling; see `Plan.clients`.
+        clients_per_round: Give this or `sampling_rate`.
+        sampling_rate: Under fixed sampling it is rounded to a whole cohort.
+        clipping: With None there is no noise, and `epsilon` is ignored.
+        done: The rounds that a resumed run has spent. The result starts with them, and `rounds`,
+            `epsilon` and schedules all count from the run's first round.
+
+    >>> make_plan(clients=100, clients_per_round=30, noise_multiplier=1, epsilon=8, delta=1e-3,
+    ...           accountant="rdp").rounds
+    21
+    """
+    population, cohorts = _cohorts(clients, clients_per_round, sampling_rate, sampling)
+    if clipping is None:
+        noise_multiplier, epsilon = 0.0, None
+    if epsilon is not None:
+        epsilon = check_number("epsilon", epsilon, above=0)
+    # Where the noise is to be calibrated, 1 holds its place.
+    noises = as_schedule("noise_multiplier", 1 if noise_multiplier is None else noise_multiplier)
+    cohort_name = "clients_per_round" if sampling_rate is None else "sampling_rate"
+    rounds = _round_limit(rounds, {cohort_name: cohorts, "noise_multiplier": noises})
+    if clipping is None and rounds is None:
+        raise InputError("Give rounds: without clipping there is no budget to stop at.")
+    if sum(given is None for given in (rounds, noise_multiplier, epsilon)) > 1:
+        raise InputError("Give two of rounds, noise_multiplier and epsilon; the third follows.")
+
+    length = rounds or MAX_ROUNDS
+    cohorts, noises = _stretch(cohorts, length), _stretch(noises, length)
+    plan = Plan(population, cohorts, noises, delta, sampling, clipping, accountant)
+    kept_rounds = 0
+    if done is not None:
+        plan, kept_rounds = _after(done, plan), done.rounds
+    if epsilon is not None and noise_multiplier is None:
+        plan = _calibrated(plan, epsilon, kept_rounds)
+    elif epsilon is not None:
+        plan = _stopped_at_budget(plan, epsilon, kept_rounds, open_ended=rounds is None)
+    check_accountant(plan)
+    return plan
+
+
+def _cohorts(
+    clients: int | None,
+    clients_per_round: Schedule | None,
+    sampling_rate: Schedule | None,
+    sampling: str,
+) -> tuple[int, tuple[float, ...]]:
+    """Returns the population and the schedule of cohort sizes."""
+    if clients is None and (clients_per_round is not None or sampling == "fixed"):
+        needy = "Fixed sampling" if sampling == "fixed" else "clients_per_round"
+        raise InputError(f"{needy} needs clients, the size of the population.")
+    population = 1 if clients is None else check_count("clients", clients)
+    if clients_per_round is not None and sampling_rate is None:
+        return population, as_schedule("clients_per_round", clients_per_round)
+    if sampling_rate is None or clients_per_round is not None:
+        raise InputError("Give exactly one of clients_per_round and sampling_rate.")
+    rates = as_schedule("sampling_rate", sampling_rate)
+    for rate in (min(rates), max(rates)):
+        check_number("sampling_rate", rate, above=0, at_most=1)
+    if sampling == "fixed":
+        return population, tuple(float(max(1, round(rate * population))) for rate in rates)
+    # 15 digits turn 0.07 × 100 into 7, not 7.000000000000001.
+    return population, tuple(float(f"{rate * population:.15g}") for rate in rates)
+
+
+def _round_limit(rounds: int | None, schedules: dict[str, tuple[float, ...]]) -> int | None:
+    lengths = {name: len(values) for name, values in schedules.items() if len(values) > 1}
+    if rounds is None:
+        if len(set(lengths.values())) > 1:
+            listed = " and ".join(f"{name} has {length:,}" for name, length in lengths.items())
+            raise InputError(f"Schedules need the same number of rounds, but {listed}.")
+        return max(lengths.values(), default=None)
+    rounds = check_count("rounds", rounds, at_most=MAX_ROUNDS)
+    for name, length in lengths.items():
+        if length < rounds:
+            raise InputError(
+                f"{name} has {length:,} values, too few for {rounds:,} rounds. "
+                "Give one value, or one for each round."
+            )
+    return rounds
+
+
+def _stretch(schedule: tuple[float, ...], rounds: int) -> tuple[float, ...]:
+    return schedule * rounds if len(schedule) == 1 else schedule[:rounds]
+
+
+def _after(done: Plan, plan: Plan) -> Plan:
+    """Puts the rounds already spent in the place of the plan's first ones."""
+    for name, before, now in (
+        ("clients", done.clients, plan.clients),
+        ("sampling", done.sampling, plan.sampling),
+        ("clipping", type(done.clipping).__name__, type(plan.clipping).__name__),
+    ):
+        if before != now:
+            raise InputError(f"A resumed run must keep its {name}: it was {before}, not {now}.")
+    if plan.rounds < done.rounds:
+        raise InputError(
+            f"rounds must be at least the {done.rounds:,} already done, not {plan.rounds:,}."
+        )
+    return replace(
+        plan,
+        clients_per_round=done.clients_per_round + plan.clients_per_round[done.rounds :],
+        noise_multipliers=done.noise_multipliers + plan.noise_multipliers[done.rounds :],
+    )
+
+
+def _calibrated(plan: Plan, epsilon: float, kept_rounds: int) -> Plan:
+    so_far = spent(plan.first(kept_rounds)).epsilon
+    if kept_rounds == plan.rounds and so_far <= epsilon:
+        return plan
+    if so_far >= epsilon:
+        raise _already_spent(plan, epsilon, kept_rounds)
+    if len(set(plan.noise_multipliers[:kept_rounds])) == 1:
+        # A run resumed with its first settings goes on as if it had never stopped.
+        unbroken = replace(plan, noise_multipliers=plan.noise_multipliers[:1] * plan.rounds)
+        if has_least_noise(unbroken, epsilon):
+            return unbroken
+    return with_least_noise(plan, epsilon, kept_rounds)
+
+
+def _stopped_at_budget(plan: Plan, epsilon: float, kept_rounds: int, *, open_ended: bool) -> Plan:
+    allowed = most_rounds(plan, epsilon)
+    if allowed == plan.rounds and open_ended:
+        raise InputError(
+            f"epsilon = {epsilon:g} lasts beyond the limit of {MAX_ROUNDS:,} rounds. "
+            "Give rounds, or lower noise_multiplier."
+        )
+    if allowed == plan.rounds or allowed > kept_rounds:
+        return plan.first(allowed)
+    if kept_rounds > 0:
+        raise _already_spent(plan, epsilon, kept_rounds)
+    raise InputError(
+        f"epsilon = {epsilon:g} allows not even one round, which would spend "
+        f"{spent(plan.first(1)).epsilon:.4g}. Raise epsilon or noise_multiplier, or sample "
+        "fewer clients."
+    )
+
+
+def _already_spent(plan: Plan, epsilon: float, kept_rounds: int) -> InputError:
+    return InputError(
+        f"The budget of epsilon = {epsilon:g} is already spent: the {kept_rounds:,} rounds done "
+        f"took {spent(plan.first(kept_rounds)).epsilon:.4g}, and no further round fits. "
+        "Raise epsilon to go on."
+    )

@@ -1,0 +1,99 @@
+"""Bounds from Rényi divergences: the RDP accountant, and the paper's moments accountant."""
+
+import logging
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+import dp_accounting
+import numpy as np
+from dp_accounting.rdp.rdp_privacy_accountant import DEFAULT_RDP_ORDERS
+
+from tff_clientdp.privacy.accounting.events import Release, Releases
+
+ALL_ORDERS = tuple(DEFAULT_RDP_ORDERS)
+# Far cheaper, since a fractional order is a long series and a large one a long sum.
+WHOLE_ORDERS = (2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 64, 128)
+FEW_ORDERS = (1.5, 1.75, 2.25, 2.5, 3.5, 4.5, *WHOLE_ORDERS)
+MOMENT_ORDERS = tuple(range(2, 34))  # the paper's moments 1 to 32
+
+# Below this, sampling hides next to nothing and dp-accounting's series overflow.
+_MIN_SAMPLED_NOISE = 0.01
+
+
+@dataclass(frozen=True)
+class RenyiBound:
+    """Adds up divergences at `orders`, and converts them by the best order.
+
+    The conversion is Canonne, Kamath and Steinke's (arXiv 2004.00010), as in dp-accounting,
+    or with `classic` the plain tail bound of the moments accountant.
+    """
+
+    orders: tuple[float, ...]
+    classic: bool = False
+
+    def epsilon(self, releases: Releases, delta: float) -> float:
+        return max(0.0, float(np.min(self._total(releases) + self._conversion(delta))))
+
+    def epsilon_by_round(self, releases: Releases, delta: float) -> np.ndarray:
+        by_kind = np.array([divergences(kind, self.orders) for kind in releases.kinds])
+        best = np.full(releases.rounds, np.inf)
+        for at_order, conversion in zip(by_kind.T, self._conversion(delta), strict=True):
+            best = np.minimum(best, np.cumsum(at_order[releases.by_round]) + conversion)
+        return np.maximum(best, 0)
+
+    def delta(self, releases: Releases, epsilon: float) -> float:
+        excess = self._total(releases) + self._conversion(1.0) - epsilon
+        log_delta = float(np.min(excess * (np.array(self.orders) - 1)))
+        # Never 0: Gaussian noise gives no pure guarantee.
+        return max(math.exp(min(log_delta, 0)), math.ulp(0))
+
+    def _total(self, releases: Releases) -> np.ndarray:
+        parts = [count * divergences(kind, self.orders) for kind, count in releases.counts()]
+        return np.sum(parts, axis=0)
+
+    def _conversion(self, delta: float) -> np.ndarray:
+        """What is added to each order's divergence to give ε."""
+        orders = np.array(self.orders)
+        tail = -math.log(delta) / (orders - 1)
+        return (
+            tail if self.classic else tail + np.log1p(-1 / orders) - np.log(orders) / (orders - 1)
+        )
+
+
+@lru_cache(maxsize=1024)
+def divergences(release: Release, orders: tuple[float, ...]) -> np.ndarray:
+    """Returns one round's Rényi divergence at each order."""
+    # Replacing a client moves the sum by twice the clip norm.
+    noise = release.noise_multiplier / (2 if release.sampling == "fixed" else 1)
+    with np.errstate(divide="ignore", over="ignore"):
+        unsampled = np.array(orders) / (2 * noise**2)
+        if noise < _MIN_SAMPLED_NOISE:
+            return unsampled
+        sampled = _sampled_divergences(release, noise, orders)
+    # Sampling never costs privacy, but its bound can be the looser one, or round to below 0.
+    return np.maximum(np.fmin(sampled, unsampled), 0)
+
+
+def _sampled_divergences(release: Release, noise: float, orders: tuple[float, ...]) -> np.ndarray:
+    gaussian = dp_accounting.GaussianDpEvent(noise)
+    if release.sampling == "fixed":
+        relation = dp_accounting.NeighboringRelation.REPLACE_ONE
+        event = dp_accounting.SampledWithoutReplacementDpEvent(
+            release.clients, int(release.cohort), gaussian
+        )
+    else:
+        relation = dp_accounting.NeighboringRelation.ADD_OR_REMOVE_ONE
+        event = dp_accounting.PoissonSampledDpEvent(release.rate, gaussian)
+    logger = logging.getLogger("absl")
+    logger.addFilter(_is_news)
+    try:
+        # Version 0.4.3 has no public name for the divergences.
+        return dp_accounting.rdp.RdpAccountant(orders, relation).compose(event)._rdp
+    finally:
+        logger.removeFilter(_is_news)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Later versions log each order that they leave out, though the bound stays true."""
+    return "failed to converge" not in record.getMessage()

@@ -1,0 +1,164 @@
+"""What a plan spends. There is no accountant to keep in step: ε is a function of the plan."""
+
+import math
+import warnings
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from tff_clientdp.errors import InputError, PrivacyWarning, check_count, check_number
+from tff_clientdp.privacy.accounting import pld, rdp, tf_privacy
+from tff_clientdp.privacy.plan import Plan
+from tff_clientdp.privacy.accounting.events import Releases, releases_of
+
+LARGE_EPSILON = 20
+_MAX_KINDS_AT_ALL_ORDERS = 16
+
+
+class Spent(NamedTuple):
+    """An upper bound on ε, and the accountant that really gave it."""
+
+    epsilon: float
+    accountant: str
+
+
+@lru_cache(maxsize=32)
+def spent(plan: Plan) -> Spent:
+    """Returns the ε of all the plan's rounds at its δ; inf without clipping or noise.
+
+    The `pld` accountant gives way to `rdp` where that is tighter or PLD doesn't apply, as for
+    cohorts of fixed size. Under median clipping the ε is nominal: see `Plan.no_guarantee`.
+
+    >>> spent(Plan(100, (30,) * 11, (1.0,) * 11, delta=1e-3))
+    Spent(epsilon=4.769..., accountant='pld')
+    """
+    check_accountant(plan)
+    bound = _bound(plan, pld.FINE)
+    if plan.accountant == "tf-privacy" and plan.rounds > 0 and not _unbounded(plan):
+        # Its statement may round the same bound down.
+        return Spent(max(bound.epsilon, tf_privacy.stated_epsilon(plan)), plan.accountant)
+    return bound
+
+
+def rough_epsilon(plan: Plan) -> float:
+    """Returns nearly the ε of `spent`, several times sooner, to start a search from."""
+    return _bound(plan, pld.COARSE).epsilon
+
+
+@lru_cache(maxsize=8)
+def epsilon_by_round(plan: Plan) -> np.ndarray:
+    """Returns a read-only bound on ε after each round. It never falls, and ends at `spent`."""
+    bounds = np.full(plan.rounds, np.inf)
+    noises = plan.noise_multipliers
+    if 0 in noises:
+        bounds[: noises.index(0)] = epsilon_by_round(plan.first(noises.index(0)))
+    elif plan.rounds > 0 and plan.clipping is not None:
+        total, releases = spent(plan), releases_of(plan)
+        bounds = _renyi(total.accountant, releases).epsilon_by_round(releases, plan.delta)
+        if plan.accountant == "pld":
+            bounds = np.minimum(bounds, pld.epsilon_by_round(releases, plan.delta))
+        bounds[-1] = total.epsilon
+        # What bounds a later round also bounds an earlier one.
+        bounds = np.minimum.accumulate(bounds[::-1])[::-1]
+    bounds.flags.writeable = False
+    return bounds
+
+
+def delta_at(plan: Plan, epsilon: float) -> float:
+    """Returns the δ of all the plan's rounds at `epsilon`, as the paper tracks it."""
+    epsilon = check_number("epsilon", epsilon, at_least=0)
+    check_accountant(plan)
+    if plan.rounds == 0:
+        return 0.0
+    if _unbounded(plan):
+        return 1.0
+    releases = releases_of(plan)
+    if plan.accountant != "pld":
+        return _renyi(plan.accountant, releases).delta(releases, epsilon)
+    return min(_renyi("rdp", releases).delta(releases, epsilon), pld.delta(releases, epsilon))
+
+
+def tf_privacy_epsilon(plan: Plan) -> float | None:
+    """Returns TensorFlow Privacy's figure, or None where it doesn't apply or isn't installed."""
+    if plan.no_guarantee or tf_privacy.obstacle(plan):
+        return None
+    return tf_privacy.stated_epsilon(plan) if plan.rounds > 0 else 0.0
+
+
+def check_accountant(plan: Plan) -> None:
+    """Refuses a plan that its accountant can't account for, without computing anything."""
+    needs_it = plan.accountant == "tf-privacy" and not _unbounded(plan)
+    if needs_it and (obstacle := tf_privacy.obstacle(plan)):
+        raise InputError(obstacle)
+
+
+def default_delta(clients: int) -> float:
+    """Returns 1e-5, or a tenth of one over the population where that is smaller."""
+    return min(1e-5, 0.1 / check_count("clients", clients))
+
+
+def warn_if_weak(plan: Plan) -> None:
+    """Warns where a plan's guarantee is true but means little. Silent where there is none."""
+    if plan.no_guarantee:
+        return
+    if plan.delta >= 1 / plan.clients:
+        _warn(
+            f"δ = {plan.delta:g} is not below 1/{plan.clients:,}, one over the number of clients. "
+            "Publishing one random client's data in full would meet such a δ. "
+            f"Use a delta of {default_delta(plan.clients):.2g} or less."
+        )
+    if (epsilon := spent(plan).epsilon) > LARGE_EPSILON:
+        _warn(
+            f"ε = {epsilon:.3g} promises almost nothing: it lets an observer's odds that a client "
+            "took part grow by a factor of e^ε. Use more noise, fewer rounds or a lower "
+            f"sampling rate. {cost_of_fixed_cohorts(plan) or ''}".strip()
+        )
+
+
+def cost_of_fixed_cohorts(plan: Plan) -> str | None:
+    """Explains why a published ε for the same settings may be far smaller."""
+    if plan.sampling != "fixed" or plan.no_guarantee or not plan.rounds:
+        return None
+    doubled = replace(plan, noise_multipliers=tuple(2 * z for z in plan.noise_multipliers))
+    which = "twice the noise"
+    if len(set(doubled.noise_multipliers)) == 1:
+        which = f"z = {doubled.noise_multipliers[0]:g}"
+    return (
+        "In cohorts of a fixed size, replacing a client moves the sum by 2C, twice the clip norm. "
+        f"Tables that assume C give the ε of {which}, which is {spent(doubled).epsilon:.3g}."
+    )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, PrivacyWarning, stacklevel=4)
+
+
+def _unbounded(plan: Plan) -> bool:
+    return plan.clipping is None or 0 in plan.noise_multipliers
+
+
+def _bound(plan: Plan, resolution: int) -> Spent:
+    if plan.rounds == 0:
+        return Spent(0.0, plan.accountant)
+    if _unbounded(plan):
+        return Spent(math.inf, plan.accountant)
+    releases = releases_of(plan)
+    accountant = plan.accountant
+    if accountant == "pld":
+        tight = pld.epsilon(releases, plan.delta, resolution)
+        if tight < _renyi("pld", releases).epsilon(releases, plan.delta):
+            return Spent(tight, "pld")
+        accountant = "rdp"
+    return Spent(_renyi(accountant, releases).epsilon(releases, plan.delta), accountant)
+
+
+def _renyi(accountant: str, releases: Releases) -> rdp.RenyiBound:
+    """Returns an accountant's Rényi bound. For `pld` it is only a cheap second opinion."""
+    if accountant == "moments":
+        return rdp.RenyiBound(rdp.MOMENT_ORDERS, classic=True)
+    if accountant == "pld":
+        return rdp.RenyiBound(rdp.WHOLE_ORDERS)
+    many = len(releases.kinds) > _MAX_KINDS_AT_ALL_ORDERS
+    return rdp.RenyiBound(rdp.FEW_ORDERS if many else rdp.ALL_ORDERS)
