@@ -4,7 +4,6 @@ Run it on an idle machine. Each contender has a process of its own, and its best
 """
 
 import argparse
-import contextlib
 import functools
 import json
 import os
@@ -31,8 +30,8 @@ HERE = Path(__file__).parent
 
 
 def time_fast(workload: Workload, seconds: float) -> float:
+    from tff_clientdp.runs.identity import identify
     from tff_clientdp.runs.simulation import Simulation
-    from tff_clientdp.runs.resume import identify
 
     features, labels = images()
     owners = np.arange(len(labels)) // workload.examples
@@ -51,9 +50,7 @@ def time_fast(workload: Workload, seconds: float) -> float:
         rounds=10_000,
         eval_every=10_000,
     )
-    with contextlib.ExitStack() as resources:
-        identity = identify(data, settings, None)
-        simulation = Simulation(data, settings.model, identity, None, cdp.Execution(), resources)
+    with Simulation(data, identify(data, settings), cdp.Execution()) as simulation:
         return median_seconds(simulation.run_round, seconds)
 
 
@@ -90,7 +87,7 @@ def time_stock(workload: Workload, seconds: float, loop: str) -> float:
 
 
 def peak_flops() -> float:
-    from tff_clientdp.learning import tf
+    import tensorflow as tf
 
     matrix = tf.random.normal([3000, 3000])
     return 2 * 3000**3 / min(median_seconds(lambda: matrix @ matrix, 0) for _ in range(4))

@@ -37,5 +37,6 @@ with cdp.tff_worker():
 
 kernel, bias = state.global_model_weights.trainable
 accuracy = np.mean((images[1500:] @ kernel + bias).argmax(axis=1) == labels[1500:])
-print(f"accuracy {accuracy:.2f} at ε = {factory.epsilon(state, len(clients), delta=1e-4):.3f}")
+epsilon = factory.epsilon(state, len(clients), delta=1e-4, sampling="poisson")
+print(f"accuracy {accuracy:.2f} at ε = {epsilon:.3f}")
 assert accuracy > 0.4, "the model didn't learn"

@@ -1,6 +1,5 @@
 """Peak memory and time as the cohort, the population and the rounds grow."""
 
-import contextlib
 import multiprocessing
 import resource
 import statistics
@@ -13,8 +12,8 @@ import pandas as pd
 from common import parse, parser, save_table
 
 import tff_clientdp as cdp
+from tff_clientdp.runs.identity import identify
 from tff_clientdp.runs.simulation import Simulation
-from tff_clientdp.runs.resume import identify
 
 BASE = cdp.Settings(model="mlp", noise_multiplier=1.0, rounds=20, eval_every=10_000)
 # The population, and the settings that differ from BASE.
@@ -43,9 +42,7 @@ def measure(source: str, clients: int, changes: dict) -> dict:
 
 
 def milliseconds_a_round(data: object, settings: cdp.Settings) -> float:
-    with contextlib.ExitStack() as resources:
-        identity = identify(data, settings, None)
-        simulation = Simulation(data, settings.model, identity, None, cdp.Execution(), resources)
+    with Simulation(data, identify(data, settings), cdp.Execution()) as simulation:
         return 1000 * statistics.median(timeit.repeat(simulation.run_round, number=1, repeat=7))
 
 

@@ -11,6 +11,7 @@ import pytest
 import tff_clientdp as cdp
 from tff_clientdp.cli.arguments import COMMANDS, build_parser
 from tff_clientdp.cli.main import main
+from tff_clientdp.runs.declaration import declared
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -38,6 +39,19 @@ def test_the_reference_names_every_public_name_and_flag():
     text = (ROOT / "docs/reference.md").read_text()
     flags = {f"--{f.name}" for _, groups in COMMANDS.values() for g in groups.values() for f in g}
     assert not [name for name in (*cdp.__all__, *flags) if not re.search(rf"`{name}\b", text)]
+
+
+def reference_rows(holder):
+    for name, each in declared(holder).items():
+        choices = each.form.placeholder.split("|")
+        listed = f". One of `{'`, `'.join(choices)}`" if len(choices) > 1 else ""
+        yield f"| `--{name.replace('_', '-')}` | {each.default_text} | {each.help}{listed} |"
+
+
+@pytest.mark.parametrize("holder", [cdp.Settings, cdp.Execution])
+def test_the_reference_has_each_settings_own_row(holder):
+    rows = "\n".join(reference_rows(holder))
+    assert rows in (ROOT / "docs/reference.md").read_text(), f"Paste these rows:\n{rows}"
 
 
 @pytest.mark.tff

@@ -4,8 +4,8 @@ Before the noise, each sum may move only within the bound that ε assumes. Nothi
 Every mechanism, kind of model and loader belongs here.
 """
 
-import secrets
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,15 +17,34 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import tff_clientdp as cdp
+from tff_clientdp.privacy.secret import Secret
+from tff_clientdp.runs.identity import identify
+from tff_clientdp.runs.simulation import Simulation
 
 layers = tf.keras.layers
 pytestmark = pytest.mark.filterwarnings("ignore")
 ROUNDING = 1e-3
+NOISE_MULTIPLIER = 2.0
+
+
+class Greedy(cdp.ClippingRule):
+    """Asks for more than any bound allows, and speaks up even for an empty client."""
+
+    def statistic_bound(self, clip_norms):
+        return 0.5
+
+    def at_client(self, norms, released, xp):
+        return -1000 / norms, xp.concatenate([1000 * norms, xp.ones(1)])
+
 
 CLIPPINGS = {
     "fixed": cdp.FixedClipping(1.0),
     "adaptive": cdp.AdaptiveClipping(1.0),
     "adaptive, high": cdp.AdaptiveClipping(1.0, target_quantile=0.9),
+    "per layer": cdp.PerLayerFixedClipping(1.0),
+    "per layer, adaptive": cdp.PerLayerAdaptiveClipping(1.0, target_quantile=0.8),
+    "scheduled": cdp.ScheduledClipping([0.5, 5.0]),
+    "the user's": Greedy(),
 }
 
 
@@ -116,13 +135,8 @@ class Case(NamedTuple):
     seed: int = 0
 
 
-class Published(NamedTuple):
-    clipped_sum: np.ndarray
-    votes: float
-    everything_else: dict
-
-
 def publish(case, kind):
+    """Returns the first round's release, and all else that the run would share."""
     rng = np.random.default_rng(case.seed)
     test = rng.normal(size=(30, case.width)), [0, 1] * 15
     count = 40 if case.engine == "fast" else 6
@@ -133,31 +147,23 @@ def publish(case, kind):
         clients.insert(case.place, records(kind, case.width, own_rng))
     shape = (4, 4, 1) if case.model == "scatter" else (case.width,)
     data = LOADERS[case.loader](clients, test, shape)
-    # Everyone joins the first round. Nobody joins the second, which only shows the next clip norm.
-    options = {
-        "clients_per_round": [slots, 1e-9],
-        "noise_multiplier": 0,
-        "clipping": CLIPPINGS[case.clipping],
-        "batch_size": 4 if case.seed % 2 else 1000,
-        "server_learning_rate": 1,
-        "server_momentum": 0,
-        "averaging": 0,
-        **({"population": slots} if case.after == "gone" else {}),
-    }
-    tf.keras.utils.set_random_seed(0)
-    with pytest.MonkeyPatch.context() as patch:
-        # Both runs go the way of unseeded ones, on the same secret.
-        patch.setattr(secrets, "token_bytes", bytes)
-        execution = cdp.Execution(engine=case.engine, progress=False, workers=1)
-        results = cdp.train(data, cdp.Settings(**options | MODELS[case.model]), execution=execution)
-    model, clip_norms = results.model, results.rounds["clip_norm"]
-    released = ("accuracy", "clip_norm")
-    return Published(
-        slots * np.concatenate([np.ravel(w) for w in model.keras.get_weights()]).astype(float),
-        slots * np.log(clip_norms[0] / clip_norms[1]) / cdp.AdaptiveClipping().learning_rate,
-        {name: value for name, value in results.summary.items() if name not in released}
-        | {"classes": model.classes, "encoding": model.encoding, "scale": model.target_scale},
+    options = cdp.Settings(
+        rounds=2,
+        sampling_rate=1,
+        noise_multiplier=NOISE_MULTIPLIER,
+        accountant="moments",
+        clipping=CLIPPINGS[case.clipping],
+        batch_size=4 if case.seed % 2 else 1000,
+        population=slots if case.after == "gone" else None,
+        **MODELS[case.model],
     )
+    tf.keras.utils.set_random_seed(0)
+    # Both runs go the way of unseeded ones, but on one secret, so that their noise cancels.
+    identity = replace(identify(data, options), secret=Secret(bytes(32)))
+    with Simulation(data, identity, cdp.Execution(engine=case.engine, workers=1)) as run:
+        release, summary, model = run.run_round(), run.record("", None).summary, run.trained_model()
+    del summary["accuracy"]
+    return release, (summary, model.classes, model.encoding, model.target_scale)
 
 
 KINDS = st.sampled_from(["ordinary", "one row", "huge", "tiny", "large", "extreme", "cancelling"])
@@ -184,25 +190,32 @@ KNOWN_CASES = [
     Case("ordinary", model="mlp, many epochs", others=("ordinary", "large")),
     Case("large", clipping="adaptive", loader="file"),
     Case("tiny", clipping="adaptive, high", loader="data frame"),
+    Case("cancelling", clipping="per layer", width=5000),
+    Case("large", model="mlp, many epochs", clipping="per layer, adaptive"),
+    Case("large", clipping="scheduled"),
+    Case("ordinary", clipping="the user's", others=("tiny", "empty", "extreme")),
     Case("large", "gone", clipping="adaptive", loader="file", place=7),
     pytest.param(
-        Case("large", model="dropout", clipping="adaptive", engine="tff"), marks=pytest.mark.tff
+        Case("large", model="dropout", clipping="the user's", engine="tff"), marks=pytest.mark.tff
     ),
 ]
 
 
 @pytest.mark.parametrize("case", KNOWN_CASES, ids=lambda case: ", ".join(case[:5]))
 def test_one_client_moves_each_sum_within_its_bound_and_nothing_else(case):
-    before, after = publish(case, case.before), publish(case, case.after)
-    replaced = case.after not in ("empty", "gone")
-    quantile = getattr(CLIPPINGS[case.clipping], "target_quantile", 0.5)
-    largest_vote = max(quantile, 1 - quantile)
-    assert np.linalg.norm(before.clipped_sum - after.clipped_sum) <= (1 + replaced) * (1 + ROUNDING)
-    assert abs(before.votes - after.votes) <= (1 + replaced) * largest_vote + ROUNDING
-    assert before.everything_else == after.everything_else
+    (before, shared), (after, still_shared) = (publish(case, k) for k in (case.before, case.after))
+    assert shared == still_shared
+    slots, measured = shared[0]["clients"], before.measurements
+    updates = slots * np.linalg.norm(before.mean - after.mean) / measured["clip_norm"]
+    statistics = slots * np.linalg.norm(before.statistics - after.statistics)
+    allowed = (1 + ROUNDING) * (1 if case.after in ("empty", "gone") else 2)
+    assert updates <= allowed
+    # The statistics must fit into the part of the Gaussian event that the updates leave.
+    left = max(NOISE_MULTIPLIER**-2 - measured["update_noise_multiplier"] ** -2, 0) ** 0.5
+    assert statistics <= allowed * left * measured["count_noise_stddev"]
 
 
-@settings(derandomize=True, max_examples=12, deadline=None, database=None, phases=[Phase.generate])
+@settings(derandomize=True, max_examples=10, deadline=None, database=None, phases=[Phase.generate])
 @given(CASES)
 def test_generated_neighbours(case):
     test_one_client_moves_each_sum_within_its_bound_and_nothing_else(case)

@@ -17,9 +17,13 @@ from .privacy.budget import calibrate_noise as calibrate_noise
 from .privacy.budget import calibrate_rounds as calibrate_rounds
 from .privacy.budget import delta as delta
 from .privacy.budget import epsilon as epsilon
-from .privacy.clipping import AdaptiveClipping as AdaptiveClipping
-from .privacy.clipping import FixedClipping as FixedClipping
-from .privacy.clipping import MedianClipping as MedianClipping
+from .privacy.clipping.adaptive import AdaptiveClipping as AdaptiveClipping
+from .privacy.clipping.custom import ClippingRule as ClippingRule
+from .privacy.clipping.fixed import FixedClipping as FixedClipping
+from .privacy.clipping.median import MedianClipping as MedianClipping
+from .privacy.clipping.per_layer import PerLayerAdaptiveClipping as PerLayerAdaptiveClipping
+from .privacy.clipping.per_layer import PerLayerFixedClipping as PerLayerFixedClipping
+from .privacy.clipping.scheduled import ScheduledClipping as ScheduledClipping
 from .privacy.participation import poisson_cohort as poisson_cohort
 from .report.results import load_results as load_results
 from .runs.execution import Execution as Execution

@@ -4,16 +4,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from tff_clientdp.audits.result import Audit
 from tff_clientdp.data.images.sources import load_data
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.errors import InputError, check_count, check_number
-from tff_clientdp.audits.result import Audit
 from tff_clientdp.report.results import Results
+from tff_clientdp.runs.defaults import warn_of_unused
 from tff_clientdp.runs.execution import Execution
+from tff_clientdp.runs.identity import public_slots
 from tff_clientdp.runs.loop import run
-from tff_clientdp.runs.storage.records import FIGURE_FILE, REPORT_FILE, Study
-from tff_clientdp.runs.resume import public_slots
 from tff_clientdp.runs.settings import Settings
+from tff_clientdp.runs.storage.records import FIGURE_FILE, REPORT_FILE, Study
 from tff_clientdp.studies import batch, designs
 
 Data = FederatedData | str | Path
@@ -36,6 +37,7 @@ def train(
         out: A folder for the checkpoints, results, model and report. The run in it is resumed.
     """
     clients, folder = _federated(data), _folder(out)
+    warn_of_unused([settings])
     label = folder.resolve().name if folder else "run"
     record, model = run(clients, settings, folder, execution, label)
     return _reported(Results(Study("train", (record,), {}), folder, model), folder)
@@ -90,6 +92,7 @@ def audit(
         confidence: That of the lower bound.
     """
     check_number("confidence", confidence, above=0, below=1)
+    warn_of_unused([settings])
     from tff_clientdp.audits.training import audit_training
 
     return Audit(audit_training(_federated(data), settings, canaries, execution), confidence)
@@ -149,6 +152,7 @@ def _study(
     out: Path | None,
     execution: Execution,
 ) -> Results:
+    warn_of_unused([job.settings for job in jobs])
     jobs = batch.repeated(jobs, check_count("repeats", repeats, at_most=1000))
     return _reported(Results(batch.run_jobs(kind, data, jobs, out, execution), out), out)
 

@@ -5,10 +5,10 @@ import pytest
 import tensorflow as tf
 
 import tff_clientdp as cdp
+from tff_clientdp.audits.evidence import Evidence, gaussian_epsilon
 from tff_clientdp.learning.fast import updates
 from tff_clientdp.learning.isolation import TracedStep
 from tff_clientdp.learning.randomness import ClientStream
-from tff_clientdp.audits.evidence import Evidence, gaussian_epsilon
 
 ONE_RELEASE = {"rounds": 1, "sampling_rate": 1, "seed": 0}
 

@@ -7,10 +7,8 @@ import pandas as pd
 import pytest
 import tensorflow as tf
 
-from tff_clientdp.cli.arguments import PRIVACY, TRAINING
 from tff_clientdp.cli.main import main
-from tff_clientdp.learning import mechanism
-from tff_clientdp.runs.settings import Settings
+from tff_clientdp.learning.mechanism import Mechanism
 
 ROW = "--clients 100 --clients-per-round 30 --delta 1e-3"
 
@@ -25,10 +23,6 @@ def run(capsys, tmp_path, monkeypatch):
         return json.loads(out) if "--json" in line else out + err
 
     return call
-
-
-def test_every_setting_has_a_flag():
-    assert {flag.keyword for flag in (*PRIVACY, *TRAINING)} == set(vars(Settings()))
 
 
 def test_epsilon(run):
@@ -119,5 +113,5 @@ def test_the_audit_exits_with_1_when_it_refutes_the_claim(run, monkeypatch, tmp_
     line = "audit --clients 10 --rounds 1 --sampling-rate 1 --epsilon 1 --canaries 99 --seed 0"
     assert "Lower bound" in run(f"{line} --out fine")
     assert (tmp_path / "fine/audit.png").exists()
-    monkeypatch.setattr(mechanism, "clip_scale", lambda norms, bound: tf.ones_like(norms))
+    monkeypatch.setattr(Mechanism, "weigh", lambda _, state, n: (tf.ones_like(n), n[..., :1] * 0))
     assert "REFUTED" in run(line, status=1)

@@ -7,44 +7,45 @@ import pytest
 import tensorflow as tf
 
 import tff_clientdp as cdp
-from tff_clientdp.learning import mechanism
-from tff_clientdp.learning.algorithm import Cohort, Algorithm
-from tff_clientdp.learning.fast.local_pool import Sums
+from tff_clientdp.learning import draws, mechanism
+from tff_clientdp.learning.algorithm import Algorithm
+from tff_clientdp.learning.cohort import Cohort
 from tff_clientdp.learning.fast.fast_engine import FastEngine
+from tff_clientdp.learning.fast.pool import Totals
 from tff_clientdp.learning.fast.updates import Updates
 from tff_clientdp.learning.optimizer import ServerOptimizer
 from tff_clientdp.learning.runtime import Cores
+from tff_clientdp.privacy.secret import Secret
 
 SIZE = 20_000  # two tensors of half this
 FIXED = cdp.FixedClipping(2.0)
 
 
 class GivenUpdates:
-    """Stands in for local training only: a client's "row" picks the update that it sends."""
+    """Stands in for local training only: the clients send the updates that they are given."""
 
-    def __init__(self, updates):
-        self.updates = np.float32(updates).reshape(-1, SIZE)
+    def __init__(self, updates, rules):
+        self.updates = Updates.from_layers(tf.split(np.float32(updates).reshape(-1, SIZE), 2, 1))
+        self.weigh = tf.function(rules.weigh, autograph=False)
 
-    def sums(self, work, clip_norms):
-        updates = Updates.from_vectors(tf.constant(self.updates[work.cohort.rows]))
-        clipped = updates.clipped_sum(tf.constant(clip_norms[0], tf.float64))
-        return Sums(clipped.numpy()[None], updates.norms.numpy())
+    def totals(self, work, released, kept):
+        scales, statistics = self.weigh(released, self.updates.norms)
+        return Totals(self.updates.scaled_sum(scales).numpy()[None], np.sum(statistics, 0), None)
 
 
 def released(updates, noise, rounds=1, clipping=FIXED, cohort=10):
     """Returns each round's released mean, and each round's measurements."""
-    rules = mechanism.Mechanism(clipping, (noise,), (cohort,))
-    algorithm, pool = Algorithm(rules, ServerOptimizer(), 1, 1, 1.0), GivenUpdates(updates)
-    clients = Cohort(np.arange(len(pool.updates)), np.ones(len(pool.updates), int), None)
-    state, steps = algorithm.initial_state(tf.zeros([SIZE]), np.array([1, 2])), []
+    rules = mechanism.Mechanism(clipping, (noise,), (cohort,), layers=2)
+    algorithm, pool = Algorithm(rules, ServerOptimizer(), 1, 1, 1.0), GivenUpdates(updates, rules)
+    clients = Cohort(None, np.ones(len(pool.updates.norms), int), None)
+    state, releases = algorithm.initial_state(np.zeros(SIZE, np.float32)), []
     with Cores(1) as cores:
-        engine = FastEngine(pool, algorithm, SIZE, cores, diagnostics=False)
-        for _ in range(rounds):
-            state, measured = engine.step(
-                state, clients, partial(mechanism.draw_noise, state.mechanism, SIZE)
-            )
-            steps.append((state.optimizer.velocity.numpy(), measured))
-    return zip(*steps, strict=True)
+        engine = FastEngine(pool, algorithm, cores)
+        for index in range(rounds):
+            draw = partial(draws.draws_for, Secret(b"0"), index, SIZE + 1)
+            state, release = engine.step(state, clients, draw)
+            releases.append(release)
+    return [each.mean for each in releases], [each.measurements for each in releases]
 
 
 def noise_has_its_scale():
@@ -90,65 +91,55 @@ def wrap(owner, name, change):
     return lambda patch: patch.setattr(owner, name, lambda *arguments: change(original, *arguments))
 
 
-def with_noise(change):
-    return wrap(mechanism, "as_noise", lambda as_noise, uniform: change(as_noise(uniform)))
+def with_draws(change):
+    return wrap(draws, "standard_normal", lambda normal, uniform: change(normal(uniform)))
 
 
-def per_tensor(clipped_sum, updates, clip_norm):
-    halves = tf.split(updates.formed, 2, axis=1)
-    return tf.concat([clipped_sum(Updates.from_vectors(half), clip_norm) for half in halves], 0)
+def with_scales(scales):
+    def weigh(original, rules, state, norms):
+        return scales(norms, state.clip_norm), original(rules, state, norms)[1]
+
+    return wrap(mechanism.Mechanism, "weigh", weigh)
 
 
-def by_real_cohort(sums, engine, state, work):
-    found = sums(engine, state, work)
-    return found._replace(clipped=found.clipped * 10 / len(work.cohort))
+def by_real_cohort(totals, pool, work, *rest):
+    found = totals(pool, work, *rest)
+    return found._replace(updates=found.updates * np.float32(10 / len(work.cohort)))
 
 
-def repeated(noise):
-    return noise._replace(update=tf.tile(noise.update[: noise.update.shape[0] // 2], [2]))
+def skip_if_empty(step, engine, state, cohort, draw):
+    return step(engine, state, cohort, draw) if cohort else (state, NOTHING)
 
 
+NOTHING = mechanism.Release(np.zeros(SIZE), None, {})
 BREAKAGES = {
-    "half the noise": (with_noise(lambda n: n._replace(update=n.update / 2)), noise_has_its_scale),
-    "no clipping": (
-        wrap(mechanism, "clip_scale", lambda _, norms, bound: tf.ones_like(norms)),
-        large_updates_are_clipped_whole,
-    ),
+    "half the noise": (with_draws(lambda normal: normal / 2), noise_has_its_scale),
+    "no clipping": (with_scales(lambda n, _: tf.ones_like(n)), large_updates_are_clipped_whole),
     "clipping per tensor": (
-        wrap(Updates, "clipped_sum", per_tensor),
+        with_scales(lambda norms, bound: tf.minimum(bound / norms, 1)),
         large_updates_are_clipped_whole,
     ),
     "the clip inverted": (
-        wrap(mechanism, "clip_scale", lambda _, norms, bound: tf.maximum(bound / norms, 1)),
+        with_scales(lambda norms, bound: tf.maximum(bound / norms, 1)),
         small_updates_pass_and_are_divided_by_the_expected_cohort,
     ),
     "the same noise every round": (
-        wrap(
-            mechanism,
-            "draw_noise",
-            lambda draw, state, size: draw(state._replace(rounds_done=0 * state.rounds_done), size),
-        ),
+        wrap(draws, "draws_for", lambda draw, secret, _, size: draw(secret, 0, size)),
         noise_is_fresh_each_round,
     ),
-    "the same noise in equal tensors": (with_noise(repeated), noise_is_fresh_for_each_tensor),
+    "the same noise in equal tensors": (
+        with_draws(lambda normal: tf.gather(normal, np.arange(SIZE + 1) % (SIZE // 2))),
+        noise_is_fresh_for_each_tensor,
+    ),
     "dividing by the real cohort": (
-        wrap(FastEngine, "_sums", by_real_cohort),
+        wrap(GivenUpdates, "totals", by_real_cohort),
         small_updates_pass_and_are_divided_by_the_expected_cohort,
     ),
     "a count without noise": (
-        with_noise(lambda n: n._replace(vote=0 * n.vote)),
+        with_draws(lambda normal: normal * (np.arange(SIZE + 1) < SIZE)),
         the_count_is_noised,
     ),
-    "an empty round skipped": (
-        wrap(
-            FastEngine,
-            "step",
-            lambda step, engine, state, cohort, noise: (
-                step(engine, state, cohort, noise) if cohort else (state, {})
-            ),
-        ),
-        an_empty_round_is_noised,
-    ),
+    "an empty round skipped": (wrap(FastEngine, "step", skip_if_empty), an_empty_round_is_noised),
 }
 
 

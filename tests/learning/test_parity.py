@@ -20,6 +20,20 @@ COMMON = {
 }
 
 
+class Normalising(cdp.ClippingRule):
+    """Scales every update to the clip norm, which follows the updates' mean norm."""
+
+    def statistic_bound(self, clip_norms):
+        return 1.0
+
+    def at_client(self, norms, released, xp):
+        whole = xp.sqrt(xp.sum(norms**2))
+        return released.clip_norm / whole, xp.minimum(whole, 1.0)
+
+    def at_server(self, means, released, xp):
+        return xp.maximum(means[0], 0.1)
+
+
 def unusual():
     """A functional model with frozen weights, dropout, a regulariser and softmax outputs."""
     inputs = tf.keras.Input((8, 8, 1))
@@ -37,8 +51,11 @@ def unusual():
         {"clipping": "fixed", "clip_norm": 0.3, "model": "cnn", "server_optimizer": "adam"},
         {"clipping": "median", "model": unusual},
         {"clipping": "none", "model": "linear"},
+        {"clipping": "per-layer-adaptive", "model": "mlp"},
+        {"clipping": "scheduled", "clip_norm": [0.3, 0.1, 0.2]},
+        {"clipping": Normalising},
     ],
-    ids=lambda settings: settings["clipping"],
+    ids=lambda settings: getattr(settings["clipping"], "__name__", settings["clipping"]),
 )
 def test_engines_agree_on_unequal_clients_and_an_empty_round(population, train, settings):
     data = population([0, 1, 3, 4, 9, 14, 0, 30], shape=(8, 8, 1))

@@ -16,17 +16,24 @@ from tff_clientdp.errors import InputError, PrivacyWarning
 from tff_clientdp.privacy.accounting import events, rdp
 from tff_clientdp.privacy.accounting import spending as accounting
 from tff_clientdp.privacy.accounting.spending import delta_at, epsilon_by_round, spent
-from tff_clientdp.privacy.clipping import FixedClipping, MedianClipping
-from tff_clientdp.privacy.plan import MAX_ROUNDS, Plan
+from tff_clientdp.privacy.clipping import FixedClipping, MedianClipping, NoClipping
+from tff_clientdp.privacy.noise import IndependentNoise
+from tff_clientdp.privacy.participation import PARTICIPATIONS, Participation
+from tff_clientdp.privacy.plan import Plan
+from tff_clientdp.privacy.schedules import MAX_ROUNDS
 
 # Later versions bound fractional orders less tightly.
 EXACT_RDP = importlib.metadata.version("dp-accounting") == "0.4.3"
 HAS_TF_PRIVACY = importlib.util.find_spec("tensorflow_privacy") is not None
 
 
-def plan_of(rate, noise, rounds, delta=1e-5, **options):
+def plan_of(rate, noise, rounds, delta=1e-5, sampling="poisson", **options):
     cohorts, noises = np.broadcast_to(rate, rounds) * 1000, np.broadcast_to(noise, rounds)
-    return Plan(1000, cohorts.tolist(), noises.tolist(), delta, **options)
+    return Plan(1000, cohorts.tolist(), noises.tolist(), delta, PARTICIPATIONS[sampling], **options)
+
+
+def event_of(rate, noise, sampling="poisson"):
+    return IndependentNoise().event(noise, PARTICIPATIONS[sampling], 1000, rate * 1000)
 
 
 def rdp_figure(value):
@@ -86,7 +93,7 @@ def test_renyi_divergences_match_numerical_integration(rate, noise):
         return math.log(integrate.quad(integrand, -12 * noise, order + 12 * noise)[0]) / (order - 1)
 
     orders = (2, 3, 8, 2.5) if EXACT_RDP else (2, 3, 8)
-    found = rdp.divergences(events.Release(1, rate, noise, "poisson"), orders)
+    found = rdp.divergences(event_of(rate, noise), orders)
     assert found == pytest.approx([integrated(order) for order in orders], rel=1e-6)
 
 
@@ -125,8 +132,8 @@ def test_a_fixed_cohort_of_everyone_is_a_gaussian_of_twice_the_sensitivity(noise
 def test_the_fixed_size_bound_covers_a_real_pair_of_populations(rate, noise):
     # All send -C but one, who sends +C or is replaced: a Poisson round of half the noise.
     orders = rdp.WHOLE_ORDERS
-    bound = rdp.divergences(events.Release(1000, rate * 1000, noise, "fixed"), orders)
-    real = rdp.divergences(events.Release(1000, rate * 1000, noise / 2, "poisson"), orders)
+    bound = rdp.divergences(event_of(rate, noise, "fixed"), orders)
+    real = rdp.divergences(event_of(rate, noise / 2), orders)
     assert np.all(bound >= real)
     assert np.all(bound <= np.array(orders) * 2 / noise**2 * (1 + 1e-12))
 
@@ -138,7 +145,20 @@ def test_epsilon_does_not_depend_on_the_clipping_rule():
 
 def test_the_nominal_epsilon_of_median_clipping_treats_cohorts_as_poisson():
     plan = plan_of(0.3, 1, 11)
-    assert spent(replace(plan, clipping=MedianClipping(), sampling="fixed")) == spent(plan)
+    assert spent(plan_of(0.3, 1, 11, sampling="fixed", clipping=MedianClipping())) == spent(plan)
+
+
+def test_a_participation_without_a_proof_gets_no_other_kinds_epsilon():
+    class Turns(Participation):
+        name, shift, exact_cohorts = "round-robin", 1, True
+
+        def draw(self, clients, cohort, rng):
+            return np.arange(int(cohort))
+
+    plan = plan_of(0.3, 1, 11)
+    assert spent(plan).epsilon < 10
+    with pytest.raises(InputError, match="No ε is proved for round-robin sampling"):
+        spent(replace(plan, participation=Turns()))
 
 
 def test_numbers_that_are_not_python_floats_are_charged_in_full():
@@ -146,7 +166,9 @@ def test_numbers_that_are_not_python_floats_are_charged_in_full():
     assert spent(plan).epsilon == rdp_figure(5.7138)
 
 
-@pytest.mark.parametrize("plan", [plan_of(0.1, [1, 0, 1], 3), plan_of(0.1, 1, 3, clipping=None)])
+@pytest.mark.parametrize(
+    "plan", [plan_of(0.1, [1, 0, 1], 3), plan_of(0.1, 1, 3, clipping=NoClipping())]
+)
 def test_without_noise_or_clipping_nothing_is_bounded(plan):
     assert spent(plan).epsilon == math.inf
     assert delta_at(plan, 100) == 1
@@ -181,13 +203,13 @@ def test_extreme_noise_gives_an_answer():
 def test_grouping_a_long_schedule_only_raises_epsilon(monkeypatch):
     rates, noises = np.linspace(0.02, 0.06, 24), np.linspace(2, 1, 24)
     plan = plan_of(rates, noises, 24, accountant="moments")
-    exact = events.releases_of(plan)
+    exact = events.events_of(plan)
     monkeypatch.setattr(events, "MAX_KINDS", 12)
-    grouped = events.releases_of.__wrapped__(plan)
+    grouped = events.events_of.__wrapped__(plan)
     assert len(grouped.kinds) <= 12 < len(exact.kinds)
     charged = [grouped.kinds[index] for index in grouped.by_round]
-    assert np.all([kind.cohort for kind in charged] >= rates * 1000)
-    assert np.all([kind.noise_multiplier for kind in charged] <= noises)
+    assert np.all([kind.sampling_probability for kind in charged] >= rates * 1000 / 1000)
+    assert np.all([kind.event.noise_multiplier for kind in charged] <= noises)
 
 
 def test_the_longest_plan_may_differ_in_every_round():

@@ -6,9 +6,10 @@ from dataclasses import replace
 import pytest
 
 from tff_clientdp.errors import InputError
-from tff_clientdp.privacy.accounting.spending import spent
 from tff_clientdp.privacy.accounting.calibration import make_plan
-from tff_clientdp.privacy.clipping import MedianClipping
+from tff_clientdp.privacy.accounting.spending import spent
+from tff_clientdp.privacy.clipping import MedianClipping, NoClipping
+from tff_clientdp.privacy.participation import FixedCohorts
 
 EXACT_RDP = importlib.metadata.version("dp-accounting") == "0.4.3"
 
@@ -59,7 +60,7 @@ def test_poisson_sampling_needs_no_population():
 
 
 def test_without_clipping_there_is_no_noise_and_no_budget():
-    plan = plan_for(clipping=None, rounds=3, noise_multiplier=2, epsilon=0.001)
+    plan = plan_for(clipping=NoClipping(), rounds=3, noise_multiplier=2, epsilon=0.001)
     assert plan.noise_multipliers == (0, 0, 0)
 
 
@@ -86,10 +87,11 @@ def test_calibration_holds_against_tf_privacys_rounded_figure():
         ({"clients_per_round": None, "sampling_rate": 1.1}, "sampling_rate"),
         ({"clients_per_round": None, "sampling_rate": 0}, "sampling_rate"),
         ({"clients": None}, "needs clients"),
+        ({"sampling": "uniform"}, "sampling must be one of"),
         ({"rounds": 0}, "rounds"),
         ({"rounds": 2.5}, "rounds"),
         ({"rounds": 10**9}, "at most 100,000"),
-        ({"rounds": None, "clipping": None, "epsilon": 8}, "Give rounds"),
+        ({"rounds": None, "clipping": NoClipping(), "epsilon": 8}, "Give rounds"),
         ({"noise_multiplier": [1, 1]}, "too few for 5 rounds"),
         ({"rounds": None, "noise_multiplier": [1, 1], "clients_per_round": [1] * 3}, "same number"),
         ({"epsilon": math.nan}, "epsilon"),
@@ -157,7 +159,7 @@ class TestResuming:
             plan_for(rounds=10, noise_multiplier=1, done=done)
 
     @pytest.mark.parametrize(
-        "past", [{"clients": 50}, {"sampling": "fixed"}, {"clipping": MedianClipping()}]
+        "past", [{"clients": 50}, {"participation": FixedCohorts()}, {"clipping": MedianClipping()}]
     )
     def test_the_past_cannot_be_charged_under_other_assumptions(self, done, past):
         with pytest.raises(InputError, match=f"must keep its {next(iter(past))}"):

@@ -3,28 +3,28 @@ import pytest
 from scipy import stats
 
 from tff_clientdp.errors import InputError
-from tff_clientdp.privacy.plan import Plan
-from tff_clientdp.privacy.participation import poisson_cohort, sample_cohort
+from tff_clientdp.privacy.participation import (
+    PARTICIPATIONS,
+    FixedCohorts,
+    PoissonSampling,
+    poisson_cohort,
+)
 
 DRAWS = 4000
 
 
-def plan_of(clients, *cohorts, sampling="poisson"):
-    return Plan(clients, cohorts, (1,) * len(cohorts), 1e-5, sampling)
-
-
-def subset_counts(plan):
+def subset_counts(participation, clients, cohort):
     """How often each subset of the clients is drawn, indexed by its bit mask."""
     rng = np.random.default_rng(0)
-    masks = [np.sum(2 ** sample_cohort(plan, 0, rng)) for _ in range(DRAWS)]
-    return np.bincount(masks, minlength=2**plan.clients)
+    masks = [np.sum(2 ** participation.draw(clients, cohort, rng)) for _ in range(DRAWS)]
+    return np.bincount(masks, minlength=2**clients)
 
 
 SIZES = np.array([mask.bit_count() for mask in range(16)])
 
 
 def test_poisson_clients_join_independently_at_the_planned_rate():
-    counts = subset_counts(plan_of(4, 1.2))
+    counts = subset_counts(PoissonSampling(), 4, 1.2)
 
     def fit(rate):
         return stats.chisquare(counts, DRAWS * rate**SIZES * (1 - rate) ** (4 - SIZES)).pvalue
@@ -34,27 +34,16 @@ def test_poisson_clients_join_independently_at_the_planned_rate():
 
 
 def test_fixed_cohorts_are_uniform_over_the_subsets_of_their_size():
-    counts = subset_counts(plan_of(4, 2, sampling="fixed"))
+    counts = subset_counts(FixedCohorts(), 4, 2)
     assert counts[SIZES == 2].sum() == DRAWS
     assert stats.chisquare(counts[SIZES == 2]).pvalue > 0.01
     skewed = DRAWS * np.array([1.2, 1, 1, 1, 1, 0.8]) / 6
     assert stats.chisquare(counts[SIZES == 2], skewed).pvalue < 1e-4
 
 
-def test_each_round_follows_the_schedule():
-    plan, rng = plan_of(50, 3, 50, 7, sampling="fixed"), np.random.default_rng(0)
-    assert [len(sample_cohort(plan, index, rng)) for index in range(3)] == [3, 50, 7]
-
-
-@pytest.mark.parametrize("index", [-1, 1])
-def test_a_round_outside_the_plan_is_refused(index):
-    with pytest.raises(InputError, match="round_index"):
-        sample_cohort(plan_of(10, 2), index, np.random.default_rng(0))
-
-
 @pytest.mark.parametrize("sampling", ["poisson", "fixed"])
 def test_a_population_too_large_for_memory_gives_sorted_distinct_indices(sampling):
-    cohort = sample_cohort(plan_of(10**12, 1000, sampling=sampling), 0, np.random.default_rng(0))
+    cohort = PARTICIPATIONS[sampling].draw(10**12, 1000, np.random.default_rng(0))
     assert 850 < len(cohort) < 1150
     assert np.all(np.diff(cohort) > 0)
 

@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 
 from tff_clientdp.errors import InputError
-from tff_clientdp.privacy.clipping import FixedClipping, MedianClipping
-from tff_clientdp.privacy.plan import MAX_ROUNDS, Plan, as_schedule
+from tff_clientdp.privacy.clipping import FixedClipping, MedianClipping, NoClipping
+from tff_clientdp.privacy.participation import FixedCohorts
+from tff_clientdp.privacy.plan import Plan
+from tff_clientdp.privacy.schedules import MAX_ROUNDS, as_schedule
 
 PLAN = Plan(100, (10, 20, 30), (1, 2, 3), delta=1e-5)
 
@@ -45,13 +47,11 @@ def test_a_schedule_has_a_stated_limit():
         ({"clients": 100.5}, "clients"),
         ({"clients_per_round": (10, 0, 30)}, "clients_per_round"),
         ({"clients_per_round": (10, 20)}, "one value for each round"),
-        ({"clients_per_round": (10, 20.5, 30), "sampling": "fixed"}, "whole number"),
+        ({"clients_per_round": (10, 20.5, 30), "participation": FixedCohorts()}, "whole number"),
         ({"noise_multipliers": (1, math.nan, 1)}, "noise_multiplier"),
         ({"noise_multipliers": (1, -1.0, 1)}, "noise_multiplier"),
         *[({"delta": delta}, "delta") for delta in (math.nan, -1e-5, 0, 1, 2)],
-        ({"sampling": "uniform"}, "sampling"),
         ({"accountant": "prv"}, "accountant"),
-        ({"clipping": "median"}, "clipping"),
     ],
 )
 def test_a_bad_plan_is_refused_by_name(changes, named):
@@ -75,6 +75,6 @@ def test_first_cuts_both_schedules():
 def test_a_plan_says_why_it_has_no_guarantee():
     assert PLAN.no_guarantee is None
     assert replace(PLAN, clipping=FixedClipping(1)).no_guarantee is None
-    assert "neither clipped" in replace(PLAN, clipping=None).no_guarantee
+    assert "neither clipped" in replace(PLAN, clipping=NoClipping()).no_guarantee
     assert "no noise" in replace(PLAN, noise_multipliers=(1, 0, 1)).no_guarantee
     assert "nominal" in replace(PLAN, clipping=MedianClipping()).no_guarantee

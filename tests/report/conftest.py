@@ -3,12 +3,11 @@ import pandas as pd
 import pytest
 
 from tff_clientdp.privacy.accounting.spending import epsilon_by_round
-from tff_clientdp.privacy.clipping import split_noise
 from tff_clientdp.privacy.description import describe_privacy
 from tff_clientdp.report.results import Results
-from tff_clientdp.runs.defaults import with_defaults
+from tff_clientdp.runs.defaults import plan_for, with_defaults
+from tff_clientdp.runs.settings import Settings
 from tff_clientdp.runs.storage.records import DIAGNOSTICS, FORMAT, RunRecord, Study
-from tff_clientdp.runs.settings import Settings, plan_for
 
 CLIENTS = 1000
 SETTINGS = {"rounds": 20, "noise_multiplier": 1.0, "clients_per_round": 100, "accountant": "rdp"}
@@ -16,12 +15,13 @@ SETTINGS = {"rounds": 20, "noise_multiplier": 1.0, "clients_per_round": 100, "ac
 
 def build_run(label="run", *, score=0.9, metric="accuracy", done=None, summary=None, **settings):
     """A record with a real plan's privacy facts, and made-up curves that end at `score`."""
-    values = with_defaults(Settings(**SETTINGS | settings), CLIENTS)
-    plan = plan_for(values, CLIENTS)
+    filled = with_defaults(Settings(**SETTINGS | settings), CLIENTS)
+    plan, values = plan_for(filled, CLIENTS), filled.as_json()
     done = plan.rounds if done is None else done
     rounds = build_rounds(plan, values, metric, score).iloc[:done]
     last = rounds.iloc[-1].dropna().to_dict() if done else {}
-    split = split_noise(plan.clipping, plan.noise_multipliers[-1], plan.clients_per_round[-1])
+    bound = plan.clipping.statistic_bound(1)
+    split = plan.noise.split(plan.noise_multipliers[-1], plan.clients_per_round[-1], bound)
     updates = round(sum(plan.clients_per_round[:done]))
     facts = describe_privacy(plan, done) | {
         "format": FORMAT,

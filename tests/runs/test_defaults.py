@@ -1,8 +1,7 @@
 import pytest
 
 import tff_clientdp as cdp
-from tff_clientdp.runs.defaults import default_momentum, with_defaults
-from tff_clientdp.runs.settings import plan_for
+from tff_clientdp.runs.defaults import default_momentum, plan_for, with_defaults
 
 
 def momentum(clients=10_000, parameters=50_000, **settings):

@@ -75,6 +75,14 @@ def test_clients_join_at_the_rate_of_the_slots(population, train):
     assert record.rounds["not_private_cohort_size"].mean() == pytest.approx(25, abs=2.5)
 
 
+def test_work_that_would_not_fit_in_memory_is_refused_at_once(blobs, train):
+    with pytest.raises(cdp.InputError, match="400,180,000 weights"):
+        train(blobs, model="mlp", hidden=[20_000, 20_000], noise_multiplier=1)
+    crowd = cdp.load_data("digits", clients=10**6, examples_per_client=1000)
+    with pytest.raises(cdp.InputError, match="200,000,000 examples"):
+        train(crowd, sampling_rate=1, noise_multiplier=100)
+
+
 def test_exact_facts_are_recorded_only_when_asked_for(population, train):
     data, plan = population([4, 4]), {"rounds": 1, "sampling_rate": 1, "delta": 1e-3}
     assert train(data, **plan)[0].rounds.filter(like="not_private").empty

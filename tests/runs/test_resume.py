@@ -12,7 +12,8 @@ import pytest
 import tensorflow as tf
 
 import tff_clientdp as cdp
-from tff_clientdp.runs.storage.checkpoint import Checkpoint
+from tff_clientdp.privacy.secret import Secret
+from tff_clientdp.runs.loop import finished_record
 from tff_clientdp.runs.storage.folder import locked
 
 SEED = 918273645
@@ -96,11 +97,57 @@ def test_a_changed_model_function_is_refused(blobs, train, tmp_path):
         train(blobs, tmp_path, model=model, rounds=1)
 
 
+def network(first=0.5, base=1.0, penalty=0.01, slope=1.0):
+    def build():
+        layers, constant = tf.keras.layers, tf.keras.initializers.Constant
+        frozen = layers.Dense(4, kernel_initializer=constant(base), trainable=False)
+        given = layers.Dense(4, kernel_initializer=constant(first))
+        drawn = layers.Dense(3, kernel_regularizer=tf.keras.regularizers.L2(penalty))
+        drawn_once = layers.Dense(4, kernel_initializer=shared)
+        return tf.keras.Sequential([frozen, given, layers.Rescaling(slope), drawn_once, drawn])
+
+    shared = tf.keras.initializers.HeNormal()
+    return build
+
+
+@pytest.fixture(scope="module")
+def own_model(tmp_path_factory, blobs, train):
+    out = tmp_path_factory.mktemp("own")
+    train(blobs, out, model=network(), rounds=1, clipping="none")
+    return out
+
+
+@pytest.mark.parametrize(
+    ("edit", "difference"),
+    [
+        ({"first": 0.4}, r"trainable weight 1, of shape \(4, 4\) is given otherwise"),
+        ({"base": 2.0}, "frozen weight 1"),
+        ({"penalty": 0.02}, "its penalties differ"),
+        ({"slope": 2.0}, "its outputs differ"),
+    ],
+)
+def test_an_edit_that_keeps_the_layers_is_refused_too(blobs, own_model, edit, difference):
+    settings = cdp.Settings(model=network(**edit), rounds=1, clipping="none")
+    with pytest.raises(cdp.InputError, match=difference):
+        finished_record(blobs, settings, own_model, "run")
+
+
+def test_random_first_weights_are_no_change_and_frozen_ones_are_written_once(
+    blobs, train, own_model, tmp_path
+):
+    out = shutil.copytree(own_model, tmp_path / "run")
+    (frozen,) = out.glob("private/frozen-*.npz")
+    written = frozen.stat().st_ino
+    assert train(blobs, out, model=network(), rounds=2, clipping="none")[0].summary["rounds"] == 2
+    assert frozen.stat().st_ino == written
+    assert not [name for name in np.load(out / "private/checkpoint.npz") if "frozen" in name]
+
+
 @pytest.mark.parametrize("damage", ["cut", "flipped", "emptied"])
 def test_a_damaged_checkpoint_is_named_and_its_copy_goes_on(blobs, train, out, damage):
     path = out / "private" / "checkpoint.npz"
     content = bytearray(path.read_bytes())
-    content[content.index(b"history.npy") + 500] ^= 1
+    content[content.index(b"history/clip_norm.npy") + 400] ^= 1
     path.write_bytes({"cut": content[:-99], "flipped": content, "emptied": b""}[damage])
     with pytest.raises(cdp.InputError, match=r"checkpoint\.npz is damaged.*backup\.npz"):
         train(blobs, out, **FIRST)
@@ -138,7 +185,7 @@ def test_the_secret_is_the_owners_alone_and_in_nothing_meant_for_sharing(first_h
     private = first_half / "private"
     modes = [stat.S_IMODE(path.stat().st_mode) for path in (private, *private.glob("*.npz"))]
     assert modes == [0o700, 0o600, 0o600]
-    secret = Checkpoint.read(private / "checkpoint.npz").identity.secret
+    secret = Secret.from_seed(SEED)
     key = secret.noise_key()
     traces = [
         secret.value,

@@ -5,7 +5,6 @@ the engine's own shortcuts, ahead of real clients. The round runs with and witho
 same secret, and the two releases are compared.
 """
 
-import contextlib
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,9 +16,8 @@ import pandas as pd
 from tff_clientdp.data.arrays import as_features
 from tff_clientdp.data.population import FederatedData, Partition
 from tff_clientdp.data.tables.encoding import encode_rows
-from tff_clientdp.learning.models import ModelFunction
-from tff_clientdp.runs.storage.checkpoint import Identity
 from tff_clientdp.runs.execution import Execution
+from tff_clientdp.runs.identity import Identity
 from tff_clientdp.runs.simulation import Simulation
 
 _BYSTANDERS = 200
@@ -30,7 +28,7 @@ _UNSEEN = 1.7e-4
 
 
 def shifts_by_canary(
-    data: FederatedData, model: str | ModelFunction, identity: Identity, execution: Execution
+    data: FederatedData, identity: Identity, execution: Execution
 ) -> dict[str, float]:
     """Returns how far each canary moves a round's sums, as a multiple of what ε assumes."""
     bystanders = [
@@ -41,27 +39,18 @@ def shifts_by_canary(
     plan = replace(
         identity.plan, clients=slots, clients_per_round=(slots,), noise_multipliers=(0.0,)
     )
-    secret = replace(identity.secret, seeded=False)
-    values = identity.values | {"server_optimizer": "sgd"}
-    identity, start = replace(identity, plan=plan, secret=secret, values=values), None
-
-    def sums(records: np.ndarray) -> tuple[np.ndarray, float]:
-        nonlocal start
-        with contextlib.ExitStack() as resources:
-            planted = _planted(data, records, bystanders)
-            simulation = Simulation(planted, model, identity, start, execution, resources)
-            start = start or simulation.checkpoint()
-            measured = simulation.run_round()
-            mean = simulation.checkpoint().arrays["velocity"].astype(float) / measured["clip_norm"]
-        return slots * mean, slots * measured.get("unclipped_share", 0)
+    identity = replace(identity, plan=plan, secret=replace(identity.secret, seeded=False))
+    with Simulation(_planted(data, data.test_features[:0], bystanders), identity, execution) as run:
+        start, absent = run.checkpoint(), run.run_round()
+    bounds = absent.measurements["clip_norm"], run.algorithm.mechanism.statistic_bound or 1
 
     def shift(records: np.ndarray) -> float:
-        clipped, votes = sums(records)
-        largest_vote = max(values["target_quantile"], 1 - values["target_quantile"])
-        moved = np.linalg.norm(clipped - absent[0]), abs(votes - absent[1]) / largest_vote
-        return float(np.nan_to_num(np.max(moved), nan=np.inf))
+        with Simulation(_planted(data, records, bystanders), identity, execution, start) as run:
+            present = run.run_round()
+        moves = present.mean - absent.mean, present.statistics - absent.statistics
+        largest = np.max(slots * np.array([np.linalg.norm(move) for move in moves]) / bounds)
+        return float(np.nan_to_num(largest, nan=np.inf))
 
-    absent = sums(data.test_features[:0])
     return {name: shift(records) for name, records in _canaries(data)}
 
 

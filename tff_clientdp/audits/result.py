@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tff_clientdp.privacy.description import finite_or_none
 from tff_clientdp.audits.evidence import Evidence
+from tff_clientdp.privacy.description import finite_or_none
+from tff_clientdp.privacy.participation import PARTICIPATIONS
 from tff_clientdp.report.text import format_delta, format_epsilon
 
 if TYPE_CHECKING:
@@ -105,8 +106,11 @@ class Audit:
                 "Plant more, or audit a smaller budget."
             )
         verdict = "The lower bound is within the claim. An audit can refute a claim, not prove it."
-        if self.evidence.claim.get("sampling") == "fixed":
-            verdict += " Canaries test only half the shift that fixed sampling's claim covers."
+        sampling = PARTICIPATIONS.get(self.evidence.claim.get("sampling", ""))
+        if sampling and sampling.shift > 1:
+            verdict += (
+                f" Canaries test only part of the shift that {sampling.name} sampling covers."
+            )
         return verdict
 
 

@@ -1,12 +1,12 @@
-"""The commands and their flags. The library checks the values, so `--help` imports none of it."""
+"""The commands and their flags. The library checks the values."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-
-def numbers(text: str) -> list[float]:
-    return [float(part) for part in text.split(",")]
+from tff_clientdp.runs.declaration import Setting, declared, numbers
+from tff_clientdp.runs.execution import Execution
+from tff_clientdp.runs.settings import Settings
 
 
 def names(text: str) -> list[str]:
@@ -50,42 +50,23 @@ TABLE = (
     Flag("decimal", str, ".|,", "the decimal mark, where the file leaves doubt"),
     Flag("date-order", str, "dmy|mdy", "for dates like 01/02/2024"),
 )
-PRIVACY = (
-    Flag("rounds", int, "T", "two of rounds, noise multiplier and epsilon give the third"),
-    Flag("noise-multiplier", numbers, "Z[,Z...]", "noise over clip norm, or one for each round"),
-    Flag("epsilon", float, "E", "the budget; with all three, the first limit reached stops"),
-    Flag("delta", float, "D", "default: 1e-5, or 0.1/K if that is smaller"),
-    Flag("population", int, "N", "public slots, at least the real number, which stays hidden"),
-    Flag("clients-per-round", numbers, "M[,M...]", "the expected cohort, or one for each round"),
-    Flag("sampling-rate", numbers, "Q", "or the cohort as a share of the population"),
-    Flag("sampling", str, "poisson|fixed", "default: poisson; fixed cohorts cost far more"),
-    Flag("accountant", str, "pld|rdp|moments|tf-privacy", "default: pld, the tightest"),
-    Flag("clipping", str, "adaptive|fixed|median|none", "median and none give no guarantee"),
-)
-TRAINING = (
-    Flag("clip-norm", float, "C", "the fixed norm (1), or the first adaptive one (0.1)"),
-    Flag("target-quantile", float, "P", "the share that adaptive clipping leaves whole (0.5)"),
-    Flag("clip-learning-rate", float, "R", "how fast the adaptive norm moves (0.2)"),
-    Flag("model", str, "linear|mlp|cnn|scatter|FILE.py:FUNCTION", "default: linear"),
-    Flag("hidden", numbers, "600,100", "the layers of mlp (64)"),
-    Flag("batch-size", int, "B", "default: 100"),
-    Flag("local-epochs", int, "N", "default: 1"),
-    Flag("client-learning-rate", float, "R", "default: 0.1"),
-    Flag("client-learning-rate-decay", float, "F", "its factor from round to round (1)"),
-    Flag("server-optimizer", str, "sgd|adam", "default: sgd"),
-    Flag("server-learning-rate", float, "R", "default: 1, or 0.03 for adam"),
-    Flag("server-momentum", float, "B", "default: up to 0.9, less under noise; for adam, 0.9"),
-    Flag("averaging", float, "F", "score and save a moving average with this decay (0: off)"),
-    Flag("eval-every", int, "N", "rounds between scores (default: about 50 scores a run)"),
-    Flag("diagnostics", bool, "", "also record exact facts about clients: NOT PRIVATE"),
-    Flag("seed", int, "N", "for experiments only: whoever knows it can remove the noise"),
-)
-EXECUTION = (
-    Flag("engine", str, "fast|tff", "default: fast; both give the same results"),
-    Flag("workers", int, "N", "threads, or Ray workers (default: one for each core)"),
-    Flag("ray", str, "local|ADDRESS", "spread the runs, or one run's cohort, over Ray"),
-)
-TENSORBOARD = Flag("tensorboard", bool, "", "log the rounds to tensorboard/ in the run's folder")
+
+
+def _flags(settings: Mapping[str, Setting]) -> tuple[Flag, ...]:
+    return tuple(
+        Flag(
+            name.replace("_", "-"),
+            each.form.parse,
+            each.form.placeholder,
+            each.help + (f" (default: {each.default_text})" if each.default_text else ""),
+        )
+        for name, each in settings.items()
+    )
+
+
+PRIVACY = _flags({name: each for name, each in declared(Settings).items() if each.for_planning})
+TRAINING = tuple(flag for flag in _flags(declared(Settings)) if flag not in PRIVACY)
+*EXECUTION, TENSORBOARD = _flags(declared(Execution))
 _OUT = Flag("out", str, "DIR", "the folder to write, or to resume (default: a new one in runs/)")
 _JSON = Flag("json", bool, "", "print one JSON object and nothing else")
 _QUIET = Flag("quiet", bool, "", "show no progress bar")

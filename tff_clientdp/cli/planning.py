@@ -5,41 +5,35 @@ from typing import Any
 
 from tff_clientdp.cli.arguments import CLIENTS, PRIVACY, given
 from tff_clientdp.cli.outcome import Outcome
-from tff_clientdp.errors import InputError, check_choice
+from tff_clientdp.errors import InputError
+from tff_clientdp.privacy.accounting.calibration import make_plan
 from tff_clientdp.privacy.accounting.spending import (
-    cost_of_fixed_cohorts,
+    cost_of_replacement,
     default_delta,
     delta_at,
     warn_if_weak,
 )
-from tff_clientdp.privacy.accounting.calibration import make_plan
-from tff_clientdp.privacy.clipping import AdaptiveClipping, Clipping, FixedClipping, MedianClipping
 from tff_clientdp.privacy.description import describe_privacy
 from tff_clientdp.report.text import format_delta, format_epsilon
-
-# ε doesn't depend on a rule's parameters.
-_RULES: dict[str, Clipping | None] = {
-    "adaptive": AdaptiveClipping(),
-    "fixed": FixedClipping(1.0),
-    "median": MedianClipping(),
-    "none": None,
-}
+from tff_clientdp.runs.defaults import example_rule
+from tff_clientdp.runs.settings import Settings
 
 
 def plan_privacy(arguments: argparse.Namespace) -> Outcome:
     if arguments.command == "calibrate" and arguments.epsilon is None:
         raise InputError("Give --epsilon, the budget, with --rounds or --noise-multiplier.")
     options = given(arguments, CLIENTS, *PRIVACY)
-    check_choice("clipping", clipping := options.pop("clipping", "adaptive"), _RULES)
+    # ε doesn't depend on a rule's parameters.
+    rule = example_rule(Settings(clipping=options.pop("clipping", "adaptive")).clipping or "")
     if (population := options.pop("population", None)) is not None:
         if options.get("clients", 0) > population:
             raise InputError(f"There are more clients than the population of {population:,}.")
         options["clients"] = population
     options.setdefault("delta", default_delta(options.get("clients", 1)))
-    plan = make_plan(clipping=_RULES[clipping], **options)
+    plan = make_plan(clipping=rule, **options)
     warn_if_weak(plan)
     facts = describe_privacy(plan, plan.rounds)
-    lines = [*_lines(facts), *filter(None, [cost_of_fixed_cohorts(plan)])]
+    lines = [*_lines(facts), *filter(None, [cost_of_replacement(plan)])]
     if (epsilon := vars(arguments).get("delta_at")) is not None:
         nominal = "nominal_" if plan.no_guarantee else ""
         facts[f"{nominal}delta_at_epsilon"] = delta = delta_at(plan, epsilon)

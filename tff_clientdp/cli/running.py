@@ -23,9 +23,9 @@ from tff_clientdp.data.population import FederatedData
 from tff_clientdp.errors import InputError
 from tff_clientdp.report.results import Results, load_results
 from tff_clientdp.runs.execution import Execution
+from tff_clientdp.runs.settings import Settings
 from tff_clientdp.runs.storage.folder import write_json
 from tff_clientdp.runs.storage.records import FIGURE_FILE, FORMAT, REPORT_FILE
-from tff_clientdp.runs.settings import Settings
 
 
 def run_command(arguments: argparse.Namespace) -> Outcome:

@@ -1,6 +1,5 @@
-"""One round: the mechanism, the TFF factory and process, models and engines."""
+"""All of the TensorFlow: the round, its mechanism, objectives, models and the two engines."""
 
 from tff_clientdp.learning.runtime import import_tensorflow
 
-# Other packages take TensorFlow from here, so that it always starts quietly.
-tf = import_tensorflow()
+import_tensorflow()

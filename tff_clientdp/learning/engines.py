@@ -1,14 +1,26 @@
 """Starts an engine by name, importing TFF or Ray only if it is asked for."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+import tensorflow as tf
 
 from tff_clientdp.errors import InputError
-from tff_clientdp.learning.algorithm import Engine, Algorithm
-from tff_clientdp.learning.fast.local_pool import LocalPool
+from tff_clientdp.learning.algorithm import Algorithm, State
+from tff_clientdp.learning.cohort import Cohort
 from tff_clientdp.learning.fast.fast_engine import FastEngine
+from tff_clientdp.learning.fast.local_pool import LocalPool
+from tff_clientdp.learning.mechanism import Release
 from tff_clientdp.learning.runtime import Cores
 from tff_clientdp.learning.task import Task
+
+
+class Engine(Protocol):
+    def step(
+        self, state: State, cohort: Cohort, draws: Callable[[], tf.Tensor]
+    ) -> tuple[State, Release]:
+        """Runs one round, and returns the next state and what was released, as NumPy values."""
 
 
 @contextlib.contextmanager
@@ -22,7 +34,6 @@ def open_engine(
     ray: str | None = None,
     workers: int | None = None,
 ) -> Iterator[Engine]:
-    sums = 2 if diagnostics else 1
     if name == "tff":
         if diagnostics or ray:
             raise InputError("diagnostics, and a cohort split over Ray, need the fast engine.")
@@ -34,8 +45,7 @@ def open_engine(
     elif ray:
         from tff_clientdp.learning.fast.ray_pool import ray_pool
 
-        with ray_pool(ray, workers, task, algorithm, sums) as pool:
-            yield FastEngine(pool, algorithm, task.size, cores, diagnostics)
+        with ray_pool(ray, workers, task, algorithm, diagnostics) as pool:
+            yield FastEngine(pool, algorithm, cores)
     else:
-        local = LocalPool(task, algorithm, cores, sums)
-        yield FastEngine(local, algorithm, task.size, cores, diagnostics)
+        yield FastEngine(LocalPool(task, algorithm, cores, diagnostics), algorithm, cores)

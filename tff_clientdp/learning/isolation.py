@@ -89,7 +89,7 @@ class TracedStep:
     def refuse_unlike(self, twin: "TracedStep") -> None:
         """Refuses a model whose copies differ, since other clients decide who trains in which."""
         twin._model.set_weights(self._model.get_weights())
-        if np.allclose(self._loss(), twin._loss(), rtol=1e-6, atol=0, equal_nan=True):
+        if np.allclose(self.loss(), twin.loss(), rtol=1e-6, atol=0, equal_nan=True):
             return
         unlike = (
             ours.scope
@@ -102,7 +102,7 @@ class TracedStep:
             "with tf.random, not with NumPy or Python."
         )
 
-    def _loss(self) -> np.ndarray:
+    def loss(self) -> np.ndarray:
         before = self._model.get_weights()
         loss, _ = self._step()
         self._model.set_weights(before)

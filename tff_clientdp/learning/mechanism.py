@@ -1,95 +1,72 @@
 """The Gaussian mechanism on clipped updates, as pure TensorFlow functions.
 
-The TFF factory places these functions and the fast engine calls them, so there is one mechanism
-to get right. An update is one vector. Norms, clip norms and noise are float64.
+A clipping rule proposes scales, statistics and the next clip norm. This module holds them to the
+bounds that ε assumes, whatever the rule is. Norms, clip norms and noise are float64.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import NamedTuple
+import functools
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
-from tff_clientdp.errors import InputError
-from tff_clientdp.privacy.clipping import (
-    MAX_CLIP_NORM,
-    MIN_CLIP_NORM,
-    AdaptiveClipping,
-    Clipping,
-    FixedClipping,
-    MedianClipping,
-    split_noise,
-)
+from tff_clientdp.errors import InputError, check_number
+from tff_clientdp.learning.runtime import graph
+from tff_clientdp.privacy.clipping.rule import MAX_CLIP_NORM, MIN_CLIP_NORM, Clipping, Released
+from tff_clientdp.privacy.noise import IndependentNoise, Noise
+
+_XP = tf.experimental.numpy
+# Outside float32's normal range, a scale could round far upwards.
+_LEAST_SCALE, _MOST_SCALE = 1e-37, 1e37
 
 
 class MechanismState(NamedTuple):
-    """What the server carries between rounds. Whoever has `key` can subtract the noise."""
+    """What the server carries between rounds. `key` is whatever a placement draws noise from."""
 
-    rounds_done: tf.Tensor
-    clip_norm: tf.Tensor
-    key: tf.Tensor
+    rounds_done: Any
+    clip_norm: Any
+    key: Any = ()
+
+    @property
+    def released(self) -> Released:
+        return Released(self.rounds_done, self.clip_norm)
 
 
-class Noise(NamedTuple):
-    """One round's standard normal draws."""
+class Sums(NamedTuple):
+    """A cohort's scaled updates as one vector, and its statistics in units of their bound."""
 
-    update: tf.Tensor
-    vote: tf.Tensor
+    updates: Any
+    statistics: Any
 
 
 class Release(NamedTuple):
-    """All that a round makes public, and the state for the next one."""
+    """All that a round makes public: the noised means, and what follows from them."""
 
-    state: MechanismState
-    mean: tf.Tensor
-    measurements: dict[str, tf.Tensor]
+    mean: Any
+    statistics: Any
+    measurements: dict[str, Any]
 
 
-def update_norm(update: tf.Tensor) -> tf.Tensor:
+def norm(values: tf.Tensor, keepdims: bool = False) -> tf.Tensor:
     """Returns the norm along the last axis. No float32 square overflows or vanishes in float64."""
-    return tf.sqrt(tf.reduce_sum(tf.square(tf.cast(update, tf.float64)), axis=-1))
-
-
-def finite_or_zero(values: tf.Tensor, norms: tf.Tensor) -> tf.Tensor:
-    """Zeroes the updates whose norm isn't finite. A product wouldn't: NaN × 0 is NaN."""
-    new_axes = [tf.newaxis] * (values.shape.rank - norms.shape.rank)
-    return tf.where(tf.math.is_finite(norms)[..., *new_axes], values, tf.zeros([], values.dtype))
-
-
-def clip_scale(norms: tf.Tensor, clip_norm: tf.Tensor) -> tf.Tensor:
-    """Returns the factor that brings each update within `clip_norm`."""
-    return 1 / tf.maximum(finite_or_zero(norms, norms) / clip_norm, 1)
-
-
-def median_clip_norm(state: MechanismState, norms: tf.Tensor) -> tf.Tensor:
-    """Returns the median norm, or the last round's clip norm if no client came."""
-    count = tf.size(norms)
-    ordered = tf.sort(finite_or_zero(norms, norms))
-    middle = tf.reduce_mean(ordered[(count - 1) // 2 : count // 2 + 1])
-    return _bounded(tf.where(count > 0, middle, state.clip_norm))
-
-
-def draw_noise(state: MechanismState, size: int) -> Noise:
-    """Returns this round's noise: one stream a round, of which each number is used once."""
-    seed = tf.bitwise.bitwise_xor(state.key, tf.stack([tf.zeros([], tf.int64), state.rounds_done]))
-    return as_noise(tf.random.stateless_uniform([size + 1], seed, dtype=tf.float64, alg="philox"))
-
-
-def as_noise(uniform: tf.Tensor) -> Noise:
-    """Turns multiples of 2⁻⁵² in [0, 1) into normal draws, the last of them for the votes."""
-    # TensorFlow's own normal sampler stops at 5.68σ, which alone can exceed δ. This reaches 8.2σ.
-    normal = tf.math.ndtri(uniform + 2.0**-53)
-    return Noise(normal[:-1], normal[-1])
+    return tf.sqrt(tf.reduce_sum(tf.square(tf.cast(values, tf.float64)), -1, keepdims))
 
 
 @dataclass(frozen=True)
 class Mechanism:
-    """A clipping rule and its schedules. A schedule of one value holds for every round."""
+    """A plan's parts and schedules, for updates of `layers` tensors.
 
-    clipping: Clipping | None
+    A schedule of one value holds for every round.
+    """
+
+    clipping: Clipping
     noise_multipliers: tuple[float, ...]
     clients_per_round: tuple[float, ...]
+    layers: int = 1
+    noise: Noise = field(default_factory=IndependentNoise)
 
     def __post_init__(self) -> None:
         lengths = len(self.noise_multipliers), len(self.clients_per_round)
@@ -99,88 +76,117 @@ class Mechanism:
                 "Give each one value, or one for every round."
             )
 
-    @property
-    def needs_norms(self) -> bool:
-        """Whether the round's norms must be known before any update can be clipped."""
-        return isinstance(self.clipping, MedianClipping)
+    @functools.cached_property
+    def initial_state(self) -> MechanismState:
+        first = np.array(self.clipping.first_clip_norm(self.layers), np.float64)
+        return MechanismState(np.zeros([], np.int64), first)
 
-    def initial_state(self, key: tf.Tensor) -> MechanismState:
-        match self.clipping:
-            case FixedClipping(clip_norm) | AdaptiveClipping(clip_norm):
-                first = float(clip_norm)
-            case MedianClipping():
-                first = 1.0  # used only until the first client comes
-            case None:
-                first = float("inf")
-        return MechanismState(tf.zeros([], tf.int64), tf.constant(first, tf.float64), key)
+    @functools.cached_property
+    def statistic_bound(self) -> float:
+        bound = self.clipping.statistic_bound(self.initial_state.clip_norm.size)
+        return check_number("The clipping rule's statistic_bound", bound, at_least=0, at_most=1e10)
 
-    def vote(self, norms: tf.Tensor, clip_norm: tf.Tensor) -> tf.Tensor:
-        """Returns 1 − γ for each update within `clip_norm` and −γ for a longer one.
+    @functools.cached_property
+    def statistics(self) -> int:
+        """How many the rule asks for. Tracing it also shows that it keeps no state."""
+        released = [tf.TensorSpec(v.shape, v.dtype) for v in self.initial_state.released]
+        specs = Released(*released), tf.TensorSpec([self.layers], tf.float64)
+        traced: Any = graph(lambda *given: self._proposal(*given), *specs)
+        definition = traced.graph.as_graph_def()
+        functions = definition.library.function
+        nodes = [*definition.node, *(node for each in functions for node in each.node_def)]
+        stateful = [op.type for op in traced.graph.get_operations() if op.op_def.is_stateful]
+        if found := stateful + [node.op for node in nodes if "PyFunc" in node.op]:
+            raise InputError(
+                f"The clipping rule's at_client runs {found[0]}, which could carry one client's "
+                "norms to another. Compute only from its arguments, with xp."
+            )
+        return traced.output_shapes[1].num_elements()
 
-        An update of zero abstains, so that a client without records moves nothing.
+    def weigh(self, released: Released, norms: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the layers' scales and the statistics, for one client or for each of many.
+
+        The scaled update is within the clip norm, and the statistics within 1. An update that
+        is zero or not finite gets zeros for both, so a client without records moves nothing.
         """
-        if not isinstance(self.clipping, AdaptiveClipping):
-            return tf.zeros_like(norms)
-        votes = tf.cast(norms <= clip_norm, tf.float64) - float(self.clipping.target_quantile)
-        return tf.where(finite_or_zero(norms, norms) > 0, votes, 0)
+        norms = _finite_or_zero(norms)
+        proposal = functools.partial(self._proposal, released)
+        if norms.shape.rank == 1:
+            scales, statistics = proposal(norms)
+        else:
+            # The rule is traced on one client, so it can't look across them.
+            scales, statistics = tf.vectorized_map(proposal, norms, warn=False)
+        scales = tf.where(tf.abs(scales) < _MOST_SCALE, scales, 0)
+        scales /= tf.maximum(norm(scales * norms, True) / _whole(released.clip_norm), 1)
+        scales = tf.where((tf.abs(scales) > _LEAST_SCALE) & (norms > 0), scales, 0)
+        statistics = _finite_or_zero(statistics)
+        # The floor keeps out statistics whose squares vanish.
+        room = tf.maximum(norm(statistics, True), max(self.statistic_bound, MIN_CLIP_NORM))
+        takes_part = (norm(norms, True) > 0) | (not self.clipping.bounds_updates)
+        return scales, tf.where(takes_part, statistics / room, 0)
 
-    def contribution(self, update: tf.Tensor, clip_norm: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns one client's clipped update and its vote, whatever floats it holds."""
-        norm = update_norm(update)
-        clipped = tf.cast(finite_or_zero(update, norm), tf.float64) * clip_scale(norm, clip_norm)
-        return tf.cast(clipped, update.dtype), self.vote(norm, clip_norm)
+    def read_norms(self, state: MechanismState, norms: tf.Tensor) -> MechanismState:
+        norms = tf.where(tf.math.is_finite(norms), norms, 0)
+        proposed = self.clipping.from_norms(norms, state.released, _XP)
+        return state._replace(clip_norm=self._bounded(proposed, state))
 
     def release(
-        self, state: MechanismState, clipped_sum: tf.Tensor, vote_sum: tf.Tensor, noise: Noise
-    ) -> Release:
-        """Noises the sums of updates clipped to `state.clip_norm`, and moves on one round.
-
-        The denominator is the expected cohort size, because the real one would reveal a client.
-        """
+        self, state: MechanismState, sums: Sums, draws: tf.Tensor
+    ) -> tuple[MechanismState, Release]:
+        """Noises the sums, and moves on one round."""
         cohort, update_multiplier, count_stddev = self._scheduled(state.rounds_done)
-        stddev = update_multiplier * state.clip_norm
-        mean = (tf.cast(clipped_sum, tf.float64) + stddev * noise.update) / cohort
+        cohort = self.clipping.denominator(cohort, sums.statistics)
+        clip_norm = _whole(state.clip_norm)
+        stddev = tf.math.multiply_no_nan(clip_norm, update_multiplier)
+        for_updates, for_statistics = tf.split(draws, [-1, self.statistics])
+        mean = (tf.cast(sums.updates, tf.float64) + stddev * for_updates) / cohort
+        means = (self.statistic_bound * sums.statistics + count_stddev * for_statistics) / cohort
         measurements = {
-            "clip_norm": state.clip_norm,
+            "clip_norm": clip_norm,
             "noise_stddev": stddev / cohort,
             "signal_to_noise": _signal_to_noise(mean, stddev / cohort),
             "update_noise_multiplier": update_multiplier,
             "count_noise_stddev": count_stddev,
+            **self.clipping.measurements(means, _XP),
         }
-        clip_norm = state.clip_norm
-        if isinstance(rule := self.clipping, AdaptiveClipping):
-            noised_votes = vote_sum + count_stddev * noise.vote
-            target = float(rule.target_quantile)
-            unclipped_share = tf.clip_by_value(target + noised_votes / cohort, 0, 1)
-            step = float(rule.learning_rate) * (target - unclipped_share)
-            clip_norm = _bounded(clip_norm * tf.exp(step))
-            measurements["unclipped_share"] = unclipped_share
-        next_state = MechanismState(state.rounds_done + 1, clip_norm, state.key)
-        return Release(next_state, mean, measurements)
+        next_norm = self._bounded(self.clipping.at_server(means, state.released, _XP), state)
+        next_state = MechanismState(state.rounds_done + 1, next_norm, state.key)
+        return next_state, Release(mean, means, measurements)
+
+    def _proposal(self, released: Released, norms: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        scales, statistics = self.clipping.at_client(norms, released, _XP)
+        scales = _XP.asarray(scales, tf.float64) * tf.ones([self.layers], tf.float64)
+        statistics = tf.reshape(_XP.asarray(statistics, tf.float64), [-1])
+        return tf.ensure_shape(scales, [self.layers]), statistics
+
+    def _bounded(self, proposed: Any, state: MechanismState) -> tf.Tensor:
+        proposed = tf.reshape(_XP.asarray(proposed, tf.float64), self.initial_state.clip_norm.shape)
+        proposed = tf.where(tf.math.is_nan(proposed), state.clip_norm, proposed)
+        ceiling = MAX_CLIP_NORM if self.clipping.bounds_updates else np.inf
+        return tf.clip_by_value(proposed, MIN_CLIP_NORM, ceiling)
 
     def _scheduled(self, rounds_done: tf.Tensor) -> list[tf.Tensor]:
         """Returns the round's expected cohort size and its split of the noise."""
-        rounds = max(len(self.noise_multipliers), len(self.clients_per_round))
-        noise, cohorts = (
-            schedule * (rounds // len(schedule))
-            for schedule in (self.noise_multipliers, self.clients_per_round)
-        )
-        table = [
-            (m, *split_noise(self.clipping, z, m)) for z, m in zip(noise, cohorts, strict=True)
-        ]
-        if rounds == 1:
+        pairs = np.transpose(np.broadcast_arrays(self.noise_multipliers, self.clients_per_round))
+        table = [(m, *self.noise.split(z, m, self.statistic_bound)) for z, m in pairs.tolist()]
+        if len(table) == 1:
             return tf.unstack(tf.constant(table[0], tf.float64))
         # On a GPU, a gather past the end gives zeros, which would mean no noise.
-        message = f"The schedule ends after {rounds} rounds. Give it a value for every round."
-        with tf.control_dependencies([tf.debugging.Assert(rounds_done < rounds, [message])]):
+        message = f"The schedule ends after {len(table)} rounds. Give it a value for every round."
+        with tf.control_dependencies([tf.debugging.Assert(rounds_done < len(table), [message])]):
             return tf.unstack(tf.gather(tf.constant(table, tf.float64), rounds_done))
+
+
+def _finite_or_zero(rows: tf.Tensor) -> tf.Tensor:
+    """Zeroes each row whose norm isn't finite. A product wouldn't: NaN × 0 is NaN."""
+    return tf.where(tf.math.is_finite(norm(rows, True)), rows, 0)
+
+
+def _whole(clip_norm: tf.Tensor) -> tf.Tensor:
+    return norm(tf.reshape(clip_norm, [-1]))
 
 
 def _signal_to_noise(mean: tf.Tensor, stddev: tf.Tensor) -> tf.Tensor:
     """Estimates the clipped mean's norm over the noise's, from released values. 0 without noise."""
     power = tf.math.divide_no_nan(tf.reduce_mean(tf.square(mean)), tf.square(stddev))
     return tf.sqrt(tf.maximum(power - 1, 0))
-
-
-def _bounded(clip_norm: tf.Tensor) -> tf.Tensor:
-    return tf.clip_by_value(clip_norm, MIN_CLIP_NORM, MAX_CLIP_NORM)

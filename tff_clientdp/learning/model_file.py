@@ -15,7 +15,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import tensorflow as tf
+
 from tff_clientdp.errors import InputError
+from tff_clientdp.learning import scatter  # noqa: F401  (it registers its layer)
 
 _MEMBER = re.compile(r"metadata\.json|config\.json|model\.weights\.h5|assets/.*")
 _KERAS = re.compile(r"(tf_)?keras(\.\w+)*")
@@ -33,7 +36,15 @@ _RUN_WHAT_THEY_NAME = {
 }
 
 
-def refuse_code(path: Path, custom_objects: dict[str, Any]) -> None:
+def load_keras(path: Path, custom_objects: dict[str, Any]) -> tf.keras.Model:
+    _refuse_code(path, custom_objects)
+    try:
+        return tf.keras.models.load_model(path, custom_objects, compile=False)
+    except Exception as error:
+        raise InputError(f"Keras can't load {path}: {error}") from error
+
+
+def _refuse_code(path: Path, custom_objects: dict[str, Any]) -> None:
     try:
         with zipfile.ZipFile(path) as archive:
             members, config = archive.namelist(), json.loads(archive.read("config.json"))
@@ -65,8 +76,6 @@ def _entries(config: Any) -> Iterator[dict[str, Any]]:
 
 def _code_in(entry: dict[str, Any], custom_objects: dict[str, Any]) -> str | None:
     """Names what one mapping of the configuration would run, if anything."""
-    from tff_clientdp.learning import tf
-
     if any(key.endswith("_type") and value == "lambda" for key, value in entry.items()):
         return "a Lambda's Python code"
     if "class_name" not in entry or entry["class_name"] in _PLAIN_DATA:

@@ -52,6 +52,13 @@ def graph(
     return tf.function(function, autograph=users_code).get_concrete_function(*specs)
 
 
+def seed_models(seed: int) -> None:
+    """Fixes the first weights of the models that are built next."""
+    import tensorflow as tf
+
+    tf.keras.utils.set_random_seed(seed)
+
+
 def require_full_precision() -> None:
     """Keeps matrix products in float32, which the bounds on norms and clipped sums assume."""
     import tensorflow as tf

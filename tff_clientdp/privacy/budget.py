@@ -13,9 +13,10 @@ The first two also take one value for each round, and `rounds` may then be None.
 import warnings
 
 from tff_clientdp.errors import InputError, PrivacyWarning
-from tff_clientdp.privacy.accounting.spending import delta_at, spent, warn_if_weak
 from tff_clientdp.privacy.accounting.calibration import make_plan
-from tff_clientdp.privacy.plan import Plan, Schedule, as_schedule
+from tff_clientdp.privacy.accounting.spending import delta_at, spent, warn_if_weak
+from tff_clientdp.privacy.plan import Plan
+from tff_clientdp.privacy.schedules import Schedule, as_schedule
 
 
 def epsilon(

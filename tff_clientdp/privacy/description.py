@@ -19,7 +19,7 @@ def describe_privacy(plan: Plan, rounds: int) -> dict[str, Any]:
         "accountant": whole.accountant,
         "noise_multiplier": compact(plan.noise_multipliers[: rounds or 1]),
         "rounds": rounds,
-        "sampling": plan.sampling,
+        "sampling": plan.participation.name,
     }
 
 

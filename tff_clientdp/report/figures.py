@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -74,7 +75,7 @@ def page_figures(study: Study) -> dict[str, Plot]:
 
 def _is_comparison(study: Study) -> bool:
     groups = by_label(study.runs)
-    has_fixed = any(group.clipping == "fixed" for group in groups)
+    has_fixed = any(group.clipping.is_constant for group in groups)
     return study.kind == "compare" and has_fixed and len(groups) <= _MOST_COMPARED
 
 
@@ -144,20 +145,18 @@ def _lines(study: Study) -> list[Line]:
 
 def _lines_by_rule(groups: list[Repeats]) -> list[Line]:
     """Fixed clip norms go from light to dark blue as they grow; other rules have a colour each."""
-    fixed = [Line(group, _BLUE) for group in groups if group.clipping == "fixed"]
+    fixed = [Line(group, _BLUE) for group in groups if group.clipping.is_constant]
     shades = colormaps["Blues"](np.linspace(0.4, 1, len(fixed)))
     styled = {
         line.group: line._replace(color=to_hex(shade))
         for line, shade in zip(sorted(fixed, key=panels.clip_norm_of), shades, strict=True)
     }
-    for rule, color, first_dashes in (
-        ("adaptive", _VERMILLION, 0),
-        ("none", "#000000", 1),
-        ("median", _GREEN, 2),
-    ):
-        for index, group in enumerate(g for g in groups if g.clipping == rule):
-            dashes = _DASHES[(first_dashes + index) % len(_DASHES)]
-            styled[group] = Line(group, color, dashes, 2.2 if rule == "adaptive" else 1.4, 3)
+    colours = itertools.cycle(_PALETTE[1:-1])
+    for group in (each for each in groups if each not in styled):
+        if group.clipping.bounds_updates:
+            styled[group] = Line(group, next(colours), "-", 2.2, 3)
+        else:
+            styled[group] = Line(group, "#000000", "--", 1.4, 3)
     return [styled[group] for group in groups]
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tff_clientdp.privacy.clipping import kind_named
 from tff_clientdp.report.repeats import METRIC_NAMES, by_label, metrics_of, private, shared
 from tff_clientdp.report.tables import printed_table, rounds_done
 from tff_clientdp.report.text import (
@@ -30,9 +31,9 @@ def run_facts(run: RunRecord) -> dict[str, str]:
         facts["Privacy"] = guarantee([run])
     if summary["nominal_epsilon"] is not None:
         facts["Nominal ε"] = f"{nominal_epsilon(summary)}; not a guarantee"
-    if summary["clipping"] != "none":
+    if (rule := kind_named(summary["clipping"])).bounds_updates:
         facts["Noise multiplier"] = _noise(summary)
-        last = "" if summary["clipping"] == "fixed" else ", in the last round"
+        last = "" if rule.is_constant else ", in the last round"
         facts["Clip norm"] = f"{format_number(summary['clip_norm'])} ({summary['clipping']}{last})"
     facts["Rounds"] = rounds_done([run])
     if private([run]) and summary["seeded"]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import jinja2
 
+from tff_clientdp.privacy.participation import participation_named
 from tff_clientdp.report import overview, statement
 from tff_clientdp.report.repeats import private, values_of
 from tff_clientdp.report.tables import printed_table
@@ -64,7 +65,7 @@ def _overview(study: Study) -> dict[str, Any]:
 def _cost(run: RunRecord) -> dict[str, str]:
     summary = run.summary
     updates = counted(summary["client_updates"], "update")
-    expected = " (expected)" if summary["sampling"] == "poisson" else ""
+    expected = "" if participation_named(summary["sampling"]).exact_cohorts else " (expected)"
     return {
         "Sent by clients": f"{updates} of {counted(summary['parameters'], 'parameter')}, "
         f"{format_bytes(summary['bytes_sent'])}{expected}"

@@ -73,7 +73,7 @@ def by_round(axes: Axes, lines: Sequence[Line], column: str) -> None:
 
 def by_fixed_clip_norm(axes: Axes, lines: Sequence[Line], metric: str) -> None:
     """Draws the final score at each fixed clip norm, and every other rule as a level line."""
-    fixed = sorted((line for line in lines if line.group.clipping == "fixed"), key=clip_norm_of)
+    fixed = sorted((line for line in lines if line.group.clipping.is_constant), key=clip_norm_of)
     norms = [clip_norm_of(line) for line in fixed]
     axes.plot(norms, [line.group.final(metric).mean() for line in fixed], color="0.7", zorder=1)
     for line in lines:
@@ -81,7 +81,7 @@ def by_fixed_clip_norm(axes: Axes, lines: Sequence[Line], metric: str) -> None:
         if scores.empty:
             continue
         mean, spread = scores.mean(), scores.std() if len(scores) > 1 else None
-        if line.group.clipping == "fixed":
+        if line.group.clipping.is_constant:
             axes.errorbar(clip_norm_of(line), mean, spread, fmt="o", color=line.color, zorder=4)
             continue
         axes.axhline(mean, color=line.color, linestyle=line.dashes, linewidth=line.width)
@@ -124,7 +124,7 @@ def name_of(group: Repeats) -> str:
 
 
 def clip_norm_of(line: Line) -> float:
-    return line.group.runs[0].summary["settings"]["clip_norm"]
+    return float(np.linalg.norm(line.group.runs[0].summary["settings"]["clip_norm"]))
 
 
 def _percent(value: float, _position: float) -> str:

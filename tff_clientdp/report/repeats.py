@@ -9,6 +9,7 @@ from typing import Any
 
 import pandas as pd
 
+from tff_clientdp.privacy.clipping import Clipping, kind_named
 from tff_clientdp.runs.storage.records import RunRecord
 
 METRIC_NAMES = {"accuracy": "Accuracy", "rmse": "RMSE"}
@@ -26,8 +27,8 @@ class Repeats:
         return all(map(is_finished, self.runs))
 
     @property
-    def clipping(self) -> str:
-        return self.runs[0].summary["clipping"]
+    def clipping(self) -> type[Clipping]:
+        return kind_named(self.runs[0].summary["clipping"])
 
     def final(self, name: str) -> pd.Series:
         """Returns one number of each run's summary, NaN where it has none."""

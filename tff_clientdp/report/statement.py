@@ -5,6 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tff_clientdp.privacy.accounting.spending import LARGE_EPSILON
+from tff_clientdp.privacy.clipping import kind_named
+from tff_clientdp.privacy.noise import IndependentNoise
+from tff_clientdp.privacy.participation import PoissonSampling, participation_named
 from tff_clientdp.report.overview import guarantee, nominal_epsilon, why_no_guarantee
 from tff_clientdp.report.repeats import by_label, is_finished, private
 from tff_clientdp.report.text import counted, format_number
@@ -13,7 +16,7 @@ from tff_clientdp.runs.storage.records import DIAGNOSTICS, RunRecord
 Runs = Sequence[RunRecord]
 
 _ASSUMED = (
-    "The server is trusted: it sees each client's update before any noise is added.",
+    IndependentNoise.sentence,
     "Who joined each round stays secret.",
     "The run's private/ folder stays secret. It holds a fingerprint of the data and any seed, "
     "from which the noise key follows, so leave it out of anything you share.",
@@ -60,6 +63,7 @@ def sections(runs: Runs) -> list[Section]:
         Section("Who is protected", _said_of(protected, runs, _unit)),
         Section("The guarantee", _guarantees(runs)),
         Section("Sampling", _said_of(protected, runs, _sampling)),
+        Section("Clipping", _said_of(protected, runs, _clipping)),
         Section("What is assumed", [*_ASSUMED, *public_facts]),
         Section("What is not covered", [*_said_of(protected, runs, _diagnostics), *_NOT_COVERED]),
     ]
@@ -106,7 +110,8 @@ def _no_guarantee(run: RunRecord) -> str | None:
         return None
     if summary["nominal_epsilon"] is None:
         return why_no_guarantee(summary)
-    as_if = "" if summary["sampling"] == "poisson" else ", as if sampling were Poisson"
+    is_poisson = participation_named(summary["sampling"]) == PoissonSampling()
+    as_if = "" if is_poisson else ", as if sampling were Poisson"
     return f"{why_no_guarantee(summary)} The nominal ε is {nominal_epsilon(summary)}{as_if}."
 
 
@@ -144,9 +149,7 @@ def _unfinished(run: RunRecord) -> str | None:
 
 def _unit(run: RunRecord) -> str:
     summary = run.summary
-    hidden = "whether that client gave its records or none"
-    if summary["sampling"] != "poisson":
-        hidden = "whether that client's records were replaced by any others, or by none"
+    hidden = participation_named(summary["sampling"]).hides
     listed = "It doesn't hide the number of slots, and so not whether a client is on the list."
     if summary["settings"].get("population"):
         listed = "An unused slot counts as a client with none, so it also hides who is on the list."
@@ -177,14 +180,15 @@ def _guarantees(runs: Runs) -> list[str]:
 
 def _sampling(run: RunRecord) -> str:
     cohort, clients = run.summary["clients_per_round"], run.summary["clients"]
-    size = f"{format_number(cohort)} of the {counted(clients, 'slot')}"
-    if run.summary["sampling"] != "poisson":
-        return f"Cohorts have a fixed size: exactly {size}, drawn at random in each round."
     rates = [m / clients for m in (cohort if isinstance(cohort, list) else [cohort])]
-    return (
-        "Sampling is Poisson: each client joins each round independently, with probability "
-        f"{format_number(rates)}, so {size} are expected."
+    return participation_named(run.summary["sampling"]).sentence.format(
+        cohort=f"{format_number(cohort)} of the {counted(clients, 'slot')}",
+        rate=format_number(rates),
     )
+
+
+def _clipping(run: RunRecord) -> str:
+    return kind_named(run.summary["clipping"]).sentence
 
 
 def _diagnostics(run: RunRecord) -> str | None:

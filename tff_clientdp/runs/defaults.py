@@ -1,13 +1,17 @@
 """The defaults that fill in a run's settings. They follow from public facts alone."""
 
 import math
+import warnings
+from collections.abc import Sequence
 from typing import Any
 
+from tff_clientdp.privacy.accounting.calibration import make_plan
 from tff_clientdp.privacy.accounting.spending import default_delta
-from tff_clientdp.privacy.clipping import AdaptiveClipping
+from tff_clientdp.privacy.clipping import CLIPPINGS, Clipping
 from tff_clientdp.privacy.plan import Plan
+from tff_clientdp.runs.declaration import declared
 from tff_clientdp.runs.recipe import needs_coarse_features, scatter_recipe
-from tff_clientdp.runs.settings import SCHEDULES, Settings
+from tff_clientdp.runs.settings import SCHEDULES, FilledSettings, Settings
 
 DEFAULT_EPSILON = 8.0
 # The squared norm of all rounds' noise, in clip norms, beyond which momentum only hurts.
@@ -15,21 +19,55 @@ DEFAULT_EPSILON = 8.0
 _BEARABLE_NOISE = 2000
 
 
-def with_defaults(settings: Settings, clients: int) -> dict[str, Any]:
-    """Returns `settings.as_json()` with the gaps filled, but for the one of `default_momentum`."""
-    asked = settings.as_json()
-    given = {name: value for name, value in asked.items() if value is not None}
-    delta = given.get("delta", default_delta(clients))
-    defaults = _defaults(given, clients, delta) | {"delta": delta}
+def with_defaults(settings: Settings, clients: int) -> FilledSettings:
+    """Fills the gaps, but for the one of `default_momentum`."""
+    given = {name: value for name, value in vars(settings).items() if value is not None}
+    values = {name: each.default for name, each in declared(Settings).items()}
+    rule = example_rule(settings.clipping or values["clipping"])
+    values |= {name: getattr(rule, field) for name, field in rule.fields.items()}
+    values |= _derived(settings, rule, clients)
     if "clients_per_round" in given or "sampling_rate" in given:
-        defaults |= {"clients_per_round": None, "sampling_rate": None}
-    scheduled = any(isinstance(given.get(name), list) for name in SCHEDULES)
-    budgeted = "noise_multiplier" in given and "epsilon" in given
-    if scheduled or (budgeted and given.get("clipping") != "none"):
-        defaults["rounds"] = None
+        values |= {"clients_per_round": None, "sampling_rate": None}
+    scheduled = any(isinstance(given.get(name), tuple) for name in SCHEDULES)
+    if scheduled or ("noise_multiplier" in given and "epsilon" in given and rule.bounds_updates):
+        values["rounds"] = None
     if "noise_multiplier" not in given:
-        defaults["epsilon"] = DEFAULT_EPSILON
-    return asked | defaults | given
+        values["epsilon"] = DEFAULT_EPSILON
+    return FilledSettings(**values | given)
+
+
+def example_rule(clipping: str | Clipping) -> Clipping:
+    """Returns the rule, at its own defaults if it is only named."""
+    return CLIPPINGS[clipping]() if isinstance(clipping, str) else clipping
+
+
+def warn_of_unused(runs: Sequence[Settings]) -> None:
+    """Warns of each setting that is given, but that the rules of all the runs pass over."""
+    noising = {"epsilon", "noise_multiplier", "delta"}
+    optional = noising.union(*(kind.fields for kind in CLIPPINGS.values()))
+    unused = {name for run in runs for name in optional if getattr(run, name) is not None}
+    rules = [with_defaults(run, 1).rule for run in runs]
+    for rule in rules:
+        unused -= {*rule.fields, *(noising if rule.bounds_updates else ())}
+    if unused:
+        names = " or ".join(dict.fromkeys(rule.name for rule in rules))
+        warnings.warn(f"Clipping {names} doesn't use {', '.join(sorted(unused))}.", stacklevel=3)
+
+
+def plan_for(settings: FilledSettings, clients: int, done: Plan | None = None) -> Plan:
+    return make_plan(
+        clients=clients,
+        clients_per_round=settings.clients_per_round,
+        sampling_rate=settings.sampling_rate,
+        rounds=settings.rounds,
+        noise_multiplier=settings.noise_multiplier,
+        epsilon=settings.epsilon,
+        delta=settings.delta,
+        sampling=settings.sampling,
+        clipping=settings.rule,
+        accountant=settings.accountant,
+        done=done,
+    )
 
 
 def default_momentum(plan: Plan, parameters: int) -> float:
@@ -46,31 +84,20 @@ def default_momentum(plan: Plan, parameters: int) -> float:
     return round(1 - 1 / max(gain, 1), 2)
 
 
-def _defaults(given: dict[str, Any], clients: int, delta: float) -> dict[str, Any]:
-    is_fixed = given.get("clipping") == "fixed"
-    defaults = {
+def _derived(settings: Settings, rule: Clipping, clients: int) -> dict[str, Any]:
+    delta = settings.delta or default_delta(clients)
+    values: dict[str, Any] = {
         "rounds": 50,
+        "delta": delta,
         "clients_per_round": min(clients, round(3 * math.sqrt(clients))),
-        "clipping": "adaptive",
-        "clip_norm": 1.0 if is_fixed else AdaptiveClipping.initial_clip_norm,
-        "target_quantile": AdaptiveClipping.target_quantile,
-        "clip_learning_rate": AdaptiveClipping.learning_rate,
-        "hidden": [64] if given["model"] == "mlp" else None,
-        "coarse_features": False,
-        "batch_size": 100,
-        "local_epochs": 1,
-        "client_learning_rate": 0.1,
-        "client_learning_rate_decay": 1.0,
-        "server_optimizer": "sgd",
-        "server_learning_rate": 1.0,
-        "averaging": 0.0,
+        "hidden": [64] if settings.model == "mlp" else None,
     }
-    if given["model"] == "scatter":
-        facts = clients, given.get("epsilon", DEFAULT_EPSILON), delta
-        # Only fixed clipping can take the long steps that it then scales to one norm.
-        rule = "fixed" if given.get("clipping", "fixed") == "fixed" else "adaptive"
-        defaults |= scatter_recipe(*facts, clipping=rule)
-        defaults |= {"clients_per_round": None, "coarse_features": needs_coarse_features(*facts)}
-    if given.get("server_optimizer") == "adam":
-        defaults |= {"server_learning_rate": 0.03, "server_momentum": 0.9}
-    return defaults
+    if settings.model == "scatter":
+        facts = clients, settings.epsilon or DEFAULT_EPSILON, delta
+        # Only a constant norm can take the long steps that it then scales to one length.
+        is_constant = settings.clipping is None or rule.is_constant
+        values |= scatter_recipe(*facts, clipping="fixed" if is_constant else "adaptive")
+        values |= {"clients_per_round": None, "coarse_features": needs_coarse_features(*facts)}
+    if settings.server_optimizer == "adam":
+        values |= {"server_learning_rate": 0.03, "server_momentum": 0.9}
+    return values

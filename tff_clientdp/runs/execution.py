@@ -2,30 +2,29 @@
 
 from dataclasses import dataclass
 
-from tff_clientdp.errors import check_choice, check_count
+from tff_clientdp.runs.declaration import SWITCH, Form, check_fields, choice, count, setting
 
-ENGINES = ("fast", "tff")
+_ADDRESS = Form(str, "local|ADDRESS", lambda _, address: address)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Execution:
     """Where and how visibly a run trains. It may change when a run resumes.
 
-    Attributes:
-        engine: `fast`, or `tff` for TensorFlow Federated's own runtime.
-        workers: Threads on this machine, or workers on Ray. One for each core by default.
-        ray: `local`, or the address of a Ray cluster.
-        progress: Whether to show a progress bar on standard error.
-        tensorboard: Whether to log the rounds to `tensorboard/` in the run's folder.
+    `progress` shows a bar on standard error. docs/reference.md describes the other fields.
     """
 
-    engine: str = "fast"
-    workers: int | None = None
-    ray: str | None = None
+    engine: str = setting(
+        choice(("fast", "tff")), "`tff` is TensorFlow Federated's own runtime", "fast", preset=True
+    )
+    workers: int | None = setting(
+        count(at_most=10_000), "Threads, or Ray workers", rule="one for each core"
+    )
+    ray: str | None = setting(_ADDRESS, "Spread the runs, or one run's cohort, over Ray")
     progress: bool = True
-    tensorboard: bool = False
+    tensorboard: bool = setting(
+        SWITCH, "Log the rounds to `tensorboard/` in the run's folder", False, preset=True
+    )
 
     def __post_init__(self) -> None:
-        check_choice("engine", self.engine, ENGINES)
-        if self.workers is not None:
-            check_count("workers", self.workers, at_most=10_000)
+        check_fields(self)

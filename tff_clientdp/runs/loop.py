@@ -2,18 +2,16 @@
 
 import contextlib
 import time
-from dataclasses import replace
 from pathlib import Path
 
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.errors import InputError
 from tff_clientdp.privacy.accounting.spending import warn_if_weak
 from tff_clientdp.runs.execution import Execution
+from tff_clientdp.runs.identity import identify
+from tff_clientdp.runs.settings import MODELS, Settings
 from tff_clientdp.runs.storage.folder import load_checkpoint, locked, save_run
 from tff_clientdp.runs.storage.records import RunRecord, read_json, read_run
-from tff_clientdp.runs.resume import identify
-from tff_clientdp.runs.settings import Settings
-from tff_clientdp.runs.recording import record_of
 from tff_clientdp.runs.trained_model import DESCRIPTION_FILE, TrainedModel
 
 _SECONDS_BETWEEN_SAVES = 0.5
@@ -40,10 +38,10 @@ def run(
         warn_if_weak(identity.plan)
 
         # Only now is TensorFlow imported, so that bad settings are refused at once.
-        from tff_clientdp.runs.simulation import Simulation
         from tff_clientdp.runs.progress import Progress
+        from tff_clientdp.runs.simulation import Simulation
 
-        simulation = Simulation(data, settings.model, identity, saved, execution, resources)
+        simulation = resources.enter_context(Simulation(data, identity, execution, saved))
         logs = out / "tensorboard" if out and execution.tensorboard else None
         rounds = identity.plan.rounds
         progress = resources.enter_context(
@@ -54,16 +52,14 @@ def run(
             due = time.monotonic() + pause
             while simulation.rounds_done < rounds and time.monotonic() < due:
                 simulation.run_round()
-            checkpoint = replace(simulation.checkpoint(), fitted=data.fitted)
-            record = record_of(checkpoint, data, label, out)
-            began = time.monotonic()
+            record, began = simulation.record(label, out), time.monotonic()
             if out is not None:
-                save_run(out, checkpoint, record)
+                save_run(out, simulation.checkpoint(), record)
             pause = max(_SECONDS_BETWEEN_SAVES, _WORK_PER_SAVE * (time.monotonic() - began))
             progress.show(record)
             if simulation.rounds_done == rounds:
                 break
-        model = replace(simulation.trained_model(), shareable=data.shareable)
+        model = simulation.trained_model()
         if out is not None:
             model.save(out)
     return record, model
@@ -72,12 +68,17 @@ def run(
 def finished_record(
     data: FederatedData, settings: Settings, out: Path, label: str
 ) -> RunRecord | None:
-    """Returns the run in `out` if it has done all that `settings` ask, without TensorFlow."""
+    """Returns the run in `out` if it has done all that `settings` ask, and refuses another run."""
     if (saved := load_checkpoint(out)) is None:
         return None
     data = data.as_fitted(saved.fitted)
-    rounds, model = identify(data, settings, saved).plan.rounds, out / DESCRIPTION_FILE
+    identity, model = identify(data, settings, saved), out / DESCRIPTION_FILE
+    if settings.model not in MODELS:
+        from tff_clientdp.runs.simulation import Simulation
+
+        # Only building the user's model shows whether it is still the same.
+        Simulation(data, identity, Execution(), saved).close()
     # The model is written last. One that lists what is now withheld is written again.
-    expected = {"rounds": rounds, **data.shareable}
+    expected = {"rounds": identity.plan.rounds, **data.shareable}
     done = model.exists() and expected.items() <= read_json(model).items()
     return read_run(out, label) if done else None

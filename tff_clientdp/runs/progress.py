@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from tff_clientdp.learning import tf
+from tff_clientdp.learning.boards import Board
 from tff_clientdp.runs.storage.records import RunRecord
 
 
@@ -21,7 +21,7 @@ class Progress(contextlib.AbstractContextManager):
             disable=not visible,
             bar_format="{desc:<14} {bar:20} round {n}/{total}{postfix} [{elapsed}<{remaining}]",
         )
-        self._writer = tf.summary.create_file_writer(str(tensorboard)) if tensorboard else None
+        self._board = Board(tensorboard) if tensorboard else None
 
     def show(self, record: RunRecord) -> None:
         summary = record.summary
@@ -35,15 +35,11 @@ class Progress(contextlib.AbstractContextManager):
         known = [f"{name} {value:.3g}" for name, value in figures.items() if value is not None]
         self._bar.set_postfix_str(", ".join(known), refresh=False)
         self._bar.update(summary["rounds"] - self._shown)
-        if self._writer is not None:
-            with self._writer.as_default():
-                for number, row in record.rounds[self._shown :].set_index("round").iterrows():
-                    for name, value in row.dropna().items():
-                        tf.summary.scalar(name, value, step=number)
-            self._writer.flush()
+        if self._board is not None:
+            self._board.log(record.rounds[self._shown :])
         self._shown = summary["rounds"]
 
     def __exit__(self, *error: object) -> None:
         self._bar.close()
-        if self._writer is not None:
-            self._writer.close()
+        if self._board is not None:
+            self._board.close()

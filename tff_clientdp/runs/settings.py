@@ -1,86 +1,166 @@
-"""What a run is asked to do, and the privacy plan that follows. No TensorFlow."""
+"""What a run is asked to do. No TensorFlow."""
 
 from __future__ import annotations
 
-import dataclasses
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, Never, TypeVar
 
-from tff_clientdp.errors import InputError, check_choice, check_count, check_number
-from tff_clientdp.privacy.accounting.calibration import make_plan
-from tff_clientdp.privacy.clipping import (
-    AdaptiveClipping,
-    Clipping,
-    FixedClipping,
-    MedianClipping,
-)
-from tff_clientdp.privacy.plan import (
-    ACCOUNTANTS,
-    MAX_CLIENTS,
-    SAMPLINGS,
-    Plan,
-    Schedule,
-    as_schedule,
+from tff_clientdp.errors import InputError
+from tff_clientdp.privacy.clipping import CLIPPINGS, Clipping, as_rule
+from tff_clientdp.privacy.participation import MAX_CLIENTS, PARTICIPATIONS
+from tff_clientdp.privacy.plan import ACCOUNTANTS
+from tff_clientdp.privacy.schedules import Schedule
+from tff_clientdp.runs.declaration import (
+    SWITCH,
+    check_fields,
+    choice,
+    count,
+    counts,
+    number,
+    schedule,
+    setting,
 )
 
-CLIPPINGS = ("adaptive", "fixed", "median", "none")
 MODELS = ("linear", "mlp", "cnn", "scatter")
-SERVER_OPTIMIZERS = ("sgd", "adam")
 SCHEDULES = ("noise_multiplier", "clients_per_round", "sampling_rate")
+
+_RULE_NAMES = choice(CLIPPINGS, own="FILE.py:CLASS")
+_SHARE = number("F", at_least=0, below=1)
+
+Unset = TypeVar("Unset")
+
+
+def _check_clipping(name: str, value: Any) -> Any:
+    return value if isinstance(value, Clipping) else _RULE_NAMES.check(name, value)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    """Everything that changes a run's result. None takes a default made from public facts.
+class _Fields(Generic[Unset]):
+    """`Unset` is None in what a user asks for, and nothing at all once the gaps are filled."""
 
-    Two of `rounds`, `noise_multiplier` and `epsilon` give the third; with all three, the run
-    stops at whichever limit comes first. docs/reference.md describes each field.
+    rounds: int | None = setting(
+        count("T"),
+        "Two of rounds, noise multiplier and epsilon give the third. With all three, "
+        "the run stops before the round that would pass either limit",
+        rule="50",
+        for_planning=True,
+    )
+    noise_multiplier: Schedule | None = setting(
+        schedule("Z"),
+        "The noise's deviation over the clip norm, or one value for each round. "
+        "0 gives no guarantee",
+        rule="from the budget",
+        for_planning=True,
+    )
+    epsilon: float | None = setting(
+        number("E"), "The budget", rule="8, unless the noise is given", for_planning=True
+    )
+    delta: float | Unset = setting(
+        number("D"), "The budget's δ", rule="1e-5, or 0.1/K if smaller", for_planning=True
+    )
+    accountant: str = setting(
+        choice(ACCOUNTANTS),
+        "Computes ε. `pld` is the tightest",
+        "pld",
+        preset=True,
+        for_planning=True,
+    )
 
-    >>> Settings(epsilon=2, clipping=FixedClipping(0.5)).clip_norm
-    0.5
-    """
+    population: int | None = setting(
+        count(at_most=MAX_CLIENTS),
+        "A public number of slots, at least the real number of "
+        "clients. It then stands for K in every default and every shared file",
+        for_planning=True,
+    )
+    clients_per_round: Schedule | None = setting(
+        schedule("M"),
+        "The expected cohort, or one value for each round",
+        rule="3√K, at most K",
+        for_planning=True,
+    )
+    sampling_rate: Schedule | None = setting(
+        schedule("Q"), "The cohort as a share of K instead", for_planning=True
+    )
+    sampling: str = setting(
+        choice(PARTICIPATIONS),
+        "Cohorts of a `fixed` size cost a far larger ε",
+        "poisson",
+        preset=True,
+        for_planning=True,
+    )
 
-    rounds: int | None = None
-    noise_multiplier: Schedule | None = None
-    epsilon: float | None = None
-    delta: float | None = None
-    accountant: str = "pld"
+    clipping: str | Clipping | Unset = setting(
+        _RULE_NAMES._replace(check=_check_clipping),
+        "The clipping rule. `median` and `none` give no guarantee",
+        "adaptive",
+        for_planning=True,
+    )
+    clip_norm: Schedule | Unset = setting(
+        schedule("C", above=0),
+        "The fixed norm or the first adaptive one. Some rules take one for each round or layer",
+        0.1,
+        "1 if fixed, 0.1 if adaptive",
+    )
+    target_quantile: float | Unset = setting(
+        number("P", at_least=0, at_most=1),
+        "The share of updates that adaptive clipping leaves whole",
+        0.5,
+    )
+    clip_learning_rate: float | Unset = setting(
+        number("R"), "How fast the adaptive norm moves", 0.2
+    )
 
-    population: int | None = None
-    clients_per_round: Schedule | None = None
-    sampling_rate: Schedule | None = None
-    sampling: str = "poisson"
+    model: str | Callable[..., Any] = setting(
+        choice(MODELS, own="FILE.py:FUNCTION"),
+        "A built-in model, or your own",
+        "linear",
+        preset=True,
+    )
+    hidden: Sequence[int] | None = setting(
+        counts("600,100", at_most=100_000), "The widths of the layers of `mlp`", rule="64"
+    )
 
-    clipping: str | Clipping | None = None
-    clip_norm: float | None = None
-    target_quantile: float | None = None
-    clip_learning_rate: float | None = None
+    batch_size: int | Unset = setting(
+        count("B"), "A client shuffles its examples once a round", 100
+    )
+    local_epochs: int | Unset = setting(count(), "Each epoch takes the same batches", 1)
+    client_learning_rate: float | Unset = setting(number("R"), "Clients run plain SGD", 0.1)
+    client_learning_rate_decay: float | Unset = setting(
+        number("F", above=0, at_most=1), "Its factor from one round to the next", 1.0
+    )
+    server_optimizer: str | Unset = setting(
+        choice(("sgd", "adam")), "Applies the noised mean update", "sgd"
+    )
+    server_learning_rate: float | Unset = setting(
+        number("R"), "The server's step", 1.0, "1, or 0.03 for Adam"
+    )
+    server_momentum: float | None = setting(
+        _SHARE, "For Adam, β₁", rule="0 to 0.9, less under noise; 0.9 for Adam"
+    )
+    averaging: float | Unset = setting(
+        _SHARE, "Score and save a moving average of the weights, with this decay", 0.0
+    )
 
-    model: str | Callable[..., Any] = "linear"
-    hidden: Sequence[int] | None = None
-
-    batch_size: int | None = None
-    local_epochs: int | None = None
-    client_learning_rate: float | None = None
-    client_learning_rate_decay: float | None = None
-    server_optimizer: str | None = None
-    server_learning_rate: float | None = None
-    server_momentum: float | None = None
-    averaging: float | None = None
-
-    eval_every: int | None = None
-    diagnostics: bool = False
-    seed: int | None = dataclasses.field(default=None, repr=False)
+    eval_every: int | None = setting(
+        count(), "Rounds between scores. The last is always scored", rule="about 50 scores a run"
+    )
+    diagnostics: bool = setting(
+        SWITCH,
+        "Record the real cohort size, a quantile of the true norms, the between-client "
+        "variance and the update scale. NOT PRIVATE. Fast engine only",
+        False,
+        preset=True,
+    )
+    seed: int | None = setting(
+        count(at_least=0, at_most=2**53),
+        "For experiments only: whoever knows it can subtract the noise",
+        secret=True,
+    )
 
     def __post_init__(self) -> None:
-        given = {name: value for name, value in vars(self).items() if value is not None}
-        for name, value in (given | _rule_fields(self.clipping)).items():
-            object.__setattr__(self, name, _checked(name, value))
-        if self.clients_per_round is not None and self.sampling_rate is not None:
-            raise InputError("Give only one of clients_per_round and sampling_rate.")
-        if self.hidden is not None and self.model != "mlp":
-            raise InputError("hidden sets the layers of the mlp model. Set the model to mlp.")
+        check_fields(self)
 
     def as_json(self) -> dict[str, Any]:
         """Returns the fields as JSON values, naming a model function without its folder."""
@@ -88,94 +168,59 @@ class Settings:
             model = self.model.replace("\\", "/").rpartition("/")[2]
         else:
             model = getattr(self.model, "__name__", type(self.model).__name__)
-        fields = vars(self) | {"model": model}
+        rule = self.clipping.as_settings() if isinstance(self.clipping, Clipping) else {}
+        fields = vars(self) | {"model": model} | rule
         return {name: list(v) if isinstance(v, tuple) else v for name, v in fields.items()}
 
 
-def clipping_rule(values: dict[str, Any]) -> Clipping | None:
-    match values["clipping"]:
-        case "adaptive":
-            return AdaptiveClipping(
-                values["clip_norm"], values["target_quantile"], values["clip_learning_rate"]
-            )
-        case "fixed":
-            return FixedClipping(values["clip_norm"])
-        case "median":
-            return MedianClipping()
-    return None
+@dataclass(frozen=True, kw_only=True)
+class Settings(_Fields[None]):
+    """Everything that changes a run's result. None takes a default made from public facts.
+
+    Two of `rounds`, `noise_multiplier` and `epsilon` give the third; with all three, the run
+    stops at whichever limit comes first. docs/reference.md describes each field.
+
+    >>> from tff_clientdp import FixedClipping
+    >>> Settings(epsilon=2, clipping=FixedClipping(0.5)).clip_norm
+    0.5
+    """
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        if self.clipping is not None and self.clipping not in tuple(CLIPPINGS):
+            self._take(as_rule(self.clipping))
+        if self.clients_per_round is not None and self.sampling_rate is not None:
+            raise InputError("Give only one of clients_per_round and sampling_rate.")
+        if self.hidden is not None and self.model != "mlp":
+            raise InputError("hidden sets the layers of the mlp model. Set the model to mlp.")
+
+    def _take(self, rule: Clipping) -> None:
+        """A built-in rule becomes its name and its fields, which `replace` can then change."""
+        fields = rule.as_settings() if rule.name in CLIPPINGS else {"clipping": rule}
+        for name, value in fields.items():
+            if name != "clipping" and getattr(self, name) not in (None, value):
+                warnings.warn(
+                    f"{name}={getattr(self, name)} gives way to the {value} of {rule}. "
+                    "Give only one of them.",
+                    stacklevel=4,
+                )
+            object.__setattr__(self, name, value)
+        check_fields(self)
 
 
-def plan_for(values: dict[str, Any], clients: int, done: Plan | None = None) -> Plan:
-    """Returns the privacy plan for settings whose gaps are filled."""
-    return make_plan(
-        clients=clients,
-        clients_per_round=values["clients_per_round"],
-        sampling_rate=values["sampling_rate"],
-        rounds=values["rounds"],
-        noise_multiplier=values["noise_multiplier"],
-        epsilon=values["epsilon"],
-        delta=values["delta"],
-        sampling=values["sampling"],
-        clipping=clipping_rule(values),
-        accountant=values["accountant"],
-        done=done,
-    )
+@dataclass(frozen=True, kw_only=True)
+class FilledSettings(_Fields[Never]):
+    """Settings with their defaults, which a later release can't change for a stored run.
 
+    `server_momentum` stays None until the model's size is known.
+    """
 
-def _rule_fields(clipping: object) -> dict[str, Any]:
-    match clipping:
-        case FixedClipping(clip_norm):
-            return {"clipping": "fixed", "clip_norm": clip_norm}
-        case AdaptiveClipping(clip_norm, quantile, learning_rate):
-            return {
-                "clipping": "adaptive",
-                "clip_norm": clip_norm,
-                "target_quantile": quantile,
-                "clip_learning_rate": learning_rate,
-            }
-        case MedianClipping():
-            return {"clipping": "median"}
-    return {}
+    coarse_features: bool = False
+    model_file_hash: str | None = None
 
-
-_CHOICES = {
-    "accountant": ACCOUNTANTS,
-    "sampling": SAMPLINGS,
-    "clipping": CLIPPINGS,
-    "server_optimizer": SERVER_OPTIMIZERS,
-}
-
-
-def _checked(name: str, value: Any) -> Any:
-    """Returns one field as plain Python values, or refuses it by name."""
-    match name:
-        case _ if name in _CHOICES:
-            check_choice(name, value, _CHOICES[name])
-        case _ if name in SCHEDULES:
-            schedule = as_schedule(name, value)
-            return schedule if len(schedule) > 1 else schedule[0]
-        case "rounds" | "batch_size" | "local_epochs" | "eval_every":
-            return check_count(name, value, at_most=10**9)
-        case "seed":
-            return check_count(name, value, at_least=0, at_most=2**53)
-        case "hidden":
-            widths = as_schedule(name, value)
-            return tuple(check_count(name, width, at_most=100_000) for width in widths)
-        case "server_momentum" | "averaging":
-            return check_number(name, value, at_least=0, below=1)
-        case "target_quantile":
-            return check_number(name, value, at_least=0, at_most=1)
-        case "client_learning_rate_decay":
-            return check_number(name, value, above=0, at_most=1)
-        case "diagnostics":
-            if value not in (True, False):
-                raise InputError(f"{name} must be True or False, not {value!r}.")
-            return bool(value)
-        case "population":
-            return check_count(name, value, at_most=MAX_CLIENTS)
-        case "model":
-            if not (callable(value) or ".py:" in str(value)):
-                check_choice(name, value, (*MODELS, "FILE.py:FUNCTION"))
-        case _:
-            return check_number(name, value, above=0)
-    return value
+    @property
+    def rule(self) -> Clipping:
+        if isinstance(self.clipping, Clipping):
+            return self.clipping
+        kind = CLIPPINGS[self.clipping]
+        return kind(**{field: getattr(self, name) for name, field in kind.fields.items()})

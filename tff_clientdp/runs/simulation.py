@@ -3,168 +3,181 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
+import functools
 import math
-from typing import Any
+from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
+import tree
 
 from tff_clientdp.data.population import FederatedData
-from tff_clientdp.learning import tf
-from tff_clientdp.learning.algorithm import Cohort, State, Algorithm
-from tff_clientdp.learning.engines import open_engine
-from tff_clientdp.learning.mechanism import Mechanism, Noise, as_noise, draw_noise
-from tff_clientdp.learning.models import ModelChoice, ModelFunction, architecture
-from tff_clientdp.learning.optimizer import OptimizerState, ServerOptimizer
-from tff_clientdp.learning.runtime import Cores
-from tff_clientdp.learning.scatter import Scattering
-from tff_clientdp.learning.task import Task, compiled, in_batches, prepare
-from tff_clientdp.privacy.participation import sample_cohort
-from tff_clientdp.runs.storage.checkpoint import Checkpoint, Identity
+from tff_clientdp.errors import InputError
+from tff_clientdp.learning.algorithm import Algorithm
+from tff_clientdp.learning.cohort import Cohort
+from tff_clientdp.learning.draws import draws_for
+from tff_clientdp.learning.engines import Engine, open_engine
+from tff_clientdp.learning.fingerprint import digest
+from tff_clientdp.learning.mechanism import Mechanism, Release
+from tff_clientdp.learning.models import ModelChoice
+from tff_clientdp.learning.optimizer import ServerOptimizer
+from tff_clientdp.learning.preparation import PreparedModel
+from tff_clientdp.learning.runtime import Cores, seed_models
 from tff_clientdp.runs.execution import Execution
-from tff_clientdp.runs.resume import check_architecture, for_model
-from tff_clientdp.runs.recording import MEASURED
+from tff_clientdp.runs.identity import Identity, check_model
+from tff_clientdp.runs.recording import Subject, rounds_table, summarise
+from tff_clientdp.runs.storage.checkpoint import Checkpoint
+from tff_clientdp.runs.storage.records import RunRecord
 from tff_clientdp.runs.trained_model import TrainedModel
 
 _DEFAULT_EVALUATIONS = 50
 
 
-def algorithm_for(identity: Identity) -> Algorithm:
-    plan, values = identity.plan, identity.values
-    return Algorithm(
-        Mechanism(plan.clipping, plan.noise_multipliers, plan.clients_per_round),
-        ServerOptimizer(
-            values["server_optimizer"], values["server_learning_rate"], values["server_momentum"]
-        ),
-        values["batch_size"],
-        values["local_epochs"],
-        values["client_learning_rate"],
-        values["client_learning_rate_decay"],
-    )
+class Simulation(contextlib.ExitStack):
+    """Use it in a `with` block, which ends its threads and its engine."""
 
-
-def model_choice(model: str | ModelFunction, values: dict[str, Any]) -> ModelChoice:
-    return ModelChoice(model, tuple(values["hidden"] or ()), values["coarse_features"])
-
-
-def draw_cohort(task: Task, identity: Identity, round_index: int) -> Cohort:
-    """Returns a round's cohort and batches. They depend on the secret and the round alone."""
-    secret, batch_size = identity.secret, identity.values["batch_size"]
-    rng = secret.generator(f"round {round_index}")
-    slots = sample_cohort(identity.plan, round_index, rng)
-    # Every slot is drawn alike, so it doesn't matter which of them the clients fill.
-    clients = slots[slots < len(task.partition)]
-    cohort = Cohort.of(task.partition, clients, secret.generator(f"clients {round_index}"))
-    # A seed's batches are the same in every release, and come from one stream for the cohort.
-    shared_stream = secret.seeded and not task.is_random
-    return cohort.shuffled(batch_size, rng.random(len(cohort.rows)) if shared_stream else None)
-
-
-class Simulation:
     def __init__(
         self,
         data: FederatedData,
-        model: str | ModelFunction,
         identity: Identity,
-        saved: Checkpoint | None,
         execution: Execution,
-        resources: contextlib.ExitStack,
+        saved: Checkpoint | None = None,
     ) -> None:
-        self._data, values = data, identity.values
-        self._cores = resources.enter_context(Cores(None if execution.ray else execution.workers))
-        if values["seed"] is not None:
-            tf.keras.utils.set_random_seed(int(identity.secret.generator("model").integers(2**31)))
-        self._task, weights, self._test_features = prepare(
-            data, model_choice(model, values), self._cores, identity.plan.clipping is not None
+        super().__init__()
+        self._data, self._execution, settings = data, execution, identity.settings
+        self._cores = self.enter_context(Cores(None if execution.ray else execution.workers))
+        if settings.seed is not None:
+            seed_models(int(identity.secret.generator("model").integers(2**31)))
+        choice = ModelChoice(settings.model, tuple(settings.hidden or ()), settings.coarse_features)
+        self.model = PreparedModel(data, choice, self._cores, identity.plan.clipping.bounds_updates)
+        if saved is not None:
+            self.model.use_frozen(saved.frozen)
+        task, self._fingerprint = self.model.task, self.model.fingerprint()
+        self._frozen_file = f"frozen-{digest(task.frozen)}.npz" if task.frozen else None
+        self.identity = identity.for_model(task.size)
+        self.algorithm = _algorithm(self.identity, len(task.shapes))
+        self._server = self.algorithm.initial_state(self.model.first_weights)
+        self._average = self.model.first_weights
+        self._history: dict[str, np.ndarray] = defaultdict(
+            lambda: np.full(identity.plan.rounds, np.nan)
         )
-        self._identity = for_model(identity, self._task.size)
-        self._model = self._task.new_model()
-        self._architecture = architecture(self._model)
-        self._predict = compiled(lambda x: self._model(x, training=False), self._test_features)
-        algorithm = algorithm_for(self._identity)
-        self._state = algorithm.initial_state(weights, identity.secret.noise_key())
-        self._average = weights.numpy()
-        self._history = np.full([identity.plan.rounds, len(MEASURED)], np.nan)
         if saved is not None:
             self._restore(saved)
-        self._engine = resources.enter_context(
-            open_engine(
-                execution.engine,
-                self._task,
-                algorithm,
-                self._cores,
-                diagnostics=values["diagnostics"],
-                ray=execution.ray,
-                workers=execution.workers,
-            )
-        )
 
     @property
     def rounds_done(self) -> int:
-        return int(self._state.mechanism.rounds_done)
+        return int(self._server.mechanism.rounds_done)
 
-    def run_round(self) -> dict[str, float]:
-        """Runs the next round, and returns its measurements."""
-        values, rounds, index = self._identity.values, self._identity.plan.rounds, self.rounds_done
-        cohort = draw_cohort(self._task, self._identity, index)
-        self._state, measured = self._engine.step(self._state, cohort, self._draw_noise)
+    def run_round(self) -> Release:
+        settings, rounds, index = (
+            self.identity.settings,
+            self.identity.plan.rounds,
+            self.rounds_done,
+        )
+        size = self.model.task.size + self.algorithm.mechanism.statistics
+        draws = functools.partial(draws_for, self.identity.secret, index, size)
+        self._server, release = self._engine.step(self._server, self._cohort(index), draws)
         # A moving average of released weights costs no privacy, and has less of their noise.
-        share = (1 - values["averaging"]) / (1 - values["averaging"] ** (index + 1))
-        self._average = (1 - share) * self._average + share * self._state.weights.numpy()
-        eval_every = values["eval_every"] or math.ceil(rounds / _DEFAULT_EVALUATIONS)
-        if (index + 1) % eval_every == 0 or index + 1 == rounds:
-            measured |= self._evaluate()
-        self._history[index] = [measured.get(name, np.nan) for name in MEASURED]
-        return measured
+        share = (1 - settings.averaging) / (1 - settings.averaging ** (index + 1))
+        self._average = (1 - share) * self._average + share * self._server.weights
+        eval_every = settings.eval_every or math.ceil(rounds / _DEFAULT_EVALUATIONS)
+        is_scored = (index + 1) % eval_every == 0 or index + 1 == rounds
+        scores = self.model.scores(self._average) if is_scored else {}
+        for name, value in (release.measurements | scores).items():
+            self._history[name][index] = value
+        return release
 
     def checkpoint(self) -> Checkpoint:
-        arrays = {
-            "weights": self._state.weights,
-            "clip_norm": self._state.mechanism.clip_norm,
-            **self._state.optimizer._asdict(),
+        identity, plan = self.identity, self.identity.plan
+        state = {
+            "server": self._server,
             "average": self._average,
-            "history": self._history[: self.rounds_done],
-            **{f"frozen_{index}": value for index, value in enumerate(self._task.frozen)},
+            "history": self._history_so_far(),
         }
-        arrays = {name: np.asarray(value) for name, value in arrays.items()}
-        return Checkpoint(self._identity, self._architecture, self.rounds_done, arrays)
+        return Checkpoint(
+            asked=identity.asked,
+            settings=identity.settings.as_json(),
+            clients=plan.clients,
+            clients_per_round=plan.clients_per_round,
+            noise_multipliers=plan.noise_multipliers,
+            data=identity.data,
+            fitted=self._data.fitted,
+            model=self._fingerprint,
+            frozen_file=self._frozen_file,
+            state={"/".join(path): leaf for path, leaf in tree.flatten_with_path(state)},
+            frozen=self.model.task.frozen,
+        )
+
+    def record(self, label: str, folder: Path | None) -> RunRecord:
+        task, bound = self.model.task, self.algorithm.mechanism.statistic_bound
+        facts = (*self._data.public_facts, task.objective.sentence)
+        rounds = rounds_table(self.identity, self.rounds_done, self._history_so_far())
+        summary = summarise(
+            self.identity, Subject(self._data.name, facts, task.size, bound), rounds
+        )
+        return RunRecord(label, summary, rounds, folder)
 
     def trained_model(self) -> TrainedModel:
-        self._task.assign(self._model, self._average)
-        model, data = self._model, self._data
-        if self._identity.values["model"] == "scatter":
-            frontend = Scattering(self._identity.values["coarse_features"])
-            images = tf.keras.Input(data.features.shape[1:])
-            model = tf.keras.Sequential([images, frontend, model])
-        return TrainedModel(model, data.classes, data.encoding, data.target_scale, self.rounds_done)
+        data, keras = self._data, self.model.keras(self._average)
+        return TrainedModel(
+            keras, data.classes, data.encoding, data.target_scale, self.rounds_done, data.shareable
+        )
 
-    def _draw_noise(self) -> Noise:
-        secret, size = self._identity.secret, self._task.size
-        if secret.seeded:
-            return draw_noise(self._state.mechanism, size)
-        return as_noise(tf.constant(secret.uniform(f"noise {self.rounds_done}", size + 1)))
+    @functools.cached_property
+    def _engine(self) -> Engine:
+        engine = open_engine(
+            self._execution.engine,
+            self.model.task,
+            self.algorithm,
+            self._cores,
+            diagnostics=self.identity.settings.diagnostics,
+            ray=self._execution.ray,
+            workers=self._execution.workers,
+        )
+        return self.enter_context(engine)
 
-    def _evaluate(self) -> dict[str, float]:
-        self._task.assign(self._model, self._average)
-        outputs = in_batches(self._predict, self._test_features, self._cores)
-        if self._data.classes is not None:
-            return {"accuracy": float(np.mean(outputs.argmax(axis=1) == self._data.test_labels))}
-        errors = outputs[:, 0].astype(float) - self._data.test_labels
-        return {"rmse": self._data.target_scale[1] * math.sqrt(np.mean(errors**2))}
+    def _cohort(self, index: int) -> Cohort:
+        """Returns a round's cohort and batches. They depend on the secret and the round alone."""
+        plan, secret, task = self.identity.plan, self.identity.secret, self.model.task
+        rng = secret.generator(f"round {index}")
+        slots = plan.participation.draw(plan.clients, plan.clients_per_round[index], rng)
+        # Every slot is drawn alike, so it doesn't matter which of them the clients fill.
+        clients = slots[slots < len(task.partition)]
+        cohort = Cohort.of(task.partition, clients, secret.generator(f"clients {index}"))
+        # A seed's batches are the same in every release, and come from one stream for the cohort.
+        draws = rng.random(len(cohort.rows)) if secret.seeded and not task.is_random else None
+        return cohort.shuffled(self.algorithm.batch_size, draws)
+
+    def _history_so_far(self) -> dict[str, np.ndarray]:
+        return {name: values[: self.rounds_done] for name, values in self._history.items()}
 
     def _restore(self, saved: Checkpoint) -> None:
-        check_architecture(saved, self._architecture)
-        arrays = saved.arrays
-        self._state = State(
-            tf.constant(arrays["weights"]),
-            OptimizerState(*(tf.constant(arrays[name]) for name in OptimizerState._fields)),
-            self._state.mechanism._replace(
-                rounds_done=tf.constant(saved.rounds_done, tf.int64),
-                clip_norm=tf.constant(arrays["clip_norm"]),
-            ),
+        check_model(saved.model, self._fingerprint)
+        if saved.frozen_file not in (None, self._frozen_file):
+            raise InputError(
+                f"The run's frozen weights, in private/{saved.frozen_file}, are gone, and the "
+                "model function gives others. Restore that file, or choose another folder."
+            )
+        self._server = tree.map_structure_with_path(
+            lambda path, _: np.asarray(saved.state["/".join(("server", *path))]), self._server
         )
-        self._average = arrays["average"]
-        self._history[: saved.rounds_done] = arrays["history"]
-        frozen = tuple(arrays[f"frozen_{index}"] for index in range(len(self._task.frozen)))
-        self._task = dataclasses.replace(self._task, frozen=frozen)
-        self._task.restore_frozen(self._model)
+        self._average = saved.state["average"]
+        for path, values in saved.state.items():
+            if path.startswith("history/"):
+                self._history[path.removeprefix("history/")][: len(values)] = values
+
+
+def _algorithm(identity: Identity, layers: int) -> Algorithm:
+    plan, settings = identity.plan, identity.settings
+    return Algorithm(
+        Mechanism(
+            plan.clipping, plan.noise_multipliers, plan.clients_per_round, layers, plan.noise
+        ),
+        ServerOptimizer(
+            settings.server_optimizer, settings.server_learning_rate, settings.server_momentum or 0
+        ),
+        settings.batch_size,
+        settings.local_epochs,
+        settings.client_learning_rate,
+        settings.client_learning_rate_decay,
+    )

@@ -14,7 +14,6 @@ import pandas as pd
 from tff_clientdp.data.tables.encoding import encode_rows
 from tff_clientdp.errors import InputError
 from tff_clientdp.runs.storage.folder import make_private_folder, write_atomically, write_json
-from tff_clientdp.learning.model_file import refuse_code
 from tff_clientdp.runs.storage.records import FORMAT, read_json
 
 MODEL_FILE = "model.keras"
@@ -92,13 +91,9 @@ def load_model(folder: str | Path, custom_objects: dict[str, Any] | None = None)
     description = shared = read_json(Path(folder, DESCRIPTION_FILE))
     if os.access(Path(folder, _FULL_DESCRIPTION_FILE), os.R_OK):
         description = read_json(Path(folder, _FULL_DESCRIPTION_FILE))
-    from tff_clientdp.learning import scatter, tf  # noqa: F401  (scatter registers its layer)
+    from tff_clientdp.learning.model_file import load_keras
 
-    refuse_code(Path(folder, MODEL_FILE), custom_objects or {})
-    try:
-        model = tf.keras.models.load_model(Path(folder, MODEL_FILE), custom_objects, compile=False)
-    except Exception as error:
-        raise InputError(f"Keras can't load {Path(folder, MODEL_FILE)}: {error}") from error
+    model = load_keras(Path(folder, MODEL_FILE), custom_objects or {})
     classes = description["classes"] and tuple(description["classes"])
     mean, deviation = description["target_scale"]
     shareable = {name: shared[name] for name in _FITTED}

@@ -17,10 +17,10 @@ from tff_clientdp.cluster import connected
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.errors import InputError
 from tff_clientdp.runs.execution import Execution
-from tff_clientdp.runs.storage.folder import discard_report, locked, write_json
 from tff_clientdp.runs.loop import finished_record, run
-from tff_clientdp.runs.storage.records import FORMAT, STUDY_FILE, SUMMARY_FILE, RunRecord, Study
 from tff_clientdp.runs.settings import Settings
+from tff_clientdp.runs.storage.folder import discard_report, locked, write_json
+from tff_clientdp.runs.storage.records import FORMAT, STUDY_FILE, SUMMARY_FILE, RunRecord, Study
 
 _LONGEST_NAME = 200
 

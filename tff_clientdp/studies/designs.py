@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from tff_clientdp.errors import InputError
-from tff_clientdp.runs.defaults import with_defaults
-from tff_clientdp.runs.settings import Settings, plan_for
+from tff_clientdp.runs.defaults import plan_for, with_defaults
+from tff_clientdp.runs.settings import Settings
 from tff_clientdp.studies.batch import Job
 
 DEFAULT_CLIP_NORMS = (0.01, 0.1, 1.0, 10.0)

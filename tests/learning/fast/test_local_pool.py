@@ -4,37 +4,48 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tff_clientdp.learning.algorithm import Cohort, Algorithm
+import tff_clientdp as cdp
+from tff_clientdp.learning.algorithm import Algorithm
+from tff_clientdp.learning.cohort import Cohort
 from tff_clientdp.learning.fast import local_pool
-from tff_clientdp.learning.fast.local_pool import LocalPool, Work
 from tff_clientdp.learning.fast.dense_clients import dense_layers
+from tff_clientdp.learning.fast.local_pool import LocalPool
+from tff_clientdp.learning.fast.pool import Work
 from tff_clientdp.learning.mechanism import Mechanism
 from tff_clientdp.learning.models import ModelChoice
 from tff_clientdp.learning.optimizer import ServerOptimizer
+from tff_clientdp.learning.preparation import PreparedModel
 from tff_clientdp.learning.runtime import Cores
-from tff_clientdp.learning.task import prepare
 from tff_clientdp.learning.vectors import flatten
+from tff_clientdp.privacy.clipping.rule import Released
 
 layers = tf.keras.layers
-TRAINING = Algorithm(Mechanism(None, (0.0,), (1.0,)), ServerOptimizer(), 16, 2, 0.05)
 
 
-def set_up(data, model, cores, hidden=()):
-    task, weights, _ = prepare(data, ModelChoice(model, hidden), cores)
+def set_up(data, model, cores, hidden=(), epochs=2, rate=0.05):
+    prepared = PreparedModel(data, ModelChoice(model, hidden), cores, isolated=False)
+    task = prepared.task
+    mechanism = Mechanism(cdp.FixedClipping(), (0.0,), (1.0,), len(task.shapes))
+    pool = LocalPool(task, Algorithm(mechanism, ServerOptimizer(), 16, epochs, rate), cores)
     cohort = Cohort.of(data.partition, np.arange(data.clients), np.random.default_rng(0))
-    return task, LocalPool(task, TRAINING, cores), Work(weights, 0.05, cohort)
+    return task, pool, Work(prepared.first_weights, rate, cohort)
+
+
+def at(clip_norm):
+    return Released(np.int64(0), np.float64(clip_norm))
 
 
 def plain_sgd(task, work):
     model, updates = task.new_model(), []
+    loss = tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     for rows in work.cohort.rows_by_client():
         task.assign(model, work.weights)
         for start in [*range(0, len(rows), 16)] * 2:
             batch = rows[start : start + 16]
             with tf.GradientTape() as tape:
-                loss = tf.reduce_mean(task.losses(task.labels[batch], model(task.features[batch])))
+                value = loss(task.labels[batch], model(task.features[batch]))
             variables = model.trainable_weights
-            for variable, gradient in zip(variables, tape.gradient(loss, variables), strict=True):
+            for variable, gradient in zip(variables, tape.gradient(value, variables), strict=True):
                 variable.assign_sub(0.05 * gradient)
         updates.append(work.weights - flatten(model.trainable_weights))
     return np.array(updates)
@@ -52,36 +63,36 @@ def cores():
 
 
 @pytest.mark.parametrize(
-    ("model", "features", "sizes", "methods"),
+    ("model", "features", "sizes"),
     [
-        ("mlp", 200, [0, 1, 7, 16, 33, 0], {(True, True)}),
-        ("mlp", 200, [150, 3], {(False, True), (True, True)}),
-        ("linear", 4, [5, 40], {(True, False)}),
-        ("linear", 4, [300, 129, 0], {(False, False)}),
-        ("linear", 200, [2, 3], {(True, True)}),
-        (functional, 4, [0, 5, 40, 17], None),
+        ("mlp", 200, [0, 1, 7, 16, 33, 0, 150]),  # factored, together and alone
+        ("linear", 4, [5, 40, 300, 129, 0]),  # formed, together and alone
+        ("linear", 200, [2, 3]),
+        (functional, 4, [0, 5, 40, 17]),
     ],
 )
-def test_sums_equal_those_of_plain_sgd(population, cores, model, features, sizes, methods):
+def test_sums_equal_those_of_plain_sgd(population, cores, model, features, sizes):
     hidden = (150, 8) if model == "mlp" else ()
     task, pool, work = set_up(population(sizes, (features,)), model, cores, hidden)
     updates = plain_sgd(task, work)
     norms = np.linalg.norm(updates, axis=1)
     bound = float(np.mean(norms))
-    sums = pool.sums(work, [bound])
+    sums = pool.totals(work, at(bound))
     np.testing.assert_allclose(np.sort(sums.norms), np.sort(norms), rtol=1e-3, atol=1e-9)
     expected = (bound / np.maximum(norms, bound)) @ updates
-    np.testing.assert_allclose(sums.clipped[0], expected, atol=1e-4)
-    assert methods is None or set(pool._graphs) == methods
+    np.testing.assert_allclose(sums.updates[0], expected, atol=1e-4)
 
 
 def test_median_clipping_keeps_no_more_than_its_bound(population, cores, monkeypatch):
     _, pool, work = set_up(population([200] * 6), "mlp", cores, (8,))
-    expected = pool.sums(work, [0.1])
+    expected = pool.totals(work, at(0.1))
     monkeypatch.setattr(local_pool, "MAX_KEPT_BYTES", 1000)
-    np.testing.assert_allclose(pool.norms(work), expected.norms)
-    assert 0 < sum(updates.bytes() for updates in pool._kept.values()) <= 1000
-    np.testing.assert_allclose(pool.sums(work, [0.1]).clipped, expected.clipped, atol=1e-7)
+    norms, kept = pool.norms(work)
+    np.testing.assert_allclose(norms, expected.norms)
+    assert 0 < sum(updates.bytes() for updates in kept.values()) <= 1000
+    np.testing.assert_allclose(
+        pool.totals(work, at(0.1), kept).updates, expected.updates, atol=1e-7
+    )
 
 
 @pytest.mark.parametrize("model", ["mlp", functional])
@@ -90,7 +101,7 @@ def test_a_client_that_diverges_counts_as_zero(population, cores, model):
     data.features[:4] = 3e38
     _, pool, work = set_up(data, model, cores, (8,) if model == "mlp" else ())
     alone = work._replace(cohort=work.cohort.take(np.arange(2) > 0))
-    moved = pool.sums(work, [1.0]).clipped - pool.sums(alone, [1.0]).clipped
+    moved = pool.totals(work, at(1.0)).updates - pool.totals(alone, at(1.0)).updates
     assert np.linalg.norm(moved) <= 1.0001
 
 
@@ -105,11 +116,11 @@ def test_new_cohort_sizes_cause_no_retracing(population):
     data = population(range(30))
     with Cores(1) as core:
         _, pool, work = set_up(data, lambda: tf.keras.Sequential([Counting(3)]), core)
-        pool.sums(work, [1.0])
+        pool.totals(work, at(1.0))
         traces.clear()
         for size in (0, 1, 7, 19):
             cohort = Cohort.of(data.partition, np.arange(size), np.random.default_rng(0))
-            assert len(pool.sums(work._replace(cohort=cohort), [1.0]).norms) == size
+            assert len(pool.totals(work._replace(cohort=cohort), at(1.0)).norms) == size
     assert not traces
 
 
@@ -129,7 +140,7 @@ def test_nothing_passes_between_clients_in_untrained_weights(population):
     with Cores(1) as core:
         _, pool, work = set_up(population([3, 3]), model, core)
         alone = work._replace(cohort=work.cohort.take(np.arange(2) > 0))
-        assert pool.sums(work, [1.0]).norms[1] == pool.sums(alone, [1.0]).norms[0]
+        assert pool.totals(work, at(1.0)).norms[1] == pool.totals(alone, at(1.0)).norms[0]
 
 
 @pytest.mark.parametrize(
@@ -146,13 +157,12 @@ def test_only_plain_dense_stacks_train_clients_together(layer):
     assert not dense_layers(tf.keras.Sequential([tf.keras.Input([4]), layers.Dense(3), layer()]))
 
 
-@pytest.mark.parametrize("newcomer", [0, 1, 20, 200])
-def test_a_newcomer_changes_no_other_clients_contribution(population, cores, newcomer):
-    data = population([2] * 40 + [newcomer], (16,))
-    # Huge examples that cancel, on which the methods' norms differ most.
-    data.features[:80, 0], data.labels[:80] = 1e5, [0, 1] * 40
-    _, pool, work = set_up(data, "linear", cores)
-    others = work._replace(cohort=work.cohort.take(np.arange(41) < 40))
-    everyone, rest = pool.sums(work, [1.0]), pool.sums(others, [1.0])
-    assert set(rest.norms) <= set(everyone.norms)
-    assert np.linalg.norm(everyone.clipped - rest.clipped) <= 1.001
+@pytest.mark.parametrize("features", [7, 200])
+def test_nobodys_rounding_depends_on_who_else_trains(population, cores, features):
+    # Long steps magnify any difference in the last bit.
+    data = population([3] * 43 + [20, 200], (features,))
+    _, pool, work = set_up(data, "mlp", cores, (13,), epochs=50, rate=1.0)
+    everyone = set(pool.totals(work, at(1.0)).norms)
+    for gone in (1, 2, 5, 12, 42):
+        others = work._replace(cohort=work.cohort.take(np.arange(45) >= gone))
+        assert set(pool.totals(others, at(1.0)).norms) < everyone

@@ -7,7 +7,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 import tff_clientdp as cdp
-from tff_clientdp.learning.tff.factory import merge_norms
+from tff_clientdp.learning.tff.placement import merge_norms
 from tff_clientdp.learning.tff.states import aggregators_in
 
 UNIT = cdp.FixedClipping(1.0)

@@ -10,9 +10,9 @@ import pytest
 import tensorflow_federated as tff
 
 import tff_clientdp as cdp
-from tff_clientdp.learning.tff.factory import FactoryState
-from tff_clientdp.learning.tff.states import state_class
+from tff_clientdp.learning.federated.factory import FactoryState
 from tff_clientdp.learning.mechanism import MechanismState
+from tff_clientdp.learning.tff.states import state_class
 
 FACTORY = cdp.ClientDPFactory(1, 30)
 SCALAR = tff.TensorType(np.float32)

@@ -82,12 +82,12 @@ class DenseClients:
         rows: tf.Tensor,
         key: tf.Tensor,
         factored: bool,
-    ) -> tf.Tensor:
+    ) -> list[tf.Tensor]:
         """Returns one client's update. No dense layer draws from its `key`."""
         changes, inputs, _ = self._train(weights, learning_rate, rows, tf.size(rows), factored)
         if factored:
             changes[0] = tf.matmul(inputs, changes[0], transpose_a=True)
-        return tf.concat([tf.reshape(change, [-1]) for change in changes], axis=0)
+        return list(map(tf.reshape, changes, self._task.shapes))
 
     def updates(
         self,
@@ -100,12 +100,9 @@ class DenseClients:
     ) -> Updates:
         """Returns the updates of many clients, whose rows are padded to one length."""
         changes, inputs, gram = self._train(weights, learning_rate, rows, sizes, factored)
-        clients = tf.size(sizes)
-        vectors = [tf.reshape(change, [clients, -1]) for change in changes]
-        if not factored:
-            return Updates.from_vectors(tf.concat(vectors, axis=1))
-        formed = tf.concat([tf.zeros([clients, 0]), *vectors[1:]], axis=1)
-        return Updates.from_factors(formed, inputs, gram, changes[0])
+        if factored:
+            return Updates.from_factors(inputs, gram, changes[0], changes[1:])
+        return Updates.from_layers(changes)
 
     def _train(
         self,
@@ -175,7 +172,7 @@ class DenseClients:
             for depth, layer in enumerate(self._layers):
                 outputs = outputs @ next(remaining) if depth else outputs
                 outputs = layer.activation(outputs + next(remaining) if layer.use_bias else outputs)
-            losses = self._task.losses(labels, outputs)
+            losses = self._task.objective.losses(labels, outputs)
         return tape.gradient(losses, [first_sums, *weights], output_gradients=shares)
 
 

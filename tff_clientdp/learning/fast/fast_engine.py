@@ -1,96 +1,86 @@
-"""The fast engine's server: it hands out a round's work, and releases the noised mean."""
+"""The fast engine's server: it hands out a round's work, and applies what is released."""
 
-import math
 from collections.abc import Callable
-from typing import Protocol
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tff_clientdp.learning import mechanism
-from tff_clientdp.learning.algorithm import Cohort, State, Algorithm
-from tff_clientdp.learning.fast.local_pool import Sums, Work
+from tff_clientdp.learning.algorithm import Algorithm, State
+from tff_clientdp.learning.cohort import Cohort
+from tff_clientdp.learning.fast.pool import Pool, Totals, Work
+from tff_clientdp.learning.mechanism import MechanismState, Release, Sums
+from tff_clientdp.learning.round import run_round
 from tff_clientdp.learning.runtime import Cores, graph
 
 
-class Pool(Protocol):
-    """Where clients train: `LocalPool` on this machine, or `RayPool` on many."""
-
-    def norms(self, work: Work) -> np.ndarray: ...
-
-    def sums(self, work: Work, clip_norms: list[float]) -> Sums: ...
-
-
 class FastEngine:
-    """Runs rounds. With `diagnostics`, it also measures exact facts that are not private."""
-
-    def __init__(
-        self, pool: Pool, algorithm: Algorithm, size: int, cores: Cores, diagnostics: bool
-    ) -> None:
+    def __init__(self, pool: Pool, algorithm: Algorithm, cores: Cores) -> None:
         self._pool, self._algorithm, self._cores = pool, algorithm, cores
-        self._diagnostics = diagnostics
-        example = algorithm.initial_state(tf.zeros([size]), np.zeros(2))
-        state = tf.nest.map_structure(tf.TensorSpec.from_tensor, example)
-        if algorithm.mechanism.clipping is None:
-            self._average = graph(self._descend, state, state.weights)
-            return
-        norms = tf.TensorSpec([None], tf.float64)
-        noise = mechanism.Noise(tf.TensorSpec([size], tf.float64), state.mechanism.clip_norm)
-        self._release = graph(self._noised, state, state.weights, norms, noise)
+        self._graphs: dict[Callable[..., Any], Callable[..., Any]] = {}
 
     def step(
-        self, state: State, cohort: Cohort, noise: Callable[[], mechanism.Noise]
-    ) -> tuple[State, dict[str, float]]:
-        work = Work(state.weights, self._algorithm.learning_rate_at(state), cohort)
-        if self._algorithm.mechanism.clipping is None:
-            sums = self._sums(state, work)
-            return self._plain_step(state, sums), self._diagnose(sums)
-        drawn = self._cores.submit(noise)
-        if self._algorithm.mechanism.needs_norms:
-            norms = tf.constant(self._pool.norms(work))
-            median = mechanism.median_clip_norm(state.mechanism, norms)
-            state = state._replace(mechanism=state.mechanism._replace(clip_norm=median))
-        sums = self._sums(state, work)
-        state, measured = self._release(state, sums.clipped[0], sums.norms, drawn.result())
-        return state, {name: float(value) for name, value in measured.items()} | self._diagnose(
-            sums
-        )
+        self, state: State, cohort: Cohort, draws: Callable[[], tf.Tensor]
+    ) -> tuple[State, Release]:
+        algorithm = self._algorithm
+        work = Work(state.weights, algorithm.learning_rate_at(state), cohort)
+        here = _InProcess(self._pool, work, self._cores.submit(draws), self._call)
+        mechanism, release = run_round(algorithm.mechanism, here, state.mechanism)
+        optimizer, weights, mean = state.optimizer, state.weights, release.mean.astype(np.float32)
+        # Without privacy, an empty round has no mean. TFF skips such a round too.
+        if np.isfinite(mean).all():
+            optimizer, weights = self._call(algorithm.server.step, optimizer, weights, mean)
+        if here.totals is not None and len(here.totals.updates) > 1:
+            quantile = getattr(algorithm.mechanism.clipping, "target_quantile", 0.5)
+            release.measurements.update(_diagnostics(here.totals, quantile))
+        return State(weights, optimizer, mechanism), release
 
-    def _sums(self, state: State, work: Work) -> Sums:
-        unclipped = [math.inf] if self._diagnostics else []
-        return self._pool.sums(work, [float(state.mechanism.clip_norm), *unclipped])
+    def _call(self, function: Callable[..., Any], *values: Any) -> Any:
+        """Runs `function` as a graph that is traced once, for arrays of any length."""
+        tensors = tf.nest.map_structure(tf.convert_to_tensor, values)
+        if function not in self._graphs:
+            specs = tf.nest.map_structure(
+                lambda t: tf.TensorSpec([None] * t.ndim, t.dtype), tensors
+            )
+            self._graphs[function] = graph(lambda *given: function(*given), *specs)
+        return tf.nest.map_structure(np.asarray, self._graphs[function](*tensors))
 
-    def _noised(
-        self, state: State, clipped_sum: tf.Tensor, norms: tf.Tensor, noise: mechanism.Noise
-    ) -> tuple[State, dict[str, tf.Tensor]]:
-        votes = tf.reduce_sum(self._algorithm.mechanism.vote(norms, state.mechanism.clip_norm))
-        release = self._algorithm.mechanism.release(state.mechanism, clipped_sum, votes, noise)
-        state = self._descend(state, tf.cast(release.mean, tf.float32))
-        return state._replace(mechanism=release.state), release.measurements
 
-    def _plain_step(self, state: State, sums: Sums) -> State:
-        """Plain federated averaging: divide by the clients who came, and skip an empty round."""
-        if len(sums.norms):
-            state = self._average(state, sums.clipped[0] / np.float32(len(sums.norms)))
-        counted = state.mechanism._replace(rounds_done=state.mechanism.rounds_done + 1)
-        return state._replace(mechanism=counted)
+@dataclass
+class _InProcess:
+    """One round's placement. The noise is drawn while the clients train."""
 
-    def _descend(self, state: State, mean: tf.Tensor) -> State:
-        optimizer, weights = self._algorithm.server.step(state.optimizer, state.weights, mean)
-        return State(weights, optimizer, state.mechanism)
+    pool: Pool
+    work: Work
+    drawn: Future[tf.Tensor]
+    at_server: Callable[..., Any]
+    kept: Any = None
+    totals: Totals | None = None
 
-    def _diagnose(self, sums: Sums) -> dict[str, float]:
-        if not self._diagnostics:
-            return {}
-        norms = np.nan_to_num(sums.norms, nan=0, posinf=0)
-        if not len(norms):
-            return {"not_private_cohort_size": 0}
-        quantile = getattr(self._algorithm.mechanism.clipping, "target_quantile", 0.5)
-        update_scale = float(np.mean(np.square(sums.clipped[1] / len(norms), dtype=float)))
-        mean_square = float(np.mean(norms**2)) / sums.clipped.shape[1]
-        return {
-            "not_private_cohort_size": len(norms),
-            "not_private_norm_quantile": float(np.quantile(norms, quantile)),
-            "not_private_between_client_variance": mean_square - update_scale,
-            "not_private_update_scale": update_scale,
-        }
+    def norms(self) -> np.ndarray:
+        norms, self.kept = self.pool.norms(self.work)
+        return norms
+
+    def sums(self, state: MechanismState) -> Sums:
+        self.totals = self.pool.totals(self.work, state.released, self.kept)
+        return Sums(self.totals.updates[0], self.totals.statistics)
+
+    def draws(self, state: MechanismState) -> tf.Tensor:
+        return self.drawn.result()
+
+
+def _diagnostics(totals: Totals, quantile: float) -> dict[str, float]:
+    """Returns exact facts, which are not private."""
+    norms = np.nan_to_num(totals.norms, nan=0, posinf=0)
+    if not len(norms):
+        return {"not_private_cohort_size": 0}
+    update_scale = float(np.mean(np.square(totals.updates[1] / len(norms), dtype=float)))
+    mean_square = float(np.mean(norms**2)) / totals.updates.shape[1]
+    return {
+        "not_private_cohort_size": len(norms),
+        "not_private_norm_quantile": float(np.quantile(norms, quantile)),
+        "not_private_between_client_variance": mean_square - update_scale,
+        "not_private_update_scale": update_scale,
+    }

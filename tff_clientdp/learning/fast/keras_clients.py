@@ -6,7 +6,7 @@ from tff_clientdp.learning.algorithm import Algorithm
 from tff_clientdp.learning.randomness import ClientStream, step_key
 from tff_clientdp.learning.runtime import graph
 from tff_clientdp.learning.task import Task
-from tff_clientdp.learning.vectors import flatten
+from tff_clientdp.learning.vectors import unflatten
 
 
 class KerasClient:
@@ -24,7 +24,7 @@ class KerasClient:
 
     def update(
         self, weights: tf.Tensor, learning_rate: tf.Tensor, rows: tf.Tensor, key: tf.Tensor
-    ) -> tf.Tensor:
+    ) -> list[tf.Tensor]:
         # Resetting every weight leaves nothing of the last client in the model.
         self._task.assign(self._model, weights)
         self._task.restore_frozen(self._model)
@@ -38,7 +38,8 @@ class KerasClient:
             return [step + 1]
 
         tf.while_loop(lambda step: step < total_steps, descend, [0], parallel_iterations=1)
-        return weights - flatten(self._model.trainable_weights)
+        first = unflatten(weights, self._task.shapes)
+        return list(map(tf.subtract, first, self._model.trainable_weights))
 
     def _sgd_step(self, batch: tf.Tensor, learning_rate: tf.Tensor, key: tf.Tensor) -> None:
         self._stream.start(key)

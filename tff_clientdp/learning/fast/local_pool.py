@@ -1,229 +1,144 @@
 """Trains a cohort on this machine, a chunk of clients at a time on each core."""
 
-from __future__ import annotations
-
 import functools
-import itertools
-import math
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tff_clientdp.learning.algorithm import Cohort, Algorithm
+from tff_clientdp.learning.algorithm import Algorithm
+from tff_clientdp.learning.fast.chunks import Chunk, Chunking, Method
 from tff_clientdp.learning.fast.dense_clients import DenseClients, dense_layers
 from tff_clientdp.learning.fast.keras_clients import KerasClient
+from tff_clientdp.learning.fast.pool import Totals, Work
 from tff_clientdp.learning.fast.updates import Updates
+from tff_clientdp.learning.mechanism import norm
 from tff_clientdp.learning.runtime import Cores, graph, require_full_precision
 from tff_clientdp.learning.task import Task
+from tff_clientdp.privacy.clipping.rule import Released
 
-# Median clipping keeps this much of a round's updates, and trains the other clients twice.
+# A rule that reads the norms first keeps this much of the updates, and trains the rest twice.
 MAX_KEPT_BYTES = 2**31
-
-# Chunks depend on the cohort alone, so the number of cores can't change a result.
-_CHUNK_ROWS = 1500
-_CHUNK_CLIENTS = 12
-_CHUNK_VALUES = 2**22
-_SMALL_CLIENT = 128
-# Vector instructions round the values left over at an array's end in another way. With clients
-# in whole packs there are none, so nobody's rounding depends on who else is in the chunk.
-_PACK = 8
-
-_CHUNK_SPECS = (
-    tf.TensorSpec([None]),
-    tf.TensorSpec([]),
-    tf.TensorSpec([None, None], tf.int32),
-    tf.TensorSpec([None], tf.int32),
-    tf.TensorSpec([None, 2], tf.int64),
-)
-
-
-class Work(NamedTuple):
-    """What the server hands out in a round."""
-
-    weights: np.ndarray | tf.Tensor
-    learning_rate: float
-    cohort: Cohort
-
-
-class Sums(NamedTuple):
-    """A sum of the updates for each clip norm asked for, and the norms in no set order."""
-
-    clipped: np.ndarray
-    norms: np.ndarray
-
-
-class _Method(NamedTuple):
-    padded_size: int | None  # for clients that train together; None for one at a time
-    factored: bool
-
-
-class _Chunk(NamedTuple):
-    rows: np.ndarray  # client × example, padded with the client's own last row
-    sizes: np.ndarray  # 0 for the places that fill up a pack
-    keys: np.ndarray
-    method: _Method
-
-    def tensors(self) -> list[tf.Tensor]:
-        return [tf.constant(part) for part in (self.rows, self.sizes, self.keys)]
-
-
-class _Graphs:
-    """One way of training a chunk, traced only in the forms that a run comes to need."""
-
-    def __init__(self, train: Callable[..., Updates], sums: int) -> None:
-        self._train, self._clip_norms = train, tf.TensorSpec([sums], tf.float64)
-
-    @functools.cached_property
-    def train(self) -> Any:
-        return graph(lambda *chunk: self._train(*chunk), *_CHUNK_SPECS)
-
-    @functools.cached_property
-    def sum(self) -> Any:
-        def spec(part: tf.Tensor | None) -> tf.TensorSpec | None:
-            return None if part is None else tf.TensorSpec(part.shape, part.dtype)
-
-        return graph(_sum, Updates(*map(spec, self.train.structured_outputs)), self._clip_norms)
-
-    @functools.cached_property
-    def train_and_sum(self) -> Any:
-        def both(clip_norms: tf.Tensor, *chunk: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            return _sum(self._train(*chunk), clip_norms)
-
-        return graph(both, self._clip_norms, *_CHUNK_SPECS)
 
 
 class LocalPool:
-    def __init__(self, task: Task, algorithm: Algorithm, cores: Cores, sums: int = 1) -> None:
+    def __init__(
+        self, task: Task, algorithm: Algorithm, cores: Cores, diagnostics: bool = False
+    ) -> None:
         require_full_precision()
-        self._task, self._cores, self._sums = task, cores, sums
-        self._batch_size = algorithm.batch_size
+        self._task, self._mechanism = task, algorithm.mechanism
+        self._cores, self._diagnostics = cores, diagnostics
         parts = task, algorithm, tf.constant(task.features), tf.constant(task.labels)
         layers = dense_layers(task.new_model())
         self._dense = DenseClients(*parts, layers) if layers else None
         self._new_keras_client = functools.partial(KerasClient, *parts)
+        self._chunks = Chunking(task, algorithm.batch_size, self._dense).chunks
         # The sequential executor keeps a chunk in one core's cache. It serves only CPUs, and it
         # deadlocks on the nested functions that any other model may hold.
         sequential = layers and not tf.config.get_visible_devices("GPU")
         self._executor = "SINGLE_THREADED_EXECUTOR" if sequential else "DEFAULT"
-        self._graphs: dict[object, _Graphs] = {}
+        self._trainers: dict[object, Callable[..., Updates]] = {}
+        self._graphs: dict[object, Callable[..., Any]] = {}
         self._tracing = threading.Lock()
-        self._kept: dict[int, Updates] = {}
 
-    def norms(self, work: Work) -> np.ndarray:
-        """Returns the updates' norms. `sums` must follow, with the same work."""
-        train = functools.partial(self._train, tf.constant(work.weights), work.learning_rate)
-        chunks, held = list(self._chunks(work.cohort)), 0
-        norms = [np.zeros(np.sum(work.cohort.sizes == 0))]
-        for index, updates in enumerate(self._cores.map(train, chunks)):
-            norms.append(updates.norms.numpy()[chunks[index].sizes > 0])
+    def norms(self, work: Work) -> tuple[np.ndarray, dict[int, Updates]]:
+        chunks, shared = list(self._chunks(work.cohort)), _shared(work)
+        norms, kept, held = [np.zeros(np.sum(work.cohort.sizes == 0))], {}, 0
+        trained = self._cores.map(lambda c: self._run(_train, c.method, *shared, *c[1:]), chunks)
+        for index, updates in enumerate(trained):
+            norms.append(np.linalg.norm(updates.norms, axis=1)[chunks[index].sizes > 0])
             held += updates.bytes()
             if held <= MAX_KEPT_BYTES:
-                self._kept[index] = updates
-        return np.concatenate(norms)
+                kept[index] = updates
+        return np.concatenate(norms), kept
 
-    def sums(self, work: Work, clip_norms: list[float]) -> Sums:
-        shared = tf.constant(work.weights), tf.constant(work.learning_rate, tf.float32)
-        bounds = tf.constant(clip_norms, tf.float64)
+    def totals(
+        self, work: Work, released: Released, kept: dict[int, Updates] | None = None
+    ) -> Totals:
+        shared, released = _shared(work), Released(*map(tf.constant, released))
 
-        def sum_chunk(numbered: tuple[int, _Chunk]) -> tuple[np.ndarray, np.ndarray]:
-            index, chunk = numbered
-            graphs = self._graphs_for(chunk.method)
-            with tf.experimental.function_executor_type(self._executor):
-                if (kept := self._kept.pop(index, None)) is not None:
-                    clipped, norms = graphs.sum(kept, bounds)
-                else:
-                    clipped, norms = graphs.train_and_sum(bounds, *shared, *chunk.tensors())
-            return clipped.numpy(), norms.numpy()[chunk.sizes > 0]
+        def add_up(numbered: tuple[int, Chunk]) -> Totals:
+            index, (method, *chunk) = numbered
+            if kept and index in kept:
+                found = self._run(self._add_kept, method, released, kept[index])
+            else:
+                found = self._run(self._train_and_add, method, released, *shared, *chunk)
+            (updates, statistics, norms), real = map(np.asarray, found), chunk[1] > 0
+            return Totals(updates, statistics[real].sum(axis=0), norms[real])
 
-        total = np.zeros([self._sums, self._task.size], np.float32)
-        norms = [np.zeros(np.sum(work.cohort.sizes == 0))]
-        for clipped, some in self._cores.map(sum_chunk, enumerate(self._chunks(work.cohort))):
-            total += clipped
-            norms.append(some)
-        return Sums(total, np.concatenate(norms))
+        chunks = enumerate(self._chunks(work.cohort))
+        return self._of_empty_clients(work, released).plus(self._cores.map(add_up, chunks))
 
-    def _train(self, weights: tf.Tensor, learning_rate: float, chunk: _Chunk) -> Updates:
-        rate = tf.constant(learning_rate, tf.float32)
-        with tf.experimental.function_executor_type(self._executor):
-            return self._graphs_for(chunk.method).train(weights, rate, *chunk.tensors())
+    def _of_empty_clients(self, work: Work, released: Released) -> Totals:
+        count, mechanism = np.sum(work.cohort.sizes == 0), self._mechanism
+        statistics = np.zeros(mechanism.statistics)
+        if count:
+            _, each = mechanism.weigh(released, tf.zeros([mechanism.layers], tf.float64))
+            statistics += count * each.numpy()
+        updates = np.zeros([1 + self._diagnostics, self._task.size], np.float32)
+        return Totals(updates, statistics, np.zeros(count))
 
-    def _chunks(self, cohort: Cohort) -> Iterator[_Chunk]:
-        """Groups the clients with rows by method, largest first, so that cores finish together."""
-        starts = np.cumsum(cohort.sizes) - cohort.sizes
-        distinct = np.unique(cohort.sizes[cohort.sizes > 0])
-        for method, group in itertools.groupby(distinct[::-1].tolist(), self._method):
-            waiting = np.flatnonzero(np.isin(cohort.sizes, list(group)))
-            waiting = waiting[np.argsort(-cohort.sizes[waiting], kind="stable")]
-            while len(waiting):
-                clients, waiting = np.split(waiting, [self._chunk_clients(method, len(waiting))])
-                count = len(clients)
-                clients = np.resize(clients, count + (-count % _PACK if method.padded_size else 0))
-                sizes = cohort.sizes[clients].astype(np.int32)
-                columns = np.arange(method.padded_size or sizes[0])
-                rows = cohort.rows[starts[clients, None] + np.minimum(columns, sizes[:, None] - 1)]
-                sizes[count:] = 0
-                yield _Chunk(rows.astype(np.int32), sizes, cohort.keys[clients], method)
+    def _train_and_add(self, train: Callable[..., Updates], released: Released, *chunk: Any) -> Any:
+        return self._add_kept(train, released, train(*chunk))
 
-    def _method(self, size: int) -> _Method:
-        """Methods differ in their rounding, so no other client may have a say in this one's."""
-        if self._dense is None:
-            return _Method(None, False)
-        unit = self._batch_size if size >= self._batch_size else 1
-        padded = unit * 2 ** math.ceil(math.log2(size / unit))
-        together = _Method(padded, self._dense.factoring_pays(padded))
-        if size <= _SMALL_CLIENT and self._room_for(together) >= _PACK:
-            return together
-        return _Method(None, self._dense.factoring_pays(size))
+    def _add_kept(self, _: object, released: Released, updates: Updates) -> Any:
+        scales, statistics = self._mechanism.weigh(released, updates.norms)
+        sums = [updates.scaled_sum(scales)]
+        if self._diagnostics:
+            sums.append(updates.scaled_sum(tf.ones_like(scales)))
+        return tf.stack(sums), statistics, norm(updates.norms)
 
-    def _room_for(self, method: _Method) -> int:
-        values = self._task.size
-        if method.padded_size and method.factored:
-            inputs, units = self._task.shapes[0]
-            values += method.padded_size * (inputs + units) - inputs * units
-        return _CHUNK_VALUES // values
-
-    def _chunk_clients(self, method: _Method, waiting: int) -> int:
-        if method.padded_size:
-            wanted = min(_CHUNK_ROWS // method.padded_size, self._room_for(method))
-            return max(1, round(wanted / _PACK)) * _PACK
-        # Slow chunks shrink towards the round's end, so that no core waits long for another.
-        return max(1, min(_CHUNK_CLIENTS, waiting // 4, self._room_for(method)))
-
-    def _graphs_for(self, method: _Method) -> _Graphs:
+    def _run(self, step: Callable[..., Any], method: Method, *values: Any) -> Any:
+        """Runs `step` with the method's trainer, traced only in the forms that a run needs."""
         together = method.padded_size is not None
-        key = (together, method.factored) if self._dense else threading.get_ident()
-        with self._tracing:
-            if key not in self._graphs:
-                self._graphs[key] = _Graphs(
-                    self._chunk_trainer(together, method.factored), self._sums
-                )
-            return self._graphs[key]
+        # A Keras model holds its client's weights in variables, so each thread has its own.
+        kind = (together, method.factored) if self._dense else threading.get_ident()
+        tensors = tf.nest.map_structure(tf.convert_to_tensor, values)
+        with tf.experimental.function_executor_type(self._executor):
+            with self._tracing:
+                if kind not in self._trainers:
+                    self._trainers[kind] = self._trainer(together, method.factored)
+                if (step, kind) not in self._graphs:
+                    train, specs = self._trainers[kind], map(_spec, tensors)
+                    self._graphs[step, kind] = graph(lambda *given: step(train, *given), *specs)
+            return self._graphs[step, kind](*tensors)
 
-    def _chunk_trainer(self, together: bool, factored: bool) -> Callable[..., Updates]:
+    def _trainer(self, together: bool, factored: bool) -> Callable[..., Updates]:
         if self._dense is None:
-            return _one_by_one(self._new_keras_client().update)
+            return self._one_by_one(self._new_keras_client().update)
         if together:
             return functools.partial(self._dense.updates, factored=factored)
-        return _one_by_one(functools.partial(self._dense.update, factored=factored))
+        return self._one_by_one(functools.partial(self._dense.update, factored=factored))
+
+    def _one_by_one(self, update: Callable[..., list[tf.Tensor]]) -> Callable[..., Updates]:
+        def train(
+            weights: tf.Tensor, rate: tf.Tensor, rows: tf.Tensor, sizes: tf.Tensor, keys: tf.Tensor
+        ) -> Updates:
+            formed = tf.map_fn(
+                lambda client: update(weights, rate, rows[client, : sizes[client]], keys[client]),
+                tf.range(tf.size(sizes)),
+                fn_output_signature=[tf.TensorSpec(shape) for shape in self._task.shapes],
+                parallel_iterations=1,
+            )
+            return Updates.from_layers(formed)
+
+        return train
 
 
-def _sum(updates: Updates, clip_norms: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    return tf.stack([updates.clipped_sum(bound) for bound in tf.unstack(clip_norms)]), updates.norms
+def _train(train: Callable[..., Updates], *chunk: tf.Tensor) -> Updates:
+    return train(*chunk)
 
 
-def _one_by_one(update: Callable[..., tf.Tensor]) -> Callable[..., Updates]:
-    def train(
-        weights: tf.Tensor, rate: tf.Tensor, rows: tf.Tensor, sizes: tf.Tensor, keys: tf.Tensor
-    ) -> Updates:
-        formed = tf.map_fn(
-            lambda client: update(weights, rate, rows[client, : sizes[client]], keys[client]),
-            tf.range(tf.size(sizes)),
-            fn_output_signature=tf.float32,
-            parallel_iterations=1,
-        )
-        return Updates.from_vectors(formed)
+def _shared(work: Work) -> tuple[tf.Tensor, tf.Tensor]:
+    return tf.constant(work.weights), tf.constant(work.learning_rate, tf.float32)
 
-    return train
+
+def _spec(value: Any) -> Any:
+    """Leaves open the axes that count clients or examples."""
+    if isinstance(value, Updates):
+        return value.spec()
+    if isinstance(value, tf.Tensor) and value.dtype.is_integer:
+        return tf.TensorSpec([None] * value.ndim, value.dtype)
+    return tf.nest.map_structure(tf.TensorSpec.from_tensor, value)

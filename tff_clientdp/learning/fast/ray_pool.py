@@ -7,10 +7,13 @@ from typing import Any
 import numpy as np
 
 from tff_clientdp.cluster import connected
-from tff_clientdp.learning.algorithm import Cohort, Algorithm
-from tff_clientdp.learning.fast.local_pool import LocalPool, Sums, Work
+from tff_clientdp.learning.algorithm import Algorithm
+from tff_clientdp.learning.cohort import Cohort
+from tff_clientdp.learning.fast.local_pool import LocalPool
+from tff_clientdp.learning.fast.pool import Totals, Work
 from tff_clientdp.learning.runtime import Cores
 from tff_clientdp.learning.task import Task
+from tff_clientdp.privacy.clipping.rule import Released
 
 _RETRIES = 3
 
@@ -18,42 +21,47 @@ _RETRIES = 3
 class _Worker:
     """Holds nothing that a restart can't rebuild, so Ray may kill and rerun it at any time."""
 
-    def __init__(self, task: Task, algorithm: Algorithm, sums: int) -> None:
-        self._pool = LocalPool(task, algorithm, Cores(1), sums)
+    def __init__(self, task: Task, algorithm: Algorithm, diagnostics: bool) -> None:
+        self._pool = LocalPool(task, algorithm, Cores(1), diagnostics)
 
-    def norms(self, weights: np.ndarray, learning_rate: float, cohort: Cohort) -> np.ndarray:
-        return self._pool.norms(Work(weights, learning_rate, cohort))
+    def norms(self, weights: np.ndarray, rate: float, cohort: Cohort) -> tuple[np.ndarray, Any]:
+        return self._pool.norms(Work(weights, rate, cohort))
 
-    def sums(
-        self, weights: np.ndarray, learning_rate: float, cohort: Cohort, clip_norms: list[float]
-    ) -> Sums:
-        return self._pool.sums(Work(weights, learning_rate, cohort), clip_norms)
+    def totals(
+        self, weights: np.ndarray, rate: float, cohort: Cohort, released: Released, kept: Any
+    ) -> Totals:
+        return self._pool.totals(Work(weights, rate, cohort), released, kept)
 
 
 class RayPool:
     def __init__(self, ray: Any, workers: list[Any]) -> None:
-        self._ray, self.workers = ray, workers
+        self._ray, self._workers = ray, workers
 
-    def norms(self, work: Work) -> np.ndarray:
-        pending = [worker.norms.remote(*share) for worker, share in self._shares(work)]
-        return np.concatenate(self._ray.get(pending))
+    def norms(self, work: Work) -> tuple[np.ndarray, Any]:
+        """The kept updates stay on the workers' nodes."""
+        pending = [w.norms.options(num_returns=2).remote(*share) for w, share in self._shares(work)]
+        norms, kept = zip(*pending, strict=True)
+        return np.concatenate(self._ray.get(list(norms))), kept
 
-    def sums(self, work: Work, clip_norms: list[float]) -> Sums:
-        pending = [worker.sums.remote(*share, clip_norms) for worker, share in self._shares(work)]
-        clipped, norms = zip(*self._ray.get(pending), strict=True)
-        return Sums(sum(clipped), np.concatenate(norms))
+    def totals(self, work: Work, released: Released, kept: Any = None) -> Totals:
+        pending = [
+            worker.totals.remote(*share, released, kept and kept[turn])
+            for turn, (worker, share) in enumerate(self._shares(work))
+        ]
+        first, *others = self._ray.get(pending)
+        return first.plus(others)
 
     def _shares(self, work: Work) -> Iterator[tuple[Any, tuple[Any, float, Cohort]]]:
         """Deals the clients out by size, so that the workers get about as much to do."""
-        weights, cohort = self._ray.put(np.asarray(work.weights)), work.cohort
-        turns = np.argsort(np.argsort(-cohort.sizes, kind="stable")) % len(self.workers)
-        for turn, worker in enumerate(self.workers):
+        weights, cohort = self._ray.put(work.weights), work.cohort
+        turns = np.argsort(np.argsort(-cohort.sizes, kind="stable")) % len(self._workers)
+        for turn, worker in enumerate(self._workers):
             yield worker, (weights, work.learning_rate, cohort.take(turns == turn))
 
 
 @contextlib.contextmanager
 def ray_pool(
-    address: str, workers: int | None, task: Task, algorithm: Algorithm, sums: int
+    address: str, workers: int | None, task: Task, algorithm: Algorithm, diagnostics: bool
 ) -> Iterator[RayPool]:
     with connected(address) as ray:
         cpus = max(1, int(ray.cluster_resources().get("CPU", 0)))
@@ -61,7 +69,7 @@ def ray_pool(
         count = min(workers or cpus, cpus)
         actor = ray.remote(num_cpus=1, max_restarts=-1, max_task_retries=_RETRIES)(_Worker)
         shared_task = ray.put(task)
-        actors = [actor.remote(shared_task, algorithm, sums) for _ in range(count)]
+        actors = [actor.remote(shared_task, algorithm, diagnostics) for _ in range(count)]
         try:
             yield RayPool(ray, actors)
         finally:

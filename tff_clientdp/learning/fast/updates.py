@@ -2,74 +2,102 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
 
-from tff_clientdp.learning import mechanism
+from tff_clientdp.learning.mechanism import norm
 
 _ROUNDING = 2.0**-24  # of one float32 operation
 # A bound is loose if its allowance for rounding is more than this share of the squared norm.
 _MOST_SLACK = 2.0**-8
 
 
-class Updates(NamedTuple):
-    """Client c's update is `inputs[c]ᵀ · coefficients[c]`, if given, followed by `formed[c]`.
+class Factors(NamedTuple):
+    """Client c's kernel is `inputs[c]ᵀ · coefficients[c]`.
 
     Attributes:
         loose: The clients whose product has to be formed, since its factors nearly cancel.
     """
 
+    inputs: tf.Tensor
+    coefficients: tf.Tensor
+    loose: tf.Tensor
+
+    def product(self, client: tf.Tensor) -> tf.Tensor:
+        product = tf.matmul(self.inputs[client], self.coefficients[client], transpose_a=True)
+        return tf.reshape(product, [self._size])
+
+    def scaled_sum(self, scales: tf.Tensor, finite: tf.Tensor) -> tf.Tensor:
+        # The inputs need no zeroing: a task holds only finite ones.
+        scaled = self.coefficients * scales[:, None, None]
+        scaled = tf.where((finite & ~self.loose)[:, None, None], scaled, 0)
+        shared = tf.matmul(as_matrix(self.inputs), as_matrix(scaled), transpose_a=True)
+        return tf.foldl(
+            lambda total, client: total + scales[client] * self.product(client),
+            tf.where(finite & self.loose)[:, 0],
+            tf.reshape(shared, [self._size]),
+            parallel_iterations=1,
+        )
+
+    @property
+    def _size(self) -> int:
+        return self.inputs.shape[-1] * self.coefficients.shape[-1]
+
+
+class Updates(NamedTuple):
+    """Each client's layers: those that are `factored`, then those that are `formed` as rows.
+
+    Attributes:
+        norms: Client × layer. None is below the true norm.
+    """
+
     norms: tf.Tensor
-    formed: tf.Tensor
-    inputs: tf.Tensor | None = None
-    coefficients: tf.Tensor | None = None
-    loose: tf.Tensor | None = None
+    factored: tuple[Factors, ...]
+    formed: tuple[tf.Tensor, ...]
 
     @classmethod
-    def from_vectors(cls, formed: tf.Tensor) -> Updates:
-        return cls(mechanism.update_norm(formed), formed)
+    def from_layers(cls, layers: Sequence[tf.Tensor]) -> Updates:
+        formed = tuple(map(_as_rows, layers))
+        return cls(tf.stack([norm(layer) for layer in formed], axis=1), (), formed)
 
     @classmethod
     def from_factors(
-        cls, formed: tf.Tensor, inputs: tf.Tensor, gram: tf.Tensor, coefficients: tf.Tensor
+        cls, inputs: tf.Tensor, gram: tf.Tensor, coefficients: tf.Tensor, rest: Sequence[tf.Tensor]
     ) -> Updates:
-        """Takes the norms from `gram`, which is `inputs · inputsᵀ`, never understating one."""
+        """Takes the first layer's norms from `gram`, which is `inputs · inputsᵀ`."""
         squared, slack = _squared_norms(inputs, gram, coefficients)
-        is_loose = ~(slack <= _MOST_SLACK * (squared + slack)) | ~tf.math.is_finite(squared)
-        loose = tf.where(is_loose)
+        is_tight = (slack <= _MOST_SLACK * (squared + slack)) & tf.math.is_finite(squared)
+        factors, loose = Factors(inputs, coefficients, ~is_tight), tf.where(~is_tight)
         exact = tf.map_fn(
-            lambda client: mechanism.update_norm(_product(inputs, coefficients, client)),
+            lambda client: norm(factors.product(client)),
             loose[:, 0],
             fn_output_signature=tf.float64,
             parallel_iterations=1,
         )
-        squared = tf.tensor_scatter_nd_update(squared + slack, loose, tf.square(exact))
-        norms = tf.sqrt(squared + tf.square(mechanism.update_norm(formed)))
-        return cls(norms, formed, inputs, coefficients, is_loose)
+        first = tf.tensor_scatter_nd_update(tf.sqrt(squared + slack), loose, exact)
+        formed = tuple(map(_as_rows, rest))
+        return cls(tf.stack([first, *map(norm, formed)], axis=1), (factors,), formed)
 
-    def clipped_sum(self, clip_norm: tf.Tensor) -> tf.Tensor:
-        scales = mechanism.clip_scale(self.norms, clip_norm)
-        # Below float32's normal range a scale could round far upwards.
-        scales = tf.cast(tf.where(scales > 1e-37, scales, 0), tf.float32)
-        formed = (scales[tf.newaxis] @ mechanism.finite_or_zero(self.formed, self.norms))[0]
-        if self.loose is None:
-            return formed
-        inputs, coefficients, finite = self.inputs, self.coefficients, tf.math.is_finite(self.norms)
-        # The inputs need no zeroing: a task holds only finite ones.
-        shared = (finite & ~self.loose)[:, None, None]
-        scaled = tf.where(shared, coefficients * scales[:, None, None], 0)
-        kernel = tf.matmul(as_matrix(inputs), as_matrix(scaled), transpose_a=True)
-        kernel = tf.foldl(
-            lambda total, client: total + scales[client] * _product(inputs, coefficients, client),
-            tf.where(finite & self.loose)[:, 0],
-            tf.reshape(kernel, [inputs.shape[-1] * coefficients.shape[-1]]),
-            parallel_iterations=1,
-        )
-        return tf.concat([kernel, formed], axis=0)
+    def scaled_sum(self, scales: tf.Tensor) -> tf.Tensor:
+        """Returns one vector. `scales` are client × layer. What isn't finite counts as zero."""
+        finite = tf.math.is_finite(norm(self.norms))
+        by_layer = iter(tf.unstack(tf.cast(scales, tf.float32), self.norms.shape[1], axis=1))
+        sums = [layer.scaled_sum(next(by_layer), finite) for layer in self.factored]
+        for layer in self.formed:
+            sums.append((next(by_layer)[None] @ tf.where(finite[:, None], layer, 0))[0])
+        return tf.concat(sums, axis=0)
+
+    def spec(self) -> Updates:
+        def for_any_chunk(part: tf.Tensor) -> tf.TensorSpec:
+            width = part.shape[-1] if part.ndim > 1 else None
+            return tf.TensorSpec([*[None] * (part.ndim - 1), width], part.dtype)
+
+        return tf.nest.map_structure(for_any_chunk, self)
 
     def bytes(self) -> int:
-        return sum(4 * part.shape.num_elements() for part in self[1:4] if part is not None)
+        return sum(part.dtype.size * part.shape.num_elements() for part in tf.nest.flatten(self))
 
 
 def _squared_norms(
@@ -91,9 +119,8 @@ def _squared_norms(
     return tf.reduce_sum(gram * products, axis=[1, 2]), slack
 
 
-def _product(inputs: tf.Tensor, coefficients: tf.Tensor, client: tf.Tensor) -> tf.Tensor:
-    product = tf.matmul(inputs[client], coefficients[client], transpose_a=True)
-    return tf.reshape(product, [inputs.shape[-1] * coefficients.shape[-1]])
+def _as_rows(layer: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(layer, [tf.shape(layer)[0], layer.shape[1:].num_elements()])
 
 
 def as_matrix(tensor: tf.Tensor) -> tf.Tensor:

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from tff_clientdp.errors import InputError, PrivacyWarning
-from tff_clientdp.learning.tff.states import Rules, aggregators_in, holds_tffs_own_release
 from tff_clientdp.learning.mechanism import Mechanism
-from tff_clientdp.privacy.accounting.spending import spent, warn_if_weak
+from tff_clientdp.learning.tff.states import Rules, aggregators_in, holds_tffs_own_release
 from tff_clientdp.privacy.accounting.calibration import make_plan
+from tff_clientdp.privacy.accounting.spending import spent, warn_if_weak
 from tff_clientdp.privacy.plan import Plan
 
 

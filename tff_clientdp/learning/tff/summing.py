@@ -1,4 +1,4 @@
-"""How clipped updates and votes are summed. No sum may let a client move it past its bound."""
+"""How clipped updates and statistics are summed. No sum may let a client move it past its bound."""
 
 import inspect
 import math
@@ -56,14 +56,15 @@ class Summing:
         exact = tf.cast(clipped, tf.float64)
         return tf.cast(exact / tf.maximum(tf.norm(exact) / limit, 1), clipped.dtype)
 
-    def sum_votes(self, votes: tff.Value) -> tff.Value:
-        """Sums float64 votes from −1 to 1, securely if the updates are summed so."""
+    def sum_statistics(self, statistics: tff.Value) -> tff.Value:
+        """Sums float64 vectors of norm at most 1, securely if the updates are summed so."""
         if not self._is_secure:
-            return tff.federated_sum(votes)
-        # The bound on a vote is at least ½, so this leaves more room than rounding takes.
-        shrink = tff.tensorflow.computation(lambda vote: vote * (1 - 4 / _SECURE_STEPS))
+            return tff.federated_sum(statistics)
+        # This leaves more room than rounding takes.
+        room = 4 * math.sqrt(statistics.type_signature.member.shape[0]) / _SECURE_STEPS
+        shrink = tff.tensorflow.computation(lambda vector: vector * (1 - room))
         return _AGGREGATORS.secure_quantized_sum(
-            tff.federated_map(shrink, votes), np.float64(-1), np.float64(1)
+            tff.federated_map(shrink, statistics), np.float64(-1), np.float64(1)
         )
 
 

@@ -9,13 +9,14 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_clientdp.errors import InputError
-from tff_clientdp.learning.algorithm import Cohort, State, Algorithm
-from tff_clientdp.learning.tff.factory import ClientDPFactory
-from tff_clientdp.learning.tff.process import federated_averaging
-from tff_clientdp.learning.mechanism import MechanismState, Noise
+from tff_clientdp.learning.algorithm import Algorithm, State
+from tff_clientdp.learning.cohort import Cohort
+from tff_clientdp.learning.mechanism import Mechanism, MechanismState, Release
 from tff_clientdp.learning.optimizer import OptimizerState, ServerOptimizer
 from tff_clientdp.learning.randomness import ClientStream, step_key
 from tff_clientdp.learning.task import Task
+from tff_clientdp.learning.tff.factory import ClientDPFactory
+from tff_clientdp.learning.tff.process import federated_averaging
 from tff_clientdp.learning.vectors import flatten, unflatten
 
 # TFF's own limits on what it serialises.
@@ -27,16 +28,11 @@ class TffEngine:
     """Runs rounds in the current TFF context; see `tff_worker`."""
 
     def __init__(self, task: Task, algorithm: Algorithm) -> None:
-        self._task, self._algorithm, rules = task, algorithm, algorithm.mechanism
-        aggregator = (
-            _GivenNoise(rules.noise_multipliers, rules.clients_per_round, rules.clipping)
-            if rules.clipping
-            else tff.aggregators.UnweightedMeanFactory()
-        )
+        self._task, self._algorithm = task, algorithm
         batch = self._dataset(np.zeros(0, int), np.zeros(2, np.int64)).element_spec
         self._process = federated_averaging(
             lambda: _Model(task, batch),
-            aggregator,
+            _Transparent(algorithm.mechanism),
             server_optimizer=_ServerOptimizer(algorithm.server, task),
         )
         self._blank = self._process.initialize()
@@ -45,29 +41,19 @@ class TffEngine:
         task.new_model()
 
     def step(
-        self, state: State, cohort: Cohort, noise: Callable[[], Noise]
-    ) -> tuple[State, dict[str, float]]:
+        self, state: State, cohort: Cohort, draws: Callable[[], tf.Tensor]
+    ) -> tuple[State, Release]:
         self._check_size(cohort)
         datasets = list(map(self._dataset, cohort.rows_by_client(), cohort.keys))
-        output = self._process.next(self._to_tff(state, noise), datasets)
-        weights = flatten(output.state.global_model_weights.trainable)
-        mechanism, measured = (
-            state.mechanism._replace(rounds_done=state.mechanism.rounds_done + 1),
-            {},
-        )
-        if self._algorithm.mechanism.clipping:
-            mechanism = output.state.aggregator.mechanism._replace(key=state.mechanism.key)
-            measured = output.metrics["aggregator"]
-        state = State(weights, output.state.finalizer, mechanism)
-        measurements = {name: float(value) for name, value in measured.items()}
-        return tf.nest.map_structure(tf.convert_to_tensor, state), measurements
+        moved, metrics = self._process.next(self._to_tff(state, draws()), datasets)
+        weights = flatten(moved.global_model_weights.trainable)
+        state = State(weights, moved.finalizer, moved.aggregator.mechanism._replace(key=()))
+        return tf.nest.map_structure(np.asarray, (state, metrics["aggregator"]))
 
     def _to_tff(
-        self, state: State, noise: Callable[[], Noise]
+        self, state: State, draws: tf.Tensor
     ) -> tff.learning.templates.LearningAlgorithmState:
-        aggregator = self._blank.aggregator
-        if self._algorithm.mechanism.clipping:
-            aggregator = aggregator._replace(mechanism=state.mechanism._replace(key=noise()))
+        aggregator = self._blank.aggregator._replace(mechanism=state.mechanism._replace(key=draws))
         learning_rate = np.float32(self._algorithm.learning_rate_at(state))
         return self._blank._replace(
             global_model_weights=tff.learning.models.ModelWeights(
@@ -97,15 +83,24 @@ class TffEngine:
             )
 
 
-class _GivenNoise(ClientDPFactory):
-    """Takes each round's noise in its key's place: TFF's runtime has no cryptographic generator."""
+class _Transparent(ClientDPFactory):
+    """Reports its whole release, and takes each round's draws in its key's place.
 
-    def _first_state(self, size: int) -> MechanismState:
-        zeros = Noise(tf.zeros([size], tf.float64), tf.zeros([], tf.float64))
-        return self._mechanism.initial_state(zeros)
+    TFF's runtime has no cryptographic generator of its own.
+    """
 
-    def _noise(self, state: MechanismState, size: int) -> Noise:
+    def __init__(self, mechanism: Mechanism) -> None:
+        super().__init__(mechanism.noise_multipliers, mechanism.clients_per_round)
+        self._mechanism = mechanism
+
+    def _first_key(self, size: int) -> tf.Tensor:
+        return tf.zeros([size], tf.float64)
+
+    def _draws(self, state: MechanismState, size: int) -> tf.Tensor:
         return state.key
+
+    def _measurements(self, release: Release) -> Release:
+        return release
 
 
 class _Model(tff.learning.models.VariableModel):

@@ -20,15 +20,17 @@ class Layout:
         # Half precision would round a clipped update past its bound, so it is summed in float32.
         has_float64 = any(spec.dtype == tf.float64 for spec in self._specs)
         self.dtype = tf.float64 if has_float64 else tf.float32
+        self.shapes = [tuple(spec.shape) for spec in self._specs]
         self.size = sum(spec.shape.num_elements() for spec in self._specs)
 
-    def to_vector(self, value: Any) -> tf.Tensor:
+    def to_layers(self, value: Any) -> list[tf.Tensor]:
+        """Returns each tensor as a float64 vector."""
         if isinstance(self._type, tff.StructType):
             value = tff.structure.from_container(value, recursive=True)
-        return flatten(tff.structure.flatten(value), self.dtype)
+        return [flatten([layer], tf.float64) for layer in tff.structure.flatten(value)]
 
     def from_vector(self, vector: tf.Tensor) -> Any:
-        parts = unflatten(vector, [tuple(spec.shape) for spec in self._specs])
+        parts = unflatten(vector, self.shapes)
         tensors = [tf.cast(part, spec.dtype) for part, spec in zip(parts, self._specs, strict=True)]
         packed = tff.structure.pack_sequence_as(self._type, tensors)
         return tff.types.type_to_py_container(packed, self._type)

@@ -3,10 +3,12 @@
 from dataclasses import replace
 
 from tff_clientdp.errors import InputError, check_count, check_number
+from tff_clientdp.privacy.accounting.search import most_rounds, with_least_noise
 from tff_clientdp.privacy.accounting.spending import check_accountant, spent
 from tff_clientdp.privacy.clipping import AdaptiveClipping, Clipping
-from tff_clientdp.privacy.plan import MAX_ROUNDS, Plan, Schedule, as_schedule
-from tff_clientdp.privacy.accounting.search import has_least_noise, most_rounds, with_least_noise
+from tff_clientdp.privacy.participation import Participation, participation_named
+from tff_clientdp.privacy.plan import Plan
+from tff_clientdp.privacy.schedules import MAX_ROUNDS, Schedule, as_schedule
 
 _DEFAULT_CLIPPING = AdaptiveClipping()
 
@@ -21,7 +23,7 @@ def make_plan(
     epsilon: float | None = None,
     delta: float,
     sampling: str = "poisson",
-    clipping: Clipping | None = _DEFAULT_CLIPPING,
+    clipping: Clipping = _DEFAULT_CLIPPING,
     accountant: str = "pld",
     done: Plan | None = None,
 ) -> Plan:
@@ -34,7 +36,7 @@ def make_plan(
         clients: May be None with a `sampling_rate` under Poisson sampling; see `Plan.clients`.
         clients_per_round: Give this or `sampling_rate`.
         sampling_rate: Under fixed sampling it is rounded to a whole cohort.
-        clipping: With None there is no noise, and `epsilon` is ignored.
+        clipping: If it bounds nothing there is no noise, and `epsilon` is ignored.
         done: The rounds that a resumed run has spent. The result starts with them, and `rounds`,
             `epsilon` and schedules all count from the run's first round.
 
@@ -42,8 +44,9 @@ def make_plan(
     ...           accountant="rdp").rounds
     21
     """
-    population, cohorts = _cohorts(clients, clients_per_round, sampling_rate, sampling)
-    if clipping is None:
+    participation = participation_named(sampling)
+    population, cohorts = _cohorts(clients, clients_per_round, sampling_rate, participation)
+    if not clipping.bounds_updates:
         noise_multiplier, epsilon = 0.0, None
     if epsilon is not None:
         epsilon = check_number("epsilon", epsilon, above=0)
@@ -51,14 +54,14 @@ def make_plan(
     noises = as_schedule("noise_multiplier", 1 if noise_multiplier is None else noise_multiplier)
     cohort_name = "clients_per_round" if sampling_rate is None else "sampling_rate"
     rounds = _round_limit(rounds, {cohort_name: cohorts, "noise_multiplier": noises})
-    if clipping is None and rounds is None:
+    if not clipping.bounds_updates and rounds is None:
         raise InputError("Give rounds: without clipping there is no budget to stop at.")
     if sum(given is None for given in (rounds, noise_multiplier, epsilon)) > 1:
         raise InputError("Give two of rounds, noise_multiplier and epsilon; the third follows.")
 
     length = rounds or MAX_ROUNDS
     cohorts, noises = _stretch(cohorts, length), _stretch(noises, length)
-    plan = Plan(population, cohorts, noises, delta, sampling, clipping, accountant)
+    plan = Plan(population, cohorts, noises, delta, participation, clipping, accountant)
     kept_rounds = 0
     if done is not None:
         plan, kept_rounds = _after(done, plan), done.rounds
@@ -74,11 +77,11 @@ def _cohorts(
     clients: int | None,
     clients_per_round: Schedule | None,
     sampling_rate: Schedule | None,
-    sampling: str,
+    participation: Participation,
 ) -> tuple[int, tuple[float, ...]]:
     """Returns the population and the schedule of cohort sizes."""
-    if clients is None and (clients_per_round is not None or sampling == "fixed"):
-        needy = "Fixed sampling" if sampling == "fixed" else "clients_per_round"
+    if clients is None and (clients_per_round is not None or participation.exact_cohorts):
+        needy = "clients_per_round" if sampling_rate is None else f"{participation.name} sampling"
         raise InputError(f"{needy} needs clients, the size of the population.")
     population = 1 if clients is None else check_count("clients", clients)
     if clients_per_round is not None and sampling_rate is None:
@@ -88,10 +91,7 @@ def _cohorts(
     rates = as_schedule("sampling_rate", sampling_rate)
     for rate in (min(rates), max(rates)):
         check_number("sampling_rate", rate, above=0, at_most=1)
-    if sampling == "fixed":
-        return population, tuple(float(max(1, round(rate * population))) for rate in rates)
-    # 15 digits turn 0.07 × 100 into 7, not 7.000000000000001.
-    return population, tuple(float(f"{rate * population:.15g}") for rate in rates)
+    return population, tuple(participation.cohort_at(rate, population) for rate in rates)
 
 
 def _round_limit(rounds: int | None, schedules: dict[str, tuple[float, ...]]) -> int | None:
@@ -119,8 +119,8 @@ def _after(done: Plan, plan: Plan) -> Plan:
     """Puts the rounds already spent in the place of the plan's first ones."""
     for name, before, now in (
         ("clients", done.clients, plan.clients),
-        ("sampling", done.sampling, plan.sampling),
-        ("clipping", type(done.clipping).__name__, type(plan.clipping).__name__),
+        ("participation", done.participation.name, plan.participation.name),
+        ("clipping", done.clipping.name, plan.clipping.name),
     ):
         if before != now:
             raise InputError(f"A resumed run must keep its {name}: it was {before}, not {now}.")
@@ -143,8 +143,8 @@ def _calibrated(plan: Plan, epsilon: float, kept_rounds: int) -> Plan:
         raise _already_spent(plan, epsilon, kept_rounds)
     if len(set(plan.noise_multipliers[:kept_rounds])) == 1:
         # A run resumed with its first settings goes on as if it had never stopped.
-        unbroken = replace(plan, noise_multipliers=plan.noise_multipliers[:1] * plan.rounds)
-        if has_least_noise(unbroken, epsilon):
+        unbroken = with_least_noise(plan, epsilon)
+        if unbroken.noise_multipliers[0] == plan.noise_multipliers[0]:
             return unbroken
     return with_least_noise(plan, epsilon, kept_rounds)
 

@@ -1,12 +1,12 @@
-"""A plan as the accountants see it: a few kinds of noised release, and which one each round is."""
+"""A plan as the accountants see it: a few kinds of event, and which one each round is."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
+from dp_accounting import DpEvent, PoissonSampledDpEvent
 
-from tff_clientdp.privacy.clipping import MedianClipping
+from tff_clientdp.privacy.participation import PoissonSampling
 from tff_clientdp.privacy.plan import Plan
 
 # The accountants' time follows the number of kinds, not the number of rounds.
@@ -15,43 +15,33 @@ MAX_KINDS = 200
 MAX_NOISE_MULTIPLIER = 1e6
 
 
-class Release(NamedTuple):
-    """One round's Gaussian sum over a sampled cohort."""
+@dataclass(frozen=True)
+class Events:
+    """A plan's distinct events, each a sampled Gaussian, and each round's index among them.
 
-    clients: int
-    cohort: float
-    noise_multiplier: float
-    sampling: str
+    Those that differ only in their order are equal, as is their ε.
+    """
 
-    @property
-    def rate(self) -> float:
-        return self.cohort / self.clients
-
-
-@dataclass(frozen=True, eq=False)
-class Releases:
-    """The distinct releases of a plan, and for each round its index among them."""
-
-    kinds: tuple[Release, ...]
-    by_round: np.ndarray
+    kinds: tuple[DpEvent, ...]
+    totals: tuple[int, ...]
+    by_round: np.ndarray = field(compare=False)
 
     @property
     def rounds(self) -> int:
         return len(self.by_round)
 
-    def counts(self, start: int = 0, stop: int | None = None) -> list[tuple[Release, int]]:
+    @property
+    def are_poisson(self) -> bool:
+        return all(isinstance(kind, PoissonSampledDpEvent) for kind in self.kinds)
+
+    def counts(self, start: int = 0, stop: int | None = None) -> list[tuple[DpEvent, int]]:
         """Returns how often each kind occurs in a span of rounds."""
         indices, counts = np.unique(self.by_round[start:stop], return_counts=True)
         return [(self.kinds[i], int(count)) for i, count in zip(indices, counts, strict=True)]
 
 
-def accounted_sampling(plan: Plan) -> str:
-    """Median clipping's nominal ε is the paper's, which treats every cohort as Poisson."""
-    return "poisson" if isinstance(plan.clipping, MedianClipping) else plan.sampling
-
-
 @lru_cache(maxsize=4)
-def releases_of(plan: Plan) -> Releases:
+def events_of(plan: Plan) -> Events:
     """Groups the rounds of a plan whose every round has noise.
 
     Past `MAX_KINDS`, cohorts are rounded up and noise down until few enough kinds are left.
@@ -59,17 +49,23 @@ def releases_of(plan: Plan) -> Releases:
     """
     cohorts = np.array(plan.clients_per_round)
     noises = np.minimum(plan.noise_multipliers, MAX_NOISE_MULTIPLIER)
-    # One complex number a pair: np.unique sorts those far faster than rows.
-    pairs, by_round = np.unique(cohorts + 1j * noises, return_inverse=True)
+    firsts, by_round = _distinct_pairs(cohorts, noises)
     octaves = 2.0**-10
-    while len(pairs) > MAX_KINDS:
-        rounded = _largest_nearby(pairs.real, octaves) - 1j * _largest_nearby(-pairs.imag, octaves)
-        pairs, merged = np.unique(rounded, return_inverse=True)
-        by_round = merged[by_round]
+    while len(firsts) > MAX_KINDS:
+        cohorts, noises = _largest_nearby(cohorts, octaves), -_largest_nearby(-noises, octaves)
+        firsts, by_round = _distinct_pairs(cohorts, noises)
         octaves *= 2
-    sampling = accounted_sampling(plan)
-    kinds = (Release(plan.clients, pair.real, pair.imag, sampling) for pair in pairs.tolist())
-    return Releases(tuple(kinds), by_round)
+    # A nominal ε is the paper's, which treats every cohort as Poisson.
+    participation = PoissonSampling() if plan.clipping.no_guarantee else plan.participation
+    pairs = zip(noises[firsts].tolist(), cohorts[firsts].tolist(), strict=True)
+    kinds = tuple(plan.noise.event(z, participation, plan.clients, m) for z, m in pairs)
+    return Events(kinds, tuple(np.bincount(by_round).tolist()), by_round)
+
+
+def _distinct_pairs(left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns where each distinct pair first stands, and each pair's number among those."""
+    rows, columns = (np.unique(values, return_inverse=True)[1] for values in (left, right))
+    return np.unique(rows * len(right) + columns, return_index=True, return_inverse=True)[1:]
 
 
 def _largest_nearby(values: np.ndarray, octaves: float) -> np.ndarray:

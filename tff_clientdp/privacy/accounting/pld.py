@@ -9,13 +9,14 @@ from functools import lru_cache, reduce
 from itertools import pairwise
 
 import numpy as np
+from dp_accounting import DpEvent
 from dp_accounting.pld.privacy_loss_distribution import (
     PrivacyLossDistribution,
     from_gaussian_mechanism,
     identity,
 )
 
-from tff_clientdp.privacy.accounting.events import MAX_KINDS, Release, Releases
+from tff_clientdp.privacy.accounting.events import MAX_KINDS, Events
 
 MIN_NOISE_MULTIPLIER = 0.1
 MAX_EPSILON = 600  # exp(-ε) underflows a little further on
@@ -34,46 +35,44 @@ _POINTS_OVER_ALL_CHECKPOINTS = 2_000_000
 _ROUNDS_ALWAYS_CHECKED = 300
 
 
-def epsilon(releases: Releases, delta: float, resolution: int = FINE) -> float:
-    if not _applies(releases) or delta < _min_delta(releases):
+def epsilon(events: Events, delta: float) -> float:
+    if not _applies(events) or delta < _min_delta(events):
         return math.inf
-    return _epsilon_of(_whole(releases, _interval(releases, resolution)), delta)
+    return _epsilon_of(_whole(events, _interval(events, FINE)), delta)
 
 
-def delta(releases: Releases, epsilon: float) -> float:
-    if not _applies(releases):
+def delta(events: Events, epsilon: float) -> float:
+    if not _applies(events):
         return 1.0
-    whole = _whole(releases, _interval(releases, FINE))
+    whole = _whole(events, _interval(events, FINE))
     found = float(whole.get_delta_for_epsilon(min(epsilon, MAX_EPSILON)))
-    return min(max(found, _min_delta(releases)), 1.0)
+    return min(max(found, _min_delta(events)), 1.0)
 
 
-def epsilon_by_round(releases: Releases, delta: float) -> np.ndarray:
+def epsilon_by_round(events: Events, delta: float) -> np.ndarray:
     """Returns ε after each round; in a long plan, after some rounds and inf after the others."""
-    bounds = np.full(releases.rounds, np.inf)
-    if not _applies(releases) or delta < _min_delta(releases):
+    bounds = np.full(events.rounds, np.inf)
+    if not _applies(events) or delta < _min_delta(events):
         return bounds
-    interval = _interval(releases, COARSE)
+    interval = _interval(events, COARSE)
     # Dropped tails are charged to δ. Without them the grid would grow with every round.
     tail = delta * 1e-4 / _MAX_COMPOSITIONS
     so_far = identity(interval)
-    for start, stop in pairwise(_checkpoints(releases, interval)):
-        for kind, count in releases.counts(start, stop):
+    for start, stop in pairwise(_checkpoints(events, interval)):
+        for kind, count in events.counts(start, stop):
             so_far = so_far.compose(_repeated(kind, count, interval), tail)
         bounds[stop - 1] = _epsilon_of(so_far, delta)
     return bounds
 
 
-def _applies(releases: Releases) -> bool:
-    return all(
-        kind.sampling == "poisson" and kind.noise_multiplier >= MIN_NOISE_MULTIPLIER
-        for kind in releases.kinds
-    )
+def _applies(events: Events) -> bool:
+    noises = (kind.event.noise_multiplier for kind in events.kinds)
+    return events.are_poisson and min(noises) >= MIN_NOISE_MULTIPLIER
 
 
-def _min_delta(releases: Releases) -> float:
+def _min_delta(events: Events) -> float:
     """Below this, the Fourier transforms' rounding errors could be a part of δ that matters."""
-    return 1e-15 * max(releases.rounds, 1000)
+    return 1e-15 * max(events.rounds, 1000)
 
 
 def _epsilon_of(distribution: PrivacyLossDistribution, delta: float) -> float:
@@ -82,59 +81,59 @@ def _epsilon_of(distribution: PrivacyLossDistribution, delta: float) -> float:
     return found if found <= MAX_EPSILON else math.inf
 
 
-def _interval(releases: Releases, resolution: int) -> float:
+def _interval(events: Events, resolution: int) -> float:
     """Returns the grid's step: as fine as the result needs, and as the cost allows."""
-    variance = sum(count * _loss_variance(kind) for kind, count in releases.counts())
-    deviation = math.sqrt(variance / releases.rounds)
+    variance = sum(count * _loss_variance(kind) for kind, count in events.counts())
+    deviation = math.sqrt(variance / events.rounds)
     needed = max(deviation / resolution, min(_USUAL_INTERVAL, deviation / 10), _MIN_INTERVAL)
-    ranges = [_loss_range(kind) for kind in releases.kinds]
+    ranges = [_loss_range(kind) for kind in events.kinds]
     return max(
         needed, sum(ranges) / _MAX_POINTS, max(ranges) / (resolution * _MAX_POINTS_PER_RESOLUTION)
     )
 
 
-def _loss_variance(release: Release) -> float:
+def _loss_variance(event: DpEvent) -> float:
     """The Rényi divergence of order 2, which is close to the variance of a round's loss."""
-    return math.log1p(release.rate**2 * math.expm1(release.noise_multiplier**-2))
+    return math.log1p(event.sampling_probability**2 * math.expm1(event.event.noise_multiplier**-2))
 
 
-def _loss_range(release: Release) -> float:
+def _loss_range(event: DpEvent) -> float:
     """About the largest loss on the grid, which reaches 10 deviations of the noise."""
-    unsampled = 10 / release.noise_multiplier + 0.5 / release.noise_multiplier**2
-    return math.log1p(release.rate * math.expm1(unsampled))
+    unsampled = 10 / event.event.noise_multiplier + 0.5 / event.event.noise_multiplier**2
+    return math.log1p(event.sampling_probability * math.expm1(unsampled))
 
 
-def _checkpoints(releases: Releases, interval: float) -> list[int]:
+def _checkpoints(events: Events, interval: float) -> list[int]:
     """Returns 0 and the rounds to stop at: every one, or as many as is cheap, spread by ratio."""
-    points = max(*map(_loss_range, releases.kinds), interval) / interval
+    points = max(*map(_loss_range, events.kinds), interval) / interval
     count = min(int(_POINTS_OVER_ALL_CHECKPOINTS / points), _MAX_COMPOSITIONS)
-    if releases.rounds <= max(count, _ROUNDS_ALWAYS_CHECKED):
-        return list(range(releases.rounds + 1))
+    if events.rounds <= max(count, _ROUNDS_ALWAYS_CHECKED):
+        return list(range(events.rounds + 1))
     while True:
-        stops = [0, *np.unique(np.geomspace(releases.rounds, 1, count).round()).astype(int)]
-        if _compositions(releases, stops) <= _MAX_COMPOSITIONS:
+        stops = [0, *np.unique(np.geomspace(events.rounds, 1, count).round()).astype(int)]
+        if _compositions(events, stops) <= _MAX_COMPOSITIONS:
             return stops
         count //= 2
 
 
-def _compositions(releases: Releases, stops: list[int]) -> int:
-    return sum(len(releases.counts(start, stop)) for start, stop in pairwise(stops))
+def _compositions(events: Events, stops: list[int]) -> int:
+    return sum(len(events.counts(start, stop)) for start, stop in pairwise(stops))
 
 
-def _whole(releases: Releases, interval: float) -> PrivacyLossDistribution:
-    parts = (_repeated(kind, count, interval) for kind, count in releases.counts())
+def _whole(events: Events, interval: float) -> PrivacyLossDistribution:
+    parts = (_repeated(kind, count, interval) for kind, count in events.counts())
     return reduce(PrivacyLossDistribution.compose, parts)
 
 
-def _repeated(release: Release, count: int, interval: float) -> PrivacyLossDistribution:
-    once = _once(release, interval)
+def _repeated(event: DpEvent, count: int, interval: float) -> PrivacyLossDistribution:
+    once = _once(event, interval)
     return once if count == 1 else once.self_compose(count)
 
 
 @lru_cache(maxsize=MAX_KINDS)
-def _once(release: Release, interval: float) -> PrivacyLossDistribution:
+def _once(event: DpEvent, interval: float) -> PrivacyLossDistribution:
     return from_gaussian_mechanism(
-        release.noise_multiplier,
-        sampling_prob=release.rate,
+        event.event.noise_multiplier,
+        sampling_prob=event.sampling_probability,
         value_discretization_interval=interval,
     )

@@ -7,9 +7,10 @@ from functools import lru_cache
 
 import dp_accounting
 import numpy as np
+from dp_accounting import DpEvent, NeighboringRelation
 from dp_accounting.rdp.rdp_privacy_accountant import DEFAULT_RDP_ORDERS
 
-from tff_clientdp.privacy.accounting.events import Release, Releases
+from tff_clientdp.privacy.accounting.events import Events
 
 ALL_ORDERS = tuple(DEFAULT_RDP_ORDERS)
 # Far cheaper, since a fractional order is a long series and a large one a long sum.
@@ -19,6 +20,10 @@ MOMENT_ORDERS = tuple(range(2, 34))  # the paper's moments 1 to 32
 
 # Below this, sampling hides next to nothing and dp-accounting's series overflow.
 _MIN_SAMPLED_NOISE = 0.01
+_RELATIONS = {
+    dp_accounting.PoissonSampledDpEvent: NeighboringRelation.ADD_OR_REMOVE_ONE,
+    dp_accounting.SampledWithoutReplacementDpEvent: NeighboringRelation.REPLACE_ONE,
+}
 
 
 @dataclass(frozen=True)
@@ -32,24 +37,24 @@ class RenyiBound:
     orders: tuple[float, ...]
     classic: bool = False
 
-    def epsilon(self, releases: Releases, delta: float) -> float:
-        return max(0.0, float(np.min(self._total(releases) + self._conversion(delta))))
+    def epsilon(self, events: Events, delta: float) -> float:
+        return max(0.0, float(np.min(self._total(events) + self._conversion(delta))))
 
-    def epsilon_by_round(self, releases: Releases, delta: float) -> np.ndarray:
-        by_kind = np.array([divergences(kind, self.orders) for kind in releases.kinds])
-        best = np.full(releases.rounds, np.inf)
+    def epsilon_by_round(self, events: Events, delta: float) -> np.ndarray:
+        by_kind = np.array([divergences(kind, self.orders) for kind in events.kinds])
+        best = np.full(events.rounds, np.inf)
         for at_order, conversion in zip(by_kind.T, self._conversion(delta), strict=True):
-            best = np.minimum(best, np.cumsum(at_order[releases.by_round]) + conversion)
+            best = np.minimum(best, np.cumsum(at_order[events.by_round]) + conversion)
         return np.maximum(best, 0)
 
-    def delta(self, releases: Releases, epsilon: float) -> float:
-        excess = self._total(releases) + self._conversion(1.0) - epsilon
+    def delta(self, events: Events, epsilon: float) -> float:
+        excess = self._total(events) + self._conversion(1.0) - epsilon
         log_delta = float(np.min(excess * (np.array(self.orders) - 1)))
         # Never 0: Gaussian noise gives no pure guarantee.
         return max(math.exp(min(log_delta, 0)), math.ulp(0))
 
-    def _total(self, releases: Releases) -> np.ndarray:
-        parts = [count * divergences(kind, self.orders) for kind, count in releases.counts()]
+    def _total(self, events: Events) -> np.ndarray:
+        parts = [count * divergences(kind, self.orders) for kind, count in events.counts()]
         return np.sum(parts, axis=0)
 
     def _conversion(self, delta: float) -> np.ndarray:
@@ -62,29 +67,21 @@ class RenyiBound:
 
 
 @lru_cache(maxsize=1024)
-def divergences(release: Release, orders: tuple[float, ...]) -> np.ndarray:
+def divergences(event: DpEvent, orders: tuple[float, ...]) -> np.ndarray:
     """Returns one round's Rényi divergence at each order."""
-    # Replacing a client moves the sum by twice the clip norm.
-    noise = release.noise_multiplier / (2 if release.sampling == "fixed" else 1)
+    relation, noise = _RELATIONS[type(event)], event.event.noise_multiplier
     with np.errstate(divide="ignore", over="ignore"):
         unsampled = np.array(orders) / (2 * noise**2)
         if noise < _MIN_SAMPLED_NOISE:
             return unsampled
-        sampled = _sampled_divergences(release, noise, orders)
+        sampled = _sampled_divergences(event, relation, orders)
     # Sampling never costs privacy, but its bound can be the looser one, or round to below 0.
     return np.maximum(np.fmin(sampled, unsampled), 0)
 
 
-def _sampled_divergences(release: Release, noise: float, orders: tuple[float, ...]) -> np.ndarray:
-    gaussian = dp_accounting.GaussianDpEvent(noise)
-    if release.sampling == "fixed":
-        relation = dp_accounting.NeighboringRelation.REPLACE_ONE
-        event = dp_accounting.SampledWithoutReplacementDpEvent(
-            release.clients, int(release.cohort), gaussian
-        )
-    else:
-        relation = dp_accounting.NeighboringRelation.ADD_OR_REMOVE_ONE
-        event = dp_accounting.PoissonSampledDpEvent(release.rate, gaussian)
+def _sampled_divergences(
+    event: DpEvent, relation: NeighboringRelation, orders: tuple[float, ...]
+) -> np.ndarray:
     logger = logging.getLogger("absl")
     logger.addFilter(_is_news)
     try:

@@ -10,8 +10,8 @@ import numpy as np
 
 from tff_clientdp.errors import InputError, PrivacyWarning, check_count, check_number
 from tff_clientdp.privacy.accounting import pld, rdp, tf_privacy
+from tff_clientdp.privacy.accounting.events import Events, events_of
 from tff_clientdp.privacy.plan import Plan
-from tff_clientdp.privacy.accounting.events import Releases, releases_of
 
 LARGE_EPSILON = 20
 _MAX_KINDS_AT_ALL_ORDERS = 16
@@ -35,16 +35,13 @@ def spent(plan: Plan) -> Spent:
     Spent(epsilon=4.769..., accountant='pld')
     """
     check_accountant(plan)
-    bound = _bound(plan, pld.FINE)
-    if plan.accountant == "tf-privacy" and plan.rounds > 0 and not _unbounded(plan):
+    if plan.rounds == 0 or not plan.is_noised:
+        return Spent(math.inf if plan.rounds else 0.0, plan.accountant)
+    bound = _bound(events_of(plan), plan.accountant, plan.delta)
+    if plan.accountant == "tf-privacy":
         # Its statement may round the same bound down.
         return Spent(max(bound.epsilon, tf_privacy.stated_epsilon(plan)), plan.accountant)
     return bound
-
-
-def rough_epsilon(plan: Plan) -> float:
-    """Returns nearly the ε of `spent`, several times sooner, to start a search from."""
-    return _bound(plan, pld.COARSE).epsilon
 
 
 @lru_cache(maxsize=8)
@@ -54,11 +51,11 @@ def epsilon_by_round(plan: Plan) -> np.ndarray:
     noises = plan.noise_multipliers
     if 0 in noises:
         bounds[: noises.index(0)] = epsilon_by_round(plan.first(noises.index(0)))
-    elif plan.rounds > 0 and plan.clipping is not None:
-        total, releases = spent(plan), releases_of(plan)
-        bounds = _renyi(total.accountant, releases).epsilon_by_round(releases, plan.delta)
+    elif plan.rounds > 0 and plan.is_noised:
+        total, events = spent(plan), events_of(plan)
+        bounds = _renyi(total.accountant, events).epsilon_by_round(events, plan.delta)
         if plan.accountant == "pld":
-            bounds = np.minimum(bounds, pld.epsilon_by_round(releases, plan.delta))
+            bounds = np.minimum(bounds, pld.epsilon_by_round(events, plan.delta))
         bounds[-1] = total.epsilon
         # What bounds a later round also bounds an earlier one.
         bounds = np.minimum.accumulate(bounds[::-1])[::-1]
@@ -72,12 +69,12 @@ def delta_at(plan: Plan, epsilon: float) -> float:
     check_accountant(plan)
     if plan.rounds == 0:
         return 0.0
-    if _unbounded(plan):
+    if not plan.is_noised:
         return 1.0
-    releases = releases_of(plan)
+    events = events_of(plan)
     if plan.accountant != "pld":
-        return _renyi(plan.accountant, releases).delta(releases, epsilon)
-    return min(_renyi("rdp", releases).delta(releases, epsilon), pld.delta(releases, epsilon))
+        return _renyi(plan.accountant, events).delta(events, epsilon)
+    return min(_renyi("rdp", events).delta(events, epsilon), pld.delta(events, epsilon))
 
 
 def tf_privacy_epsilon(plan: Plan) -> float | None:
@@ -88,9 +85,11 @@ def tf_privacy_epsilon(plan: Plan) -> float | None:
 
 
 def check_accountant(plan: Plan) -> None:
-    """Refuses a plan that its accountant can't account for, without computing anything."""
-    needs_it = plan.accountant == "tf-privacy" and not _unbounded(plan)
-    if needs_it and (obstacle := tf_privacy.obstacle(plan)):
+    """Refuses a plan that has no proof, or that its accountant can't follow."""
+    if not plan.is_noised:
+        return
+    events_of(plan)
+    if plan.accountant == "tf-privacy" and (obstacle := tf_privacy.obstacle(plan)):
         raise InputError(obstacle)
 
 
@@ -113,21 +112,20 @@ def warn_if_weak(plan: Plan) -> None:
         _warn(
             f"ε = {epsilon:.3g} promises almost nothing: it lets an observer's odds that a client "
             "took part grow by a factor of e^ε. Use more noise, fewer rounds or a lower "
-            f"sampling rate. {cost_of_fixed_cohorts(plan) or ''}".strip()
+            f"sampling rate. {cost_of_replacement(plan) or ''}".strip()
         )
 
 
-def cost_of_fixed_cohorts(plan: Plan) -> str | None:
+def cost_of_replacement(plan: Plan) -> str | None:
     """Explains why a published ε for the same settings may be far smaller."""
-    if plan.sampling != "fixed" or plan.no_guarantee or not plan.rounds:
+    if (shift := plan.participation.shift) == 1 or plan.no_guarantee or not plan.rounds:
         return None
-    doubled = replace(plan, noise_multipliers=tuple(2 * z for z in plan.noise_multipliers))
-    which = "twice the noise"
-    if len(set(doubled.noise_multipliers)) == 1:
-        which = f"z = {doubled.noise_multipliers[0]:g}"
+    noises = tuple(shift * z for z in plan.noise_multipliers)
+    which = f"z = {noises[0]:g}" if len(set(noises)) == 1 else f"{shift} times the noise"
     return (
-        "In cohorts of a fixed size, replacing a client moves the sum by 2C, twice the clip norm. "
-        f"Tables that assume C give the ε of {which}, which is {spent(doubled).epsilon:.3g}."
+        f"Under {plan.participation.name} sampling, replacing a client moves the sum by {shift}C, "
+        f"for the clip norm C. Tables that assume C give the ε of {which}, which is "
+        f"{spent(replace(plan, noise_multipliers=noises)).epsilon:.3g}."
     )
 
 
@@ -135,30 +133,21 @@ def _warn(message: str) -> None:
     warnings.warn(message, PrivacyWarning, stacklevel=4)
 
 
-def _unbounded(plan: Plan) -> bool:
-    return plan.clipping is None or 0 in plan.noise_multipliers
-
-
-def _bound(plan: Plan, resolution: int) -> Spent:
-    if plan.rounds == 0:
-        return Spent(0.0, plan.accountant)
-    if _unbounded(plan):
-        return Spent(math.inf, plan.accountant)
-    releases = releases_of(plan)
-    accountant = plan.accountant
+@lru_cache(maxsize=256)
+def _bound(events: Events, accountant: str, delta: float) -> Spent:
     if accountant == "pld":
-        tight = pld.epsilon(releases, plan.delta, resolution)
-        if tight < _renyi("pld", releases).epsilon(releases, plan.delta):
+        tight = pld.epsilon(events, delta)
+        if tight < _renyi("pld", events).epsilon(events, delta):
             return Spent(tight, "pld")
         accountant = "rdp"
-    return Spent(_renyi(accountant, releases).epsilon(releases, plan.delta), accountant)
+    return Spent(_renyi(accountant, events).epsilon(events, delta), accountant)
 
 
-def _renyi(accountant: str, releases: Releases) -> rdp.RenyiBound:
+def _renyi(accountant: str, events: Events) -> rdp.RenyiBound:
     """Returns an accountant's Rényi bound. For `pld` it is only a cheap second opinion."""
     if accountant == "moments":
         return rdp.RenyiBound(rdp.MOMENT_ORDERS, classic=True)
     if accountant == "pld":
         return rdp.RenyiBound(rdp.WHOLE_ORDERS)
-    many = len(releases.kinds) > _MAX_KINDS_AT_ALL_ORDERS
+    many = len(events.kinds) > _MAX_KINDS_AT_ALL_ORDERS
     return rdp.RenyiBound(rdp.FEW_ORDERS if many else rdp.ALL_ORDERS)

@@ -4,15 +4,15 @@ import importlib.util
 import re
 from functools import lru_cache
 
+from tff_clientdp.privacy.accounting.events import MAX_NOISE_MULTIPLIER, events_of
 from tff_clientdp.privacy.plan import Plan
-from tff_clientdp.privacy.accounting.events import MAX_NOISE_MULTIPLIER, accounted_sampling
 
 _MIN_NOISE_MULTIPLIER = 0.01
 
 
 def obstacle(plan: Plan) -> str | None:
     """Returns why TensorFlow Privacy can't account for a plan and what to do, or None."""
-    if accounted_sampling(plan) != "poisson":
+    if not events_of(plan).are_poisson:
         return (
             "The tf-privacy accountant covers only Poisson sampling. "
             "Use poisson sampling, or the rdp accountant."

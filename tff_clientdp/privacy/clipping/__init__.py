@@ -1,80 +1,39 @@
-"""The rules that choose each round's clip norm."""
+"""The clipping rules, by name."""
 
-import math
-from dataclasses import dataclass
-from typing import NamedTuple
+import dataclasses
+from typing import Any
 
-from tff_clientdp.errors import check_number
+from tff_clientdp.privacy.clipping import per_layer, scheduled
+from tff_clientdp.privacy.clipping.adaptive import AdaptiveClipping
+from tff_clientdp.privacy.clipping.custom import CustomClipping
+from tff_clientdp.privacy.clipping.fixed import FixedClipping
+from tff_clientdp.privacy.clipping.median import MedianClipping
+from tff_clientdp.privacy.clipping.rule import Clipping
+from tff_clientdp.privacy.clipping.unclipped import NoClipping
 
-# Inside these, neither a norm nor the noise can underflow or overflow in float32.
-MIN_CLIP_NORM = 1e-10
-MAX_CLIP_NORM = 1e10
-
-
-def _check_clip_norm(name: str, value: float) -> None:
-    check_number(name, value, at_least=MIN_CLIP_NORM, at_most=MAX_CLIP_NORM)
-
-
-@dataclass(frozen=True)
-class FixedClipping:
-    """Clips every update to one norm, chosen before training."""
-
-    clip_norm: float
-
-    def __post_init__(self) -> None:
-        _check_clip_norm("clip_norm", self.clip_norm)
+_BUILT_IN: tuple[type[Clipping], ...] = (
+    AdaptiveClipping,
+    FixedClipping,
+    *per_layer.KINDS,
+    scheduled.ScheduledClipping,
+    MedianClipping,
+    NoClipping,
+)
+CLIPPINGS = {kind.name: kind for kind in _BUILT_IN}
 
 
-@dataclass(frozen=True)
-class AdaptiveClipping:
-    """Moves the clip norm towards a quantile of the updates' norms (Andrew et al., 2021).
+def kind_named(name: str) -> type[Clipping]:
+    return CLIPPINGS.get(name, CustomClipping)
 
-    The noised count that steers it is paid for out of `noise_multiplier`, so ε is the same as
-    with fixed clipping.
+
+def as_rule(given: Any) -> Clipping:
+    """Returns a built-in rule as its own class, and any other rule behind a guard.
+
+    A subclass of a built-in rule counts as that rule, unless it overrides one of its methods.
     """
-
-    initial_clip_norm: float = 0.1
-    target_quantile: float = 0.5
-    learning_rate: float = 0.2
-
-    def __post_init__(self) -> None:
-        _check_clip_norm("initial_clip_norm", self.initial_clip_norm)
-        check_number("target_quantile", self.target_quantile, at_least=0, at_most=1)
-        check_number("learning_rate", self.learning_rate, above=0)
-
-
-@dataclass(frozen=True)
-class MedianClipping:
-    """Clips to the median of the round's norms (Geyer et al., 2017).
-
-    The median is released without noise, so this rule gives no guarantee.
-    """
-
-
-Clipping = FixedClipping | AdaptiveClipping | MedianClipping
-
-
-class NoiseSplit(NamedTuple):
-    """How one round's noise multiplier is shared between the updates and the clipping count."""
-
-    update_multiplier: float
-    count_stddev: float
-
-
-def split_noise(
-    clipping: Clipping | None, noise_multiplier: float, clients_per_round: float
-) -> NoiseSplit:
-    """Returns noise for both releases that together costs exactly `noise_multiplier`.
-
-    The count gets Andrew et al.'s deviation of m/20, but at least 5 z times the largest vote.
-    That floor makes the split exist for every cohort, and caps the updates' extra noise at 2.1%.
-
-    >>> split_noise(AdaptiveClipping(), 1.0, 10)
-    NoiseSplit(update_multiplier=1.02062..., count_stddev=2.5)
-    """
-    if noise_multiplier == 0 or not isinstance(clipping, AdaptiveClipping):
-        return NoiseSplit(noise_multiplier, 0.0)
-    largest_vote = max(clipping.target_quantile, 1 - clipping.target_quantile)
-    count_stddev = max(clients_per_round / 20, 5 * largest_vote * noise_multiplier)
-    count_share = (noise_multiplier * largest_vote / count_stddev) ** 2
-    return NoiseSplit(noise_multiplier / math.sqrt(1 - count_share), count_stddev)
+    kind: Any = next((each for each in type(given).__mro__ if each in _BUILT_IN), None)
+    if kind is not None:
+        methods = [name for name in dir(kind) if name[0] != "_" and callable(getattr(kind, name))]
+        if all(getattr(type(given), name) is getattr(kind, name) for name in methods):
+            return kind(**{f.name: getattr(given, f.name) for f in dataclasses.fields(kind)})
+    return CustomClipping.of(given)

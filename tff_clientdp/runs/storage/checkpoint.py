@@ -12,64 +12,57 @@ from typing import Any
 import numpy as np
 
 from tff_clientdp.errors import InputError
-from tff_clientdp.privacy.plan import Plan
-from tff_clientdp.privacy.secret import Secret
-from tff_clientdp.runs.settings import clipping_rule
+from tff_clientdp.runs.storage.migrations import migrate
 
 FORMAT = 2
+_DAMAGE = (zipfile.BadZipFile, OSError, EOFError, ValueError, KeyError, TypeError, RuntimeError)
 
 
 class DamagedCheckpointError(InputError):
     pass
 
 
-@dataclass(frozen=True)
-class Identity:
-    """What makes a run this run and no other.
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """A run after some rounds. Its seed, fingerprints and fitting are not for sharing.
 
     Attributes:
-        asked: The settings as they were given.
-        values: The same with the defaults filled in, which a later release can't then change.
+        asked: The settings as they were given, as JSON values.
+        settings: The same with the defaults filled in.
         data: The data's fingerprint.
-        secret: Never stored. Without a seed each start draws its own, so none can replay noise.
+        fitted: The data's `fitted`, so that the run keeps its encoding. Format 1 stored none.
+        model: The model's fingerprint.
+        frozen_file: The name of the file, beside this one, that holds any frozen weights.
+        state: The leaves of the state's tree, by their paths.
+        frozen: Those weights. They never change, so they are written once, and read on demand.
     """
 
     asked: dict[str, Any]
-    values: dict[str, Any]
-    plan: Plan
+    settings: dict[str, Any]
+    clients: int
+    clients_per_round: tuple[float, ...]
+    noise_multipliers: tuple[float, ...]
     data: str
-    secret: Secret
+    fitted: dict[str, Any] | None
+    model: dict[str, Any]
+    frozen_file: str | None
+    state: dict[str, np.ndarray]
+    frozen: tuple[np.ndarray, ...]
 
-
-@dataclass(frozen=True, eq=False)
-class Checkpoint:
-    """A run after `rounds_done` rounds. Its seed, fingerprint and fitting are not for sharing.
-
-    Attributes:
-        fitted: The data's `fitted`, so that the run keeps its encoding. Format 1 stored none.
-    """
-
-    identity: Identity
-    architecture: list[str]
-    rounds_done: int
-    arrays: dict[str, np.ndarray]
-    fitted: dict[str, Any] | None = None
+    @property
+    def rounds_done(self) -> int:
+        return int(self.state["server/mechanism/rounds_done"])
 
     def to_bytes(self) -> bytes:
-        identity = self.identity
-        header = {
-            "format": FORMAT,
-            "asked": identity.asked,
-            "values": identity.values,
-            "clients": identity.plan.clients,
-            "data": identity.data,
-            "fitted": self.fitted,
-            "architecture": self.architecture,
-            "rounds_done": self.rounds_done,
-        }
-        schedules = np.array([identity.plan.clients_per_round, identity.plan.noise_multipliers])
+        header = {"format": FORMAT, **vars(self)}
+        del header["state"], header["frozen"]
+        schedules = np.array([header.pop("clients_per_round"), header.pop("noise_multipliers")])
         text = np.frombuffer(json.dumps(header).encode(), np.uint8)
-        np.savez(file := io.BytesIO(), header=text, schedules=schedules, **self.arrays)
+        np.savez(file := io.BytesIO(), header=text, schedules=schedules, **self.state)
+        return file.getvalue()
+
+    def frozen_bytes(self) -> bytes:
+        np.savez(file := io.BytesIO(), *self.frozen)
         return file.getvalue()
 
     @classmethod
@@ -79,25 +72,25 @@ class Checkpoint:
             # Reading every array has the zip module check every checksum.
             arrays = dict(np.load(io.BytesIO(content), allow_pickle=False))
             header = json.loads(arrays.pop("header").tobytes())
-            if header["format"] <= FORMAT:
-                identity = _identity(header, *arrays.pop("schedules").tolist())
-                fitted = header["fitted"] if header["format"] > 1 else None
-                return cls(identity, header["architecture"], header["rounds_done"], arrays, fitted)
-        except (zipfile.BadZipFile, OSError, EOFError, ValueError, KeyError, RuntimeError) as error:
+            if (version := header.pop("format")) <= FORMAT:
+                cohorts, noise = map(tuple, arrays.pop("schedules").tolist())
+                fields = {"clients_per_round": cohorts, "noise_multipliers": noise, "state": arrays}
+                found = migrate(version, header | fields | {"frozen": ()})
+        except _DAMAGE as error:
             raise DamagedCheckpointError(f"The checkpoint {path} is damaged.") from error
-        raise InputError(f"{path} has format {header['format']}; upgrade tff_clientdp to read it.")
+        if version > FORMAT:
+            raise InputError(f"{path} has format {version}; upgrade tff_clientdp to read it.")
+        if found["frozen_file"]:
+            found["frozen"] = _read_frozen(path.with_name(found["frozen_file"]))
+        return cls(**found)
 
 
-def _identity(header: dict[str, Any], cohorts: list[float], noise: list[float]) -> Identity:
-    values = header["values"]
-    plan = Plan(
-        header["clients"],
-        tuple(cohorts),
-        tuple(noise),
-        values["delta"],
-        values["sampling"],
-        clipping_rule(values),
-        values["accountant"],
-    )
-    secret = Secret.from_seed(values["seed"])
-    return Identity(header["asked"], values, plan, header["data"], secret)
+def _read_frozen(path: Path) -> tuple[np.ndarray, ...]:
+    """Returns none if the file is gone, since the model function may give the same again."""
+    try:
+        return tuple(np.load(path, allow_pickle=False).values()) if path.exists() else ()
+    except _DAMAGE as error:
+        raise InputError(
+            f"{path} is damaged. Delete it, and the run goes on if the model function gives the "
+            "same frozen weights."
+        ) from error

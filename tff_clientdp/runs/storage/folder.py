@@ -89,6 +89,10 @@ def save_run(folder: Path, checkpoint: Checkpoint, record: RunRecord) -> None:
     So either copy holds every round that anyone has seen, and losing one forgets no privacy.
     """
     make_private_folder(folder)
+    if checkpoint.frozen_file:
+        frozen = (folder / _CHECKPOINT).with_name(checkpoint.frozen_file)
+        if not frozen.exists():
+            write_atomically(frozen, checkpoint.frozen_bytes(), mode=0o600)
     content = checkpoint.to_bytes()
     write_atomically(folder / _BACKUP, content, mode=0o600)
     write_atomically(folder / _CHECKPOINT, content, mode=0o600)

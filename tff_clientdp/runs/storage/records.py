@@ -38,15 +38,15 @@ class Summary(TypedDict):
     delta: float
     accountant: str  # the one that gave `epsilon` or `nominal_epsilon`
     noise_multiplier: float | list[float]
-    update_noise_multiplier: float  # the last round's split; see `split_noise`
+    update_noise_multiplier: float  # the last round's split; see `Noise.split`
     count_noise_stddev: float
     rounds: int  # done so far
     planned_rounds: int
     accuracy: float | None  # None for regression
     rmse: float | None  # in the target's own units; None for classification
-    clipping: str  # adaptive, fixed, median or none
+    clipping: str  # the rule's name
     clip_norm: float | None  # the last round's
-    sampling: str  # poisson or fixed
+    sampling: str  # the participation's name
     clients: int
     clients_per_round: float | list[float]
     client_updates: int  # expected, since the real number is not private

@@ -1,0 +1,51 @@
+"""One round's clients, and the order in which each trains on its rows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from tff_clientdp.data.population import Partition
+
+
+@dataclass(frozen=True, eq=False)
+class Cohort:
+    """One round's clients.
+
+    Attributes:
+        rows: Their rows in training order, one client after another.
+        keys: Two random int64 values a client, from which its own draws follow.
+    """
+
+    rows: np.ndarray
+    sizes: np.ndarray
+    keys: np.ndarray
+
+    @classmethod
+    def of(cls, partition: Partition, clients: np.ndarray, rng: np.random.Generator) -> Cohort:
+        keys = rng.integers(2**62, size=(len(clients), 2))
+        return cls(partition.rows(clients), partition.sizes(clients), keys)
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def shuffled(self, batch_size: int, draws: np.ndarray | None = None) -> Cohort:
+        """Orders each client's rows by its key, or by a uniform draw for each row."""
+        owners = np.repeat(np.arange(len(self)), self.sizes)
+        if draws is None:
+            places = np.arange(len(owners)) - (np.cumsum(self.sizes) - self.sizes)[owners]
+            draws = pd.util.hash_array(self.keys[owners, 0] + places) / 2.0**64
+        # Within one batch, the order would change nothing but the rounding.
+        draws = np.where(self.sizes[owners] > batch_size, draws, 0)
+        # Whole numbers, so that a client's place in the cohort rounds none of its draws.
+        order = np.argsort((owners << 33) + (draws * 2**32).astype(np.int64), kind="stable")
+        return Cohort(self.rows[order], self.sizes, self.keys)
+
+    def take(self, wanted: np.ndarray) -> Cohort:
+        rows = self.rows[np.repeat(wanted, self.sizes)]
+        return Cohort(rows, self.sizes[wanted], self.keys[wanted])
+
+    def rows_by_client(self) -> list[np.ndarray]:
+        return np.split(self.rows, np.cumsum(self.sizes))[:-1]

@@ -1,0 +1,85 @@
+"""Splits a cohort into chunks of clients who train in the same way.
+
+The ways differ in their rounding, so a client's way follows from its own size alone. Chunks follow
+from the cohort alone, so the number of cores can't change a result.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from tff_clientdp.learning.cohort import Cohort
+from tff_clientdp.learning.fast.dense_clients import DenseClients
+from tff_clientdp.learning.task import Task
+
+_CHUNK_ROWS = 1500
+_CHUNK_CLIENTS = 12
+_CHUNK_VALUES = 2**22
+_SMALL_CLIENT = 128
+# Vector instructions round the values left over at an array's end in another way. With clients
+# in whole packs there are none, so nobody's rounding depends on who else is in the chunk.
+_PACK = 8
+
+
+class Method(NamedTuple):
+    padded_size: int | None  # for clients that train together; None for one at a time
+    factored: bool
+
+
+class Chunk(NamedTuple):
+    method: Method
+    rows: np.ndarray  # client × example, padded with the client's own last row
+    sizes: np.ndarray  # 0 for the places that fill up a pack
+    keys: np.ndarray
+
+
+@dataclass(frozen=True)
+class Chunking:
+    task: Task
+    batch_size: int
+    dense: DenseClients | None
+
+    def chunks(self, cohort: Cohort) -> Iterator[Chunk]:
+        """Groups the clients with rows by method, largest first, so that cores finish together."""
+        starts = np.cumsum(cohort.sizes) - cohort.sizes
+        distinct = np.unique(cohort.sizes[cohort.sizes > 0])
+        for method, group in itertools.groupby(distinct[::-1].tolist(), self._method):
+            waiting = np.flatnonzero(np.isin(cohort.sizes, list(group)))
+            waiting = waiting[np.argsort(-cohort.sizes[waiting], kind="stable")]
+            while len(waiting):
+                clients, waiting = np.split(waiting, [self._chunk_clients(method, len(waiting))])
+                count = len(clients)
+                clients = np.resize(clients, count + (-count % _PACK if method.padded_size else 0))
+                sizes = cohort.sizes[clients].astype(np.int32)
+                columns = np.arange(method.padded_size or sizes[0])
+                rows = cohort.rows[starts[clients, None] + np.minimum(columns, sizes[:, None] - 1)]
+                sizes[count:] = 0
+                yield Chunk(method, rows.astype(np.int32), sizes, cohort.keys[clients])
+
+    def _method(self, size: int) -> Method:
+        if self.dense is None:
+            return Method(None, False)
+        unit = self.batch_size if size >= self.batch_size else 1
+        padded = unit * 2 ** math.ceil(math.log2(size / unit))
+        together = Method(padded, self.dense.factoring_pays(padded))
+        if size <= _SMALL_CLIENT and self._room_for(together) >= _PACK:
+            return together
+        return Method(None, self.dense.factoring_pays(size))
+
+    def _room_for(self, method: Method) -> int:
+        values = self.task.size
+        if method.padded_size and method.factored:
+            inputs, units = self.task.shapes[0]
+            values += method.padded_size * (inputs + units) - inputs * units
+        return _CHUNK_VALUES // values
+
+    def _chunk_clients(self, method: Method, waiting: int) -> int:
+        if method.padded_size:
+            wanted = min(_CHUNK_ROWS // method.padded_size, self._room_for(method))
+            return max(1, round(wanted / _PACK)) * _PACK
+        # Slow chunks shrink towards the round's end, so that no core waits long for another.
+        return max(1, min(_CHUNK_CLIENTS, waiting // 4, self._room_for(method)))

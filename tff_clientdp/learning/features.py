@@ -1,0 +1,60 @@
+"""Runs a fixed function over examples: a model's outputs, or the scatter model's features."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import tensorflow as tf
+
+from tff_clientdp.data.population import FederatedData, Partition
+from tff_clientdp.learning.runtime import Cores, graph
+from tff_clientdp.learning.scatter import Scattering
+
+_BATCH = 256
+
+# Studies train many models on the same data, which pays for its features once.
+_scattered: weakref.WeakKeyDictionary[FederatedData, dict] = weakref.WeakKeyDictionary()
+
+
+def in_batches(
+    function: Callable[[np.ndarray], tf.Tensor], examples: np.ndarray, cores: Cores
+) -> np.ndarray:
+    """Applies `function` to `examples`, a batch at a time on each core."""
+    starts = range(0, len(examples), _BATCH)
+    outputs = cores.map(lambda start: function(examples[start : start + _BATCH]).numpy(), starts)
+    return np.concatenate(list(outputs))
+
+
+def compiled(function: Callable[[tf.Tensor], tf.Tensor], examples: np.ndarray) -> Callable:
+    """Returns `function` as a graph for batches of any size."""
+    return graph(function, tf.TensorSpec((None, *examples.shape[1:])), users_code=True)
+
+
+def scattered(
+    data: FederatedData, coarse: bool, cores: Cores
+) -> tuple[np.ndarray, np.ndarray, Partition]:
+    """Returns the images' features. A client with an image that overflows them is emptied."""
+    known = _scattered.setdefault(data, {})
+    if coarse not in known:
+        transform = compiled(Scattering(coarse), data.features)
+
+        def padded(images: np.ndarray) -> tf.Tensor:
+            # In batches of one shape, an image's rounding doesn't depend on the others' number.
+            whole = np.resize(images, (_BATCH, *images.shape[1:]))
+            return transform(whole)[: len(images)]
+
+        features, tests = (
+            in_batches(padded, x, cores) for x in (data.features, data.test_features)
+        )
+        broken = ~np.isfinite(features.sum(axis=1))
+        features[broken] = 0
+        known[coarse] = features, np.nan_to_num(tests), _without_holders(data.partition, broken)
+    return known[coarse]
+
+
+def _without_holders(partition: Partition, rows: np.ndarray) -> Partition:
+    """Empties each client that holds one of the flagged rows."""
+    before = np.cumsum(np.insert(rows[partition.order], 0, False))
+    holds = before[partition.starts + partition.lengths] > before[partition.starts]
+    return replace(partition, lengths=np.where(holds.any(1, keepdims=True), 0, partition.lengths))

@@ -1,0 +1,201 @@
+"""What makes a run this run and no other, and whether a request goes on with a stored one."""
+
+import hashlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tff_clientdp.data.population import FederatedData
+from tff_clientdp.errors import InputError
+from tff_clientdp.privacy.participation import participation_named
+from tff_clientdp.privacy.plan import Plan
+from tff_clientdp.privacy.secret import Secret
+from tff_clientdp.runs.defaults import default_momentum, plan_for, with_defaults
+from tff_clientdp.runs.settings import SCHEDULES, FilledSettings, Settings
+from tff_clientdp.runs.storage.checkpoint import Checkpoint
+
+# A cohort's row numbers take some 50 bytes each while they are shuffled.
+MAX_ROWS_A_ROUND = 200_000_000
+_LIMITS = ("rounds", "epsilon")
+_MOST_EXTRA_NOISE = 5
+_REMEDY = "Use the first settings to resume, more rounds to extend, or another folder."
+
+
+@dataclass(frozen=True)
+class Identity:
+    """A run, but for its model and its progress.
+
+    Attributes:
+        asked: The settings as they were given, as JSON values.
+        data: The data's fingerprint.
+        secret: Never stored. Without a seed each start draws its own, so none can replay noise.
+    """
+
+    asked: dict[str, Any]
+    settings: FilledSettings
+    plan: Plan
+    data: str
+    secret: Secret
+
+    def for_model(self, parameters: int) -> "Identity":
+        """Fills in the default that depends on the model's size. A resumed run has it already."""
+        if self.settings.server_momentum is not None:
+            return self
+        momentum = default_momentum(self.plan, parameters)
+        return replace(self, settings=replace(self.settings, server_momentum=momentum))
+
+
+def identify(data: FederatedData, settings: Settings, saved: Checkpoint | None = None) -> Identity:
+    """Decides whether a request starts a run, resumes it, extends it, or conflicts with it."""
+    slots, source = public_slots(data, settings), _model_file_hash(settings)
+    asked = settings.as_json() | {"model_file_hash": source}
+    filled = replace(with_defaults(settings, slots), model_file_hash=source)
+    if saved is None:
+        plan = plan_for(filled, slots)
+    elif saved.data != data.fingerprint():
+        # The old noise on new data would cancel in the difference between the two runs.
+        raise InputError(
+            "The folder holds a run on other data: its clients or their examples differ. Use the "
+            "same data to resume, or another folder."
+        )
+    else:
+        asked, filled, plan = _resumed(saved, asked, filled)
+    if max(plan.clients_per_round) / slots * data.partition.lengths.sum() > MAX_ROWS_A_ROUND:
+        raise InputError(
+            f"A round would train on more than the limit of {MAX_ROWS_A_ROUND:,} examples. Sample "
+            "fewer clients a round, or give each fewer examples."
+        )
+    fingerprint = saved.data if saved else data.fingerprint()
+    return Identity(asked, filled, plan, fingerprint, Secret.from_seed(settings.seed))
+
+
+def public_slots(data: FederatedData, settings: Settings) -> int:
+    """Returns the population that the plan and the defaults follow from."""
+    if settings.population is None:
+        return data.clients
+    # Neither message gives the real number, since a sweep keeps its runs' errors.
+    if data.clients > settings.population:
+        raise InputError(
+            f"There are more clients than the population of {settings.population:,}. Raise it to "
+            "a number that you can publish, and that doesn't follow from the real one."
+        )
+    if data.ids_are_public:
+        raise InputError(
+            "population can't hide who is on the list, since so few clients were held out that "
+            "one was moved. Give test data, or another test_fraction."
+        )
+    return settings.population
+
+
+def check_model(stored: dict[str, Any], now: dict[str, Any]) -> None:
+    """Refuses a model whose fingerprint differs in what the stored one records."""
+    lines = [f"was {line}" for line in stored["layers"] if line not in now["layers"]]
+    lines += [f"now {line}" for line in now["layers"] if line not in stored["layers"]]
+    if stored["layers"] != now["layers"]:
+        lines = lines or ["its layers come in another number or order"]
+    elif "given weights" in stored:
+        before, after = stored["given weights"], now["given weights"]
+        lines = [f"{n} is given otherwise" for n in before | after if before.get(n) != after.get(n)]
+        for name, old in stored.get("responses", {}).items():
+            new = now.get("responses", {}).get(name, old)
+            if not np.allclose(new, old, rtol=0, atol=1e-3 * np.abs(old).max()):
+                lines.append(f"its {name} differ, at the same weights")
+    if lines:
+        listed = "\n  ".join(lines[:10])
+        raise InputError(f"The folder holds a run of another model:\n  {listed}\n{_REMEDY}")
+
+
+def _model_file_hash(settings: Settings) -> str | None:
+    """It counts as a setting, so that an edit is noticed without running the file."""
+    file = Path(settings.model.rpartition(":")[0]) if isinstance(settings.model, str) else None
+    if file is None or not file.is_file():
+        return None
+    return hashlib.sha256(file.read_bytes()).hexdigest()[:16]
+
+
+def _resumed(
+    saved: Checkpoint, asked: dict[str, Any], now: FilledSettings
+) -> tuple[dict[str, Any], FilledSettings, Plan]:
+    values = now.as_json()
+    changed = [
+        name
+        for name in asked | saved.asked
+        if asked.get(name) != saved.asked.get(name)
+        and values.get(name) != saved.settings.get(name)
+        and name != "eval_every"
+    ]
+    if conflicts := [n for n in changed if n not in _LIMITS and not _continues(saved, n, asked)]:
+        raise _conflict(saved, asked, conflicts)
+    # The user's own model and rule are objects, which only the request can give.
+    stored = {name: value for name, value in saved.settings.items() if name in vars(now)}
+    stored |= {"model": now.model, "eval_every": now.eval_every}
+    old = FilledSettings(
+        **stored | ({} if isinstance(now.clipping, str) else {"clipping": now.rule})
+    )
+    plan = Plan(
+        saved.clients,
+        saved.clients_per_round,
+        saved.noise_multipliers,
+        old.delta,
+        participation_named(old.sampling),
+        old.rule,
+        old.accountant,
+    )
+    if not changed:
+        return saved.asked, old, plan
+    return asked, *_extended(saved, old, plan, asked, changed)
+
+
+def _extended(
+    saved: Checkpoint, old: FilledSettings, planned: Plan, asked: dict[str, Any], changed: list[str]
+) -> tuple[FilledSettings, Plan]:
+    """Returns the run with more rounds, which is the only change allowed."""
+    if (asked["rounds"] or planned.rounds + 1) <= planned.rounds:
+        raise _conflict(saved, asked, changed)
+    given = [*_LIMITS, "noise_multiplier", *(name for name in changed if asked[name] is not None)]
+    new, before = (
+        replace(old, **{name: asked[name] for name in given}),
+        planned.noise_multipliers[-1],
+    )
+    if new.noise_multiplier is None and None in (new.rounds, new.epsilon):
+        new = replace(new, noise_multiplier=before)
+    if not (new.rounds or new.epsilon or any(isinstance(vars(new)[n], tuple) for n in SCHEDULES)):
+        new = replace(new, rounds=planned.rounds)
+    plan = plan_for(new, planned.clients, done=planned.first(saved.rounds_done))
+    if plan.rounds <= planned.rounds and plan != planned:
+        raise _conflict(saved, asked, changed)
+    after = plan.noise_multipliers[-1]
+    if new.noise_multiplier is None and after > _MOST_EXTRA_NOISE * before:
+        raise InputError(
+            f"The budget of epsilon = {new.epsilon:g} is nearly spent: more rounds would "
+            f"need a noise_multiplier of {after:g}, up from {before:g}, and ruin the model. "
+            "Raise epsilon, or leave it out to go on with the same noise."
+        )
+    return new, plan
+
+
+def _continues(saved: Checkpoint, name: str, asked: dict[str, Any]) -> bool:
+    """Whether the request keeps a schedule as it was planned, and at most adds to its end."""
+    value, rounds = asked.get(name), len(saved.noise_multipliers)
+    if name == "noise_multiplier" and not isinstance(value, list):
+        return value in (None, saved.noise_multipliers[-1])
+    planned = {
+        "noise_multiplier": saved.noise_multipliers,
+        "clients_per_round": saved.clients_per_round,
+    }
+    return isinstance(value, list) and tuple(value[:rounds]) == planned.get(name)
+
+
+def _conflict(saved: Checkpoint, asked: dict[str, Any], names: list[str]) -> InputError:
+    def difference(name: str) -> str:
+        if name == "seed":
+            return "seed: differs"
+        was = saved.settings.get(name)
+        if was is None:
+            was = saved.noise_multipliers[-1] if name == "noise_multiplier" else "not given"
+        return f"{name}: was {was}, now {'not given' if asked.get(name) is None else asked[name]}"
+
+    lines = "\n  ".join(map(difference, names))
+    return InputError(f"The folder holds a run with other settings:\n  {lines}\n{_REMEDY}")
