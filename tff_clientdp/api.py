@@ -1,23 +1,35 @@
 """The jobs that users ask for: each carries out runs and returns what can be shown of them."""
 
+import contextlib
+import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tff_clientdp.audits.result import Audit
 from tff_clientdp.data.images.sources import load_data
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.errors import InputError, check_count, check_number
-from tff_clientdp.report.results import Results
+from tff_clientdp.report.results import Results, load_results
 from tff_clientdp.runs.defaults import warn_of_unused
 from tff_clientdp.runs.execution import Execution
 from tff_clientdp.runs.identity import public_slots
 from tff_clientdp.runs.loop import run
 from tff_clientdp.runs.settings import Settings
-from tff_clientdp.runs.storage.records import FIGURE_FILE, REPORT_FILE, Study
+from tff_clientdp.runs.storage.folder import REPORT_FILES, locked, sweep_around, write_atomically
+from tff_clientdp.runs.storage.ownership import refuse_foreign
+from tff_clientdp.runs.storage.records import FIGURE_FILE, REPORT_FILE, Study, as_path
 from tff_clientdp.studies import batch, designs
 
-Data = FederatedData | str | Path
+
+class Source(NamedTuple):
+    """A source for `load_data`, with the options that a grid may add to."""
+
+    name: str | Path
+    options: dict[str, Any]
+
+
+Data = FederatedData | str | Path | Source
 Folder = str | Path | None
 
 _DEFAULT_SETTINGS, _DEFAULT_EXECUTION = Settings(), Execution()
@@ -36,11 +48,18 @@ def train(
         data: The clients, or a source for `load_data`.
         out: A folder for the checkpoints, results, model and report. The run in it is resumed.
     """
-    clients, folder = _federated(data), _folder(out)
+    folder = _checked(settings, execution, out)
     warn_of_unused([settings])
     label = folder.resolve().name if folder else "run"
-    record, model = run(clients, settings, folder, execution, label)
-    return _reported(Results(Study("train", (record,), {}), folder, model), folder)
+    record, model = run(_federated(data), settings, folder, execution, label)
+    results = Results(Study("train", (record,), {}), folder, model)
+    if folder:
+        _write_report(results, folder)
+        if around := sweep_around(folder):
+            # If the sweep is busy or damaged, it is left without a page.
+            with contextlib.suppress(InputError, OSError), locked(around):
+                _write_report(load_results(around), around)
+    return results
 
 
 def compare(
@@ -53,9 +72,9 @@ def compare(
     execution: Execution = _DEFAULT_EXECUTION,
 ) -> Results:
     """Trains without privacy, at each fixed clip norm and with adaptive clipping, at one budget."""
-    clients = _federated(data)
+    folder, clients = _checked(settings, execution, out), _federated(data)
     jobs = designs.comparison(settings, public_slots(clients, settings), clip_norms)
-    return _study("compare", clients, jobs, repeats, _folder(out), execution)
+    return _study("compare", clients, jobs, repeats, folder, execution)
 
 
 def sweep(
@@ -70,11 +89,12 @@ def sweep(
     """Trains each combination in `grid`, skipping the runs that `out` holds finished.
 
     Args:
-        grid: Values to try, by the name of a field of `Settings`.
+        grid: Values to try, by the name of a field of `Settings`, or of an option of
+            `load_data` if `data` is a source's name.
         repeats: Runs of each combination. With a seed, they take it and the seeds after it.
     """
-    jobs = designs.grid(settings, grid)
-    return _study("sweep", _federated(data), jobs, repeats, _folder(out), execution)
+    folder = _checked(settings, execution, out)
+    return _study("sweep", data, designs.grid(settings, grid), repeats, folder, execution)
 
 
 def audit(
@@ -92,6 +112,7 @@ def audit(
         confidence: That of the lower bound.
     """
     check_number("confidence", confidence, above=0, below=1)
+    _checked(settings, execution)
     warn_of_unused([settings])
     from tff_clientdp.audits.training import audit_training
 
@@ -133,20 +154,36 @@ def audit_factory(
     return Audit(evidence, confidence)
 
 
-def _federated(data: Data) -> FederatedData:
-    if isinstance(data, str | Path):
-        return load_data(data)
+def _checked(settings: Settings, execution: Execution, out: Folder = None) -> Path | None:
+    for given, kind in ((settings, Settings), (execution, Execution)):
+        if not isinstance(given, kind):
+            raise InputError(
+                f"{kind.__name__.lower()} must be made with {kind.__name__}(name=value, ...), "
+                f"not be a {type(given).__name__}."
+            )
+    return None if out is None else as_path("out", out)
+
+
+def _federated(data: Data, dealing: batch.Dealing = ()) -> FederatedData:
+    data = Source(data, {}) if isinstance(data, str | Path) else data
+    if isinstance(data, Source):
+        return load_data(data.name, **data.options | dict(dealing))
     if not isinstance(data, FederatedData):
         raise InputError(
             "data must come from load_data, from_table, from_arrays or from_client_data, "
             f"not be a {type(data).__name__}."
+        )
+    if dealing:
+        raise InputError(
+            f"A grid can vary {dealing[0][0]} only if the data is given by the name of a source "
+            "of images, such as 'digits'. These clients are already made."
         )
     return data
 
 
 def _study(
     kind: str,
-    data: FederatedData,
+    data: Data,
     jobs: list[batch.Job],
     repeats: int,
     out: Path | None,
@@ -154,15 +191,16 @@ def _study(
 ) -> Results:
     warn_of_unused([job.settings for job in jobs])
     jobs = batch.repeated(jobs, check_count("repeats", repeats, at_most=1000))
-    return _reported(Results(batch.run_jobs(kind, data, jobs, out, execution), out), out)
+    load = functools.lru_cache(1)(functools.partial(_federated, data))
+    study = batch.run_jobs(kind, load, jobs, out, execution)
+    if out:
+        _write_report(load_results(out), out)
+    return Results(study, out)
 
 
-def _folder(out: Folder) -> Path | None:
-    return None if out is None else Path(out).expanduser()
+def _write_report(results: Results, out: Path) -> None:
+    from tff_clientdp.report.figures import main_figure  # matplotlib is slow to import
 
-
-def _reported(results: Results, out: Path | None) -> Results:
-    if out is not None:
-        results.save_report(out / REPORT_FILE)
-        results.plot().savefig(out / FIGURE_FILE, dpi=120)
-    return results
+    refuse_foreign(out, *REPORT_FILES)
+    results.save_report(out / REPORT_FILE)
+    write_atomically(out / FIGURE_FILE, main_figure(results.study).png())

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import json
 import os
 import sys
@@ -12,6 +13,7 @@ from typing import Any, NoReturn
 from tff_clientdp.cli.arguments import build_parser
 from tff_clientdp.cli.outcome import Outcome
 from tff_clientdp.errors import InputError
+from tff_clientdp.report.text import SPELL_OUT
 
 _INTERRUPTED = 130
 
@@ -26,6 +28,9 @@ def run_and_exit() -> NoReturn:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors=SPELL_OUT)
     arguments = build_parser().parse_args(argv)
     try:
         # Whatever a user's model prints must not land in the JSON.

@@ -3,6 +3,7 @@
 import argparse
 import secrets
 import time
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +18,15 @@ from tff_clientdp.cli.arguments import (
     given,
 )
 from tff_clientdp.cli.outcome import Outcome
-from tff_clientdp.data.images.sources import load_data
 from tff_clientdp.data.loaders import from_table
-from tff_clientdp.data.population import FederatedData
 from tff_clientdp.errors import InputError
-from tff_clientdp.report.results import Results, load_results
+from tff_clientdp.report.results import load_results
 from tff_clientdp.runs.execution import Execution
 from tff_clientdp.runs.settings import Settings
-from tff_clientdp.runs.storage.folder import write_json
+from tff_clientdp.runs.storage.folder import locked, note_page, write_atomically, write_json
 from tff_clientdp.runs.storage.records import FIGURE_FILE, FORMAT, REPORT_FILE
+
+_AUDIT_FILE, _AUDIT_FIGURE = "audit.json", "audit.png"
 
 
 def run_command(arguments: argparse.Namespace) -> Outcome:
@@ -33,6 +34,10 @@ def run_command(arguments: argparse.Namespace) -> Outcome:
         return _report(arguments)
     settings = Settings(**given(arguments, *PRIVACY, *TRAINING))
     execution = Execution(**given(arguments, *EXECUTION, TENSORBOARD), progress=not arguments.quiet)
+    grid: dict[str, list[Any]] = {}
+    for name, values in map(_grid_values, vars(arguments).get("grid", ())):
+        grid.setdefault(name, []).extend(values)
+    _warn_of_unused(arguments, grid)
     data = _data(arguments)
     stamp = f"{arguments.command}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     out = arguments.out = Path(arguments.out or Path("runs", stamp)).expanduser()
@@ -43,39 +48,51 @@ def run_command(arguments: argparse.Namespace) -> Outcome:
         case "compare":
             results = api.compare(data, settings, out=out, execution=execution, **options)
         case "sweep":
-            grid: dict[str, list[Any]] = {}
-            for name, values in map(_grid_values, arguments.grid):
-                grid.setdefault(name, []).extend(values)
             results = api.sweep(data, grid, settings, out=out, execution=execution, **options)
         case _:
-            return _saved_audit(api.audit(data, settings, execution=execution, **options), out)
-    return _outcome(results, f"Report: {out / REPORT_FILE}\nFigure: {out / FIGURE_FILE}")
+            with locked(out, _AUDIT_FILE, _AUDIT_FIGURE):
+                return _saved_audit(api.audit(data, settings, execution=execution, **options), out)
+    # The folder may hold the runs of an earlier grid as well.
+    text = f"{load_results(out)}\n\nReport: {out / REPORT_FILE}\nFigure: {out / FIGURE_FILE}"
+    return Outcome(text, results.summary, 1 if results.study.failures else 0)
 
 
-def _outcome(results: Results, files: str) -> Outcome:
-    status = 1 if results.summary.get("failures") else 0
-    return Outcome(f"{results}\n\n{files}", results.summary, status)
+def _warn_of_unused(arguments: argparse.Namespace, grid: dict[str, list[Any]]) -> None:
+    """A warning, as scripts may pass one set of flags to several commands."""
+    reasons = dict.fromkeys(given(arguments, *grid), "--grid sets it")
+    if "dirichlet" not in grid.get("partition", [arguments.partition]):
+        reasons["dirichlet_alpha"] = "it needs --partition dirichlet"
+    if arguments.test_data:
+        reasons["test_fraction"] = "with --test-data, no client is held out"
+    if arguments.command == "audit":
+        unused = ("averaging", "eval_every", "diagnostics")
+        reasons |= dict.fromkeys(unused, "an audit keeps no model and no scores")
+    for name, reason in reasons.items():
+        if name in grid or given(arguments, name):
+            warnings.warn(f"--{name.replace('_', '-')} is not used: {reason}.", stacklevel=2)
 
 
 def _report(arguments: argparse.Namespace) -> Outcome:
     results = load_results(*arguments.folders)
     folder = Path(arguments.out or arguments.folders[0]).expanduser()
-    page = folder if folder.suffix == ".html" else folder / REPORT_FILE
-    return _outcome(results, f"Report: {results.save_report(page)}")._replace(status=0)
+    page = results.save_report(folder if folder.suffix == ".html" else folder / REPORT_FILE)
+    for run in results.study.runs:
+        note_page(run.folder or folder, page)
+    return Outcome(f"{results}\n\nReport: {page}", results.summary)
 
 
 def _saved_audit(audit: api.Audit, out: Path) -> Outcome:
-    out.mkdir(parents=True, exist_ok=True)
-    write_json(out / "audit.json", {"format": FORMAT, **audit.summary})
-    audit.plot().savefig(out / "audit.png", dpi=120)
-    return Outcome(f"{audit}\n\nFigure: {out / 'audit.png'}", audit.summary, int(audit.refuted))
+    figure: Any = audit.plot()
+    write_json(out / _AUDIT_FILE, {"format": FORMAT, **audit.summary})
+    write_atomically(out / _AUDIT_FIGURE, figure.png())
+    return Outcome(f"{audit}\n\nFigure: {out / _AUDIT_FIGURE}", audit.summary, int(audit.refuted))
 
 
-def _data(arguments: argparse.Namespace) -> FederatedData:
+def _data(arguments: argparse.Namespace) -> api.Data:
     images, table = given(arguments, *IMAGES), given(arguments, *TABLE)
     source = arguments.data or "digits"
     if not table and not Path(source).is_file():
-        return load_data(source, **images)
+        return api.Source(source, images)
     if arguments.data is None or not {"client_column", "label_column"} <= table.keys():
         raise InputError("A table needs --data FILE, --client-column and --label-column.")
     if images:
@@ -86,7 +103,7 @@ def _data(arguments: argparse.Namespace) -> FederatedData:
 
 def _grid_values(text: str) -> tuple[str, list[Any]]:
     name, _, listed = text.partition("=")
-    flags = {flag.keyword: flag for flag in (*PRIVACY, *TRAINING) if flag.kind is not bool}
+    flags = {flag.keyword: flag for flag in (*PRIVACY, *TRAINING, *IMAGES) if flag.kind is not bool}
     if (flag := flags.get(name.strip().lstrip("-").replace("-", "_"))) is None:
         options = ", ".join(flag.name for flag in flags.values() if flag.name != "seed")
         raise InputError(f"--grid can't vary {name!r}. It can vary: {options}.")

@@ -34,20 +34,17 @@ _RUN_WHAT_THEY_NAME = {
     *("__lambda__", "TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer"),
     *("TensorFlowOpLayer", "ClassMethod", "InstanceMethod"),
 }
+_REPEAT = (
+    "If the run is yours, repeat its train call here, with this folder as out. That spends "
+    "nothing, saves the model anew, and returns it as .model."
+)
 
 
 def load_keras(path: Path, custom_objects: dict[str, Any]) -> tf.keras.Model:
-    _refuse_code(path, custom_objects)
-    try:
-        return tf.keras.models.load_model(path, custom_objects, compile=False)
-    except Exception as error:
-        raise InputError(f"Keras can't load {path}: {error}") from error
-
-
-def _refuse_code(path: Path, custom_objects: dict[str, Any]) -> None:
     try:
         with zipfile.ZipFile(path) as archive:
             members, config = archive.namelist(), json.loads(archive.read("config.json"))
+            saved_by = str(json.loads(archive.read("metadata.json"))["keras_version"])
         # Keras skips this one, as the model is loaded uncompiled.
         config.pop("compile_config", None)
         found = [f"the file {name!r}" for name in members if not _MEMBER.fullmatch(name)]
@@ -57,11 +54,23 @@ def _refuse_code(path: Path, custom_objects: dict[str, Any]) -> None:
             f"Keras can't load {path} safely: it is not a whole .keras archive ({error}). HDF5 "
             "files and SavedModels are refused, as they can run code. Restore the run's own file."
         ) from None
-    if found:
+    problem = None
+    if not found:
+        try:
+            return tf.keras.models.load_model(path, custom_objects, compile=False)
+        except Exception as error:
+            problem = error
+    if saved_by.startswith("3") != hasattr(tf.keras, "ops"):
         raise InputError(
-            f"Keras can't load {path} safely: it holds {found[0]}, which could run code. Pass "
-            "your own layers and functions in custom_objects, and use a layer class for a Lambda."
-        )
+            f"{path} was saved by Keras {saved_by}, and Keras 2 and 3 can't read each other's "
+            "files. This package has Keras 2 on Python 3.11, and Keras 3 from 3.12 on, so load it "
+            f"on the other. {_REPEAT}"
+        ) from problem
+    cause = f" safely: it holds {found[0]}, which could run code" if found else f": {problem}"
+    raise InputError(
+        f"Keras can't load {path}{cause}. Pass your own layers and named functions in "
+        f"custom_objects; a `lambda` can't be passed. {_REPEAT}"
+    ) from problem
 
 
 def _entries(config: Any) -> Iterator[dict[str, Any]]:

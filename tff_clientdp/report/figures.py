@@ -18,6 +18,7 @@ from tff_clientdp.report import panels
 from tff_clientdp.report.overview import only_run
 from tff_clientdp.report.panels import Dashes, Line
 from tff_clientdp.report.repeats import Repeats, by_label, metrics_of
+from tff_clientdp.runs.storage.ownership import MARK
 from tff_clientdp.runs.storage.records import DIAGNOSTICS, Study
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
@@ -36,8 +37,8 @@ _MOST_SETTINGS = 60
 class Plot(Figure):
     """A figure that a notebook can display without pyplot."""
 
-    def png(self, dpi: int) -> bytes:
-        self.savefig(buffer := io.BytesIO(), format="png", dpi=dpi)
+    def png(self, dpi: int = 120) -> bytes:
+        self.savefig(buffer := io.BytesIO(), format="png", dpi=dpi, metadata={"Comment": MARK})
         return buffer.getvalue()
 
     def _repr_png_(self) -> bytes:

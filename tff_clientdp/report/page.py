@@ -1,6 +1,7 @@
 """A study as HTML: a whole page to hand on, and a fragment for notebooks."""
 
 import base64
+import datetime
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import jinja2
 from tff_clientdp.privacy.participation import participation_named
 from tff_clientdp.report import overview, statement
 from tff_clientdp.report.repeats import private, values_of
-from tff_clientdp.report.tables import printed_table
+from tff_clientdp.report.tables import printed_table, setting_text
 from tff_clientdp.report.text import counted, format_bytes, format_number
 from tff_clientdp.runs.storage.records import RunRecord, Study
 
@@ -25,8 +26,10 @@ def as_page(study: Study) -> str:
         description: base64.b64encode(figure.png(_SHARP_DPI)).decode()
         for description, figure in page_figures(study).items()
     }
-    return _template("page.html.jinja").render(
-        _overview(study),
+    return _render(
+        "page.html.jinja",
+        study,
+        today=datetime.date.today(),
         title=_TITLES.get(study.kind, "Runs"),
         subtitle=_subtitle(study),
         figures=figures,
@@ -38,7 +41,12 @@ def as_page(study: Study) -> str:
 
 
 def as_fragment(study: Study) -> str:
-    return _template("overview.html.jinja").render(_overview(study))
+    return _render("overview.html.jinja", study)
+
+
+def _render(name: str, study: Study, **values: Any) -> str:
+    # A file's name may hold bytes that are not text.
+    return _template(name).render(_overview(study), **values).encode(errors="replace").decode()
 
 
 @functools.cache
@@ -85,13 +93,7 @@ def _subtitle(study: Study) -> str:
 def _shared_settings(runs: Sequence[RunRecord]) -> dict[str, str]:
     first, *others = values_of(runs, "settings") or [{}]
     return {
-        name: _setting(value)
+        name: setting_text(value)
         for name, value in first.items()
         if value is not None and all(other.get(name) == value for other in others)
     }
-
-
-def _setting(value: object) -> str:
-    if isinstance(value, list):
-        return ", ".join(map(_setting, value[:20])) + (", …" if len(value) > 20 else "")
-    return f"{value:.10g}" if isinstance(value, float) else str(value)

@@ -15,8 +15,10 @@ import pandas as pd
 from tff_clientdp.errors import InputError
 from tff_clientdp.report import overview, page, statement, tables
 from tff_clientdp.report.repeats import private, shared
-from tff_clientdp.runs.storage.folder import write_atomically
-from tff_clientdp.runs.storage.records import Study, read_study
+from tff_clientdp.report.text import printable
+from tff_clientdp.runs.storage.folder import make_folder, write_atomically
+from tff_clientdp.runs.storage.ownership import refuse_foreign
+from tff_clientdp.runs.storage.records import Study, as_path, read_study
 from tff_clientdp.runs.trained_model import TrainedModel, load_model
 
 if TYPE_CHECKING:
@@ -81,7 +83,7 @@ class Results:
     @property
     def statement(self) -> str:
         """The privacy statement, as plain text."""
-        return statement.as_text(self.study.runs)
+        return printable(statement.as_text(self.study.runs))
 
     def plot(self) -> Figure:
         """Returns a new figure, which pyplot doesn't know of. Save it with `savefig`."""
@@ -95,18 +97,16 @@ class Results:
 
     def save_report(self, path: str | Path) -> Path:
         """Writes the report to the file `path`, and returns that path."""
-        path = Path(path)
+        path = as_path("path", path)
         if path.is_dir():
             raise InputError(f"{path} is a folder. Name a file, such as {path / 'report.html'}.")
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"Can't make the folder {path.parent}: {error.strerror}.") from error
+        refuse_foreign(path.parent, path.name)
+        make_folder(path.parent)
         write_atomically(path, self.to_html().encode())
         return path
 
     def __repr__(self) -> str:
-        return overview.as_text(self.study)
+        return printable(overview.as_text(self.study))
 
     def _repr_html_(self) -> str:
         return page.as_fragment(self.study)
@@ -119,10 +119,11 @@ def load_results(*folders: str | Path) -> Results:
     """
     if not folders:
         raise InputError("Give at least one folder: the out folder of train, compare or sweep.")
-    paths = list(dict.fromkeys(Path(folder).resolve() for folder in folders))
+    given = [as_path("Each folder", folder) for folder in folders]
+    paths = list(dict.fromkeys(path.resolve() for path in given))
     studies = [read_study(path) for path in paths]
     if len(studies) == 1:
-        return Results(studies[0], Path(folders[0]))
+        return Results(studies[0], given[0])
     return Results(_merged(dict(zip(_short_names(paths), studies, strict=True))))
 
 

@@ -1,11 +1,13 @@
 """A study as tables: numbers for programs, and the same rounded for people."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
 
+from tff_clientdp.privacy.clipping import CLIPPINGS, kind_named
 from tff_clientdp.report.repeats import (
     METRIC_NAMES,
     Repeats,
@@ -36,6 +38,10 @@ _AFTER_SCORES = (
     "bytes_sent",
     "finished",
 )
+_IN_TABLE = {"epsilon", "delta", "noise_multiplier", "rounds"}
+_OF_RULES = {name for kind in CLIPPINGS.values() for name in kind.fields}
+_NAMED_BY = {"model_file_hash": "model", "clipping_rule": "clipping"}
+_COMPARED = re.compile(r"(^|/)(no privacy|adaptive|fixed \S+)$")
 
 
 def results_table(runs: Sequence[RunRecord]) -> pd.DataFrame:
@@ -70,8 +76,47 @@ def printed_table(runs: Sequence[RunRecord], *, costs: bool) -> list[dict[str, s
         hidden.add("δ")
     if len(set(values_of(protected, "tf_privacy_epsilon"))) < 2:
         hidden.add("TF Privacy's ε")
-    rows = [_cells(group, metrics) for group in groups]
+    differing = _differing(runs)
+    rows = [_cells(group, metrics) | _settings(group, differing) for group in groups]
     return [{name: cell for name, cell in row.items() if name not in hidden} for row in rows]
+
+
+def setting_text(value: object) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(setting_text, value[:20])) + (", …" if len(value) > 20 else "")
+    return f"{value:.10g}" if isinstance(value, float) else ABSENT if value is None else str(value)
+
+
+def _differing(runs: Sequence[RunRecord]) -> list[str]:
+    """Returns the settings that differ between runs, where no label or other column says so."""
+
+    def is_said(name: str, label: str) -> bool:
+        is_compared = name == "clipping" and _COMPARED.search(label)
+        return bool(is_compared or re.search(rf"\b{re.escape(_NAMED_BY.get(name, name))}=", label))
+
+    def bears_on(name: str, run: RunRecord) -> bool:
+        rule = kind_named(run.summary["clipping"])
+        return name not in _OF_RULES or (name in rule.fields and not rule.is_constant)
+
+    made = [(run, _made_with(run)) for run in runs]
+    return [
+        name
+        for name in dict.fromkeys(name for _, values in made for name in values)
+        if name not in _IN_TABLE
+        and len({setting_text(values.get(name)) for run, values in made if bears_on(name, run)}) > 1
+        and not all(is_said(name, run.label) for run in runs)
+    ]
+
+
+def _made_with(run: RunRecord) -> dict[str, Any]:
+    return {"data": run.summary["data"], "clients": run.summary["clients"]} | run.summary[
+        "settings"
+    ]
+
+
+def _settings(group: Repeats, names: list[str]) -> dict[str, str]:
+    made = [_made_with(run) for run in group.runs]
+    return {n: "; ".join(dict.fromkeys(setting_text(each.get(n)) for each in made)) for n in names}
 
 
 def _numbers(group: Repeats) -> dict[str, Any]:

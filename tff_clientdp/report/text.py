@@ -1,11 +1,16 @@
 """Numbers as people read them. ε and δ are rounded up, so that what is printed is still true."""
 
+import codecs
 import math
+import sys
 from collections.abc import Sequence
 from decimal import ROUND_CEILING, Context
 from fractions import Fraction
+from typing import Any
 
 ABSENT = "-"
+SPELL_OUT = "tff_clientdp.spell_out"
+_SPELT = {"ε": "epsilon", "δ": "delta", "β": "beta", "₁": "1", "≤": "<=", "√": "sqrt ", "±": "+/-"}
 
 ACCOUNTANT_NAMES = {
     "pld": "the PLD accountant",
@@ -13,6 +18,19 @@ ACCOUNTANT_NAMES = {
     "moments": "the moments accountant",
     "tf-privacy": "TensorFlow Privacy's accountant",
 }
+
+
+def _spell_out(error: Any) -> tuple[str, int]:
+    return "".join(_SPELT.get(c, "?") for c in error.object[error.start : error.end]), error.end
+
+
+codecs.register_error(SPELL_OUT, _spell_out)
+
+
+def printable(text: str) -> str:
+    """Spells out what standard output can't encode, such as ε in a pipe on Windows."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return text.encode(encoding, SPELL_OUT).decode(encoding)
 
 
 def format_epsilon(value: float | None) -> str:

@@ -10,9 +10,9 @@ from tff_clientdp.privacy.accounting.spending import warn_if_weak
 from tff_clientdp.runs.execution import Execution
 from tff_clientdp.runs.identity import identify
 from tff_clientdp.runs.settings import MODELS, Settings
-from tff_clientdp.runs.storage.folder import load_checkpoint, locked, save_run
-from tff_clientdp.runs.storage.records import RunRecord, read_json, read_run
-from tff_clientdp.runs.trained_model import DESCRIPTION_FILE, TrainedModel
+from tff_clientdp.runs.storage.folder import RUN_FILES, load_checkpoint, locked, save_run
+from tff_clientdp.runs.storage.records import DESCRIPTION_FILE, RunRecord, read_json, read_run
+from tff_clientdp.runs.trained_model import TrainedModel
 
 _SECONDS_BETWEEN_SAVES = 0.5
 # Saving may take at most about a twentieth of the time.
@@ -31,7 +31,7 @@ def run(
         raise InputError("tensorboard logs go into the run's folder. Give out.")
     with contextlib.ExitStack() as resources:
         if out is not None:
-            resources.enter_context(locked(out))
+            resources.enter_context(locked(out, *RUN_FILES))
         saved = load_checkpoint(out) if out else None
         data = data.as_fitted(saved.fitted) if saved else data
         identity = identify(data, settings, saved)

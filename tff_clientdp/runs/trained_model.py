@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import os
 import tempfile
+import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 import numpy as np
 import pandas as pd
 
-from tff_clientdp.data.tables.encoding import encode_rows
+from tff_clientdp.data.tables.encoding import encode_rows, from_json
 from tff_clientdp.errors import InputError
-from tff_clientdp.runs.storage.folder import make_private_folder, write_atomically, write_json
-from tff_clientdp.runs.storage.records import FORMAT, read_json
+from tff_clientdp.runs.storage import folder as storage
+from tff_clientdp.runs.storage import records
+from tff_clientdp.runs.storage.ownership import MARK, refuse_foreign
 
-MODEL_FILE = "model.keras"
-DESCRIPTION_FILE = "model.json"
-_FULL_DESCRIPTION_FILE = "private/model.json"
-_FITTED = ("classes", "encoding", "target_scale")
+_FITTED = {"classes": list[str] | None, "encoding": dict | None, "target_scale": list[float]}
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +48,8 @@ class TrainedModel:
         else:
             features = np.asarray(examples, np.float32)
         outputs = self.keras.predict(features, batch_size=500, verbose=0)
+        if outputs.shape[1] > len(self.classes or [0]):
+            raise InputError("The classes don't match the model's outputs. Restore model.json.")
         if self.classes is not None:
             return np.array(self.classes)[outputs.argmax(axis=1)]
         mean, deviation = self.target_scale
@@ -56,28 +57,34 @@ class TrainedModel:
 
     def save(self, folder: str | Path) -> None:
         """Writes the model. Whatever is too rare to share goes into the folder's private/."""
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory() as scratch:
-            try:
-                self.keras.save(path := Path(scratch, MODEL_FILE))
-            except (NotImplementedError, TypeError, ValueError) as error:
-                raise InputError(
-                    f"Keras can't save this model; give its layers a get_config method. {error}"
-                ) from error
-            write_atomically(Path(folder, MODEL_FILE), path.read_bytes())
+        folder = records.as_path("folder", folder)
+        refuse_foreign(folder, *storage.MODEL_FILES)
         full = {
-            "format": FORMAT,
+            "format": records.MODEL_FORMAT,
             "classes": self.classes and list(self.classes),
             "encoding": self.encoding,
             "target_scale": list(self.target_scale),
             "rounds": self.rounds,
         }
-        if full | self.shareable == full:
-            Path(folder, _FULL_DESCRIPTION_FILE).unlink(missing_ok=True)
+        if withholds := full | self.shareable != full:
+            refuse_foreign(folder, "private")
+        storage.make_folder(folder)
+        with tempfile.TemporaryDirectory() as scratch:
+            try:
+                self.keras.save(path := Path(scratch, records.MODEL_FILE))
+            except (NotImplementedError, TypeError, ValueError) as error:
+                raise InputError(
+                    f"Keras can't save this model; give its layers a get_config method. {error}"
+                ) from error
+            with zipfile.ZipFile(path, "a") as archive:
+                archive.comment = MARK.encode()
+            storage.write_atomically(folder / records.MODEL_FILE, path.read_bytes())
+        if withholds:
+            storage.make_private_folder(folder)
+            storage.write_json(folder / storage.FULL_DESCRIPTION_FILE, full, mode=0o600)
         else:
-            make_private_folder(Path(folder))
-            write_json(Path(folder, _FULL_DESCRIPTION_FILE), full, mode=0o600)
-        write_json(Path(folder, DESCRIPTION_FILE), full | self.shareable)
+            (folder / storage.FULL_DESCRIPTION_FILE).unlink(missing_ok=True)
+        storage.write_json(folder / records.DESCRIPTION_FILE, full | self.shareable)
 
 
 def load_model(folder: str | Path, custom_objects: dict[str, Any] | None = None) -> TrainedModel:
@@ -86,17 +93,29 @@ def load_model(folder: str | Path, custom_objects: dict[str, Any] | None = None)
     Args:
         custom_objects: Your own layer and model classes by name, as Keras asks for them.
     """
-    if not Path(folder, DESCRIPTION_FILE).exists():
+    folder = records.as_path("folder", folder)
+    if not (folder / records.DESCRIPTION_FILE).exists():
         raise InputError(f"{folder} holds no trained model. Give the folder of a finished run.")
-    description = shared = read_json(Path(folder, DESCRIPTION_FILE))
-    if os.access(Path(folder, _FULL_DESCRIPTION_FILE), os.R_OK):
-        description = read_json(Path(folder, _FULL_DESCRIPTION_FILE))
+    description = shared = _read_description(folder / records.DESCRIPTION_FILE)
+    if os.access(folder / storage.FULL_DESCRIPTION_FILE, os.R_OK):
+        description = _read_description(folder / storage.FULL_DESCRIPTION_FILE)
     from tff_clientdp.learning.model_file import load_keras
 
-    model = load_keras(Path(folder, MODEL_FILE), custom_objects or {})
-    classes = description["classes"] and tuple(description["classes"])
-    mean, deviation = description["target_scale"]
+    model = load_keras(folder / records.MODEL_FILE, custom_objects or {})
+    classes, encoding, scale = (description[name] for name in _FITTED)
+    width = encoding and sum(column.width for column in from_json(encoding))
+    if width and getattr(model, "input_shape", [width])[-1] != width:
+        raise records.damaged(folder / records.DESCRIPTION_FILE, "its encoding is another model's")
     shareable = {name: shared[name] for name in _FITTED}
     return TrainedModel(
-        model, classes, description["encoding"], (mean, deviation), shared["rounds"], shareable
+        model, classes and tuple(classes), encoding, tuple(scale), shared["rounds"], shareable
     )
+
+
+def _read_description(path: Path) -> dict[str, Any]:
+    description = records.read_json(path, rounds=int, **_FITTED)
+    if len(description["target_scale"]) != 2:
+        raise records.damaged(path, "its target_scale is not two numbers")
+    for column in from_json(description["encoding"]) if description["encoding"] else ():
+        records.check_kinds(path, vars(column), get_type_hints(type(column)))
+    return description

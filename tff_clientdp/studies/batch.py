@@ -7,9 +7,10 @@ import gc
 import re
 import warnings
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -19,9 +20,20 @@ from tff_clientdp.errors import InputError
 from tff_clientdp.runs.execution import Execution
 from tff_clientdp.runs.loop import finished_record, run
 from tff_clientdp.runs.settings import Settings
-from tff_clientdp.runs.storage.folder import discard_report, locked, write_json
-from tff_clientdp.runs.storage.records import FORMAT, STUDY_FILE, SUMMARY_FILE, RunRecord, Study
+from tff_clientdp.runs.storage import folder as storage
+from tff_clientdp.runs.storage.ownership import refuse_foreign
+from tff_clientdp.runs.storage.records import (
+    FORMAT,
+    STUDY_FILE,
+    SUMMARY_FILE,
+    RunRecord,
+    Study,
+    read_listing,
+)
 
+# The options of `load_data` that a grid sets for one run.
+Dealing = tuple[tuple[str, Any], ...]
+Loader = Callable[[Dealing], FederatedData]
 _LONGEST_NAME = 200
 
 
@@ -29,15 +41,20 @@ _LONGEST_NAME = 200
 class Job:
     label: str
     settings: Settings
+    dealing: Dealing = ()
     repeat: int = 0
 
     @property
     def name(self) -> str:
         """The run's folder. It numbers the repeat, because the seed must stay secret."""
-        words = re.sub(r"[^\w.+]+", "-", self.label).strip("-.")
-        if len(words) > _LONGEST_NAME:
-            words = f"{words[:_LONGEST_NAME]}-{zlib.crc32(words.encode()):08x}"
-        return f"{words}_{self.repeat + 1}"
+        return f"{folder_name(self.label)}_{self.repeat + 1}"
+
+
+def folder_name(label: str) -> str:
+    words = re.sub(r"[^\w.+]+", "-", label).strip("-.")
+    if len(words) > _LONGEST_NAME:
+        return f"{words[:_LONGEST_NAME]}-{zlib.crc32(words.encode()):08x}"
+    return words
 
 
 def repeated(jobs: Sequence[Job], repeats: int) -> list[Job]:
@@ -45,37 +62,52 @@ def repeated(jobs: Sequence[Job], repeats: int) -> list[Job]:
 
     def again(job: Job, repeat: int) -> Job:
         seed = None if job.settings.seed is None else job.settings.seed + repeat
-        return Job(job.label, replace(job.settings, seed=seed), repeat)
+        return replace(job, settings=replace(job.settings, seed=seed), repeat=repeat)
 
     return [again(job, repeat) for repeat in range(repeats) for job in jobs]
 
 
 def run_jobs(
-    kind: str, data: FederatedData, jobs: Sequence[Job], out: Path | None, execution: Execution
+    kind: str, load: Loader, jobs: Sequence[Job], out: Path | None, execution: Execution
 ) -> Study:
+    """Returns these jobs' runs. Those that `out` held before stay listed there."""
     labels = {job.name: job.label for job in jobs}
     if len(labels) < len(jobs):
         raise InputError("Two runs have the same settings. Give each value once.")
     if out and (out / SUMMARY_FILE).exists():
         raise InputError(f"{out} holds a single run. Choose another folder.")
-    records: list[RunRecord] = []
+    for dealing in dict.fromkeys(job.dealing for job in jobs):
+        load(dealing)  # Bad options are refused before anything trains.
     failures: dict[str, str] = {}
     errors: list[Exception] = []
 
     def save() -> None:
         if out:
-            discard_report(out)
-            study = {"format": FORMAT, "kind": kind, "labels": labels, "failures": failures}
-            write_json(out / STUDY_FILE, study)
+            old = read_listing(out) if (out / STUDY_FILE).exists() else {}
+            others = {n: why for n, why in old.get("failures", {}).items() if n not in labels}
+            study = {
+                "format": FORMAT,
+                "kind": kind if old.get("kind", kind) == kind else "sweep",
+                "labels": old.get("labels", {}) | labels,
+                "failures": others | failures,
+            }
+            storage.discard_report(out)
+            storage.write_json(out / STUDY_FILE, study)
 
-    with locked(out) if out else contextlib.nullcontext():
+    with (
+        storage.locked(out, STUDY_FILE, *storage.REPORT_FILES) if out else contextlib.nullcontext()
+    ):
         # Asking first refuses a folder with other settings before anything in it is rewritten.
-        finished = {job.name: _finished(data, job, out) for job in jobs}
-        records += filter(None, finished.values())
-        waiting = [job for job in jobs if finished[job.name] is None]
+        finished = {job.name: _finished(load, job, out / job.name) for job in jobs} if out else {}
+        records = list(filter(None, finished.values()))
+        waiting = [job for job in jobs if finished.get(job.name) is None]
         save()
-        attempts = _on_ray if execution.ray and waiting else _in_process
-        for job, outcome in zip(waiting, attempts(data, waiting, out, execution), strict=True):
+        attempts = (
+            _on_ray(load, waiting, out, execution)
+            if execution.ray and waiting
+            else (_attempt(load(job.dealing), job, out, execution) for job in waiting)
+        )
+        for job, outcome in zip(waiting, attempts, strict=True):
             if isinstance(outcome, Exception):
                 errors.append(outcome)
                 failures[job.name] = _shareable(job, outcome)
@@ -96,8 +128,14 @@ def _shareable(job: Job, error: Exception) -> str:
     return f"{type(error).__name__}. Its text was shown as a warning, and is not kept."
 
 
-def _finished(data: FederatedData, job: Job, out: Path | None) -> RunRecord | None:
-    return finished_record(data, job.settings, out / job.name, job.label) if out else None
+def _finished(load: Loader, job: Job, folder: Path) -> RunRecord | None:
+    refuse_foreign(folder, *storage.RUN_FILES)
+    if not folder.exists():
+        return None
+    try:
+        return finished_record(load(job.dealing), job.settings, folder, job.label)
+    except InputError as error:
+        raise InputError(f"In {folder}: {error}") from error
 
 
 def _attempt(
@@ -112,21 +150,18 @@ def _attempt(
         gc.collect()
 
 
-def _in_process(
-    data: FederatedData, jobs: Sequence[Job], out: Path | None, execution: Execution
-) -> Iterator[RunRecord | Exception]:
-    return (_attempt(data, job, out, execution) for job in jobs)
-
-
 def _on_ray(
-    data: FederatedData, jobs: Sequence[Job], out: Path | None, execution: Execution
+    load: Loader, jobs: Sequence[Job], out: Path | None, execution: Execution
 ) -> Iterator[RunRecord | Exception]:
     """Gives each run a core. Ray reruns one whose worker dies, and it resumes from its folder."""
+    if execution.workers is not None:
+        warnings.warn("workers is not used: Ray gives each of these runs one core.", stacklevel=2)
     on_one_core = replace(execution, ray=None, workers=1, progress=False)
     with connected(execution.ray or "local") as ray:
-        attempt, shared = ray.remote(num_cpus=1, max_retries=3)(_attempt), ray.put(data)
+        attempt = ray.remote(num_cpus=1, max_retries=3)(_attempt)
+        shared = {each: ray.put(load(each)) for each in {job.dealing for job in jobs}}
         folder = out.resolve() if out else None
-        pending = [attempt.remote(shared, job, folder, on_one_core) for job in jobs]
+        pending = [attempt.remote(shared[job.dealing], job, folder, on_one_core) for job in jobs]
         for outcome in tqdm(pending, desc="runs", disable=not execution.progress):
             try:
                 yield ray.get(outcome)

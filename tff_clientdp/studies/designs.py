@@ -1,19 +1,26 @@
 """Which runs make up a comparison or a sweep."""
 
 import dataclasses
+import functools
+import inspect
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from numbers import Real
 from typing import Any
 
+from tff_clientdp.data.images.sources import load_data
 from tff_clientdp.errors import InputError
+from tff_clientdp.privacy.clipping import Clipping
 from tff_clientdp.runs.defaults import plan_for, with_defaults
 from tff_clientdp.runs.settings import Settings
-from tff_clientdp.studies.batch import Job
+from tff_clientdp.studies.batch import Job, folder_name
 
 DEFAULT_CLIP_NORMS = (0.01, 0.1, 1.0, 10.0)
 MAX_SETTINGS = 10_000
+_, *DATA_OPTIONS = inspect.signature(load_data).parameters
 
 
 def comparison(settings: Settings, clients: int, clip_norms: Sequence[float]) -> list[Job]:
@@ -25,38 +32,90 @@ def comparison(settings: Settings, clients: int, clip_norms: Sequence[float]) ->
         )
     adaptive = replace(settings, clipping="adaptive")
     rounds = plan_for(with_defaults(adaptive, clients), clients).rounds
-    fixed = [replace(settings, clipping="fixed", clip_norm=norm) for norm in clip_norms]
+    norms = _listed("clip_norms", clip_norms)
+    fixed = [
+        Job(f"fixed {text}", replace(settings, clipping="fixed", clip_norm=norm))
+        for norm, text in zip(norms, _texts("clip_norm", norms), strict=True)
+    ]
     return [
         Job("no privacy", replace(settings, clipping="none", rounds=rounds)),
-        *(Job(f"fixed {each.clip_norm:g}", each) for each in fixed),
+        *fixed,
         Job("adaptive", adaptive),
     ]
 
 
 def grid(settings: Settings, values: Mapping[str, Sequence[Any]]) -> list[Job]:
     """Returns a run for each combination of `values`, which override `settings`."""
+    if not hasattr(values, "items"):
+        raise InputError(f'grid must be a dict such as {{"epsilon": [1, 8]}}, not {values!r}.')
     fields = [field.name for field in dataclasses.fields(Settings) if field.name != "seed"]
-    for name, options in values.items():
-        if name not in fields:
+    axes = {}
+    for name, given in values.items():
+        if name not in (*fields, *DATA_OPTIONS):
             raise InputError(
                 f"A grid can't vary {name!r}. Use repeats for seeds; "
-                f"the settings are: {', '.join(fields)}."
+                f"it can vary: {', '.join([*fields, *DATA_OPTIONS])}."
             )
-        if isinstance(options, str) or not hasattr(options, "__len__") or not len(options):
-            raise InputError(f"The grid needs a list of values for {name}, not {options!r}.")
-    if (count := math.prod(map(len, values.values()))) > MAX_SETTINGS:
+        if not (options := _listed(name, given)):
+            raise InputError(f"{name} needs a list of values, not an empty one.")
+        axes[name] = list(zip(options, _texts(name, options), strict=True))
+    if (count := math.prod(map(len, axes.values()))) > MAX_SETTINGS:
         raise InputError(f"The grid has {count:,} settings; the limit is {MAX_SETTINGS:,}.")
     jobs = []
-    for combination in itertools.product(*values.values()):
-        changes = dict(zip(values, combination, strict=True))
-        changed = replace(settings, **changes)
-        label = ", ".join(
-            f"{name}={_shown(changed, name, value)}" for name, value in changes.items()
-        )
-        jobs.append(Job(label or "run", changed))
+    for combination in itertools.product(*axes.values()):
+        chosen = dict(zip(axes, combination, strict=True))
+        label = ", ".join(f"{name}={text}" for name, (_, text) in chosen.items())
+        changes = {name: value for name, (value, _) in chosen.items()}
+        dealing = tuple((name, changes.pop(name)) for name in DATA_OPTIONS if name in changes)
+        jobs.append(Job(label or "run", replace(settings, **changes), dealing))
     return jobs
 
 
-def _shown(settings: Settings, name: str, given: Any) -> str:
-    value = given if dataclasses.is_dataclass(given) else settings.as_json()[name]
+def _listed(name: str, given: Any) -> list[Any]:
+    if isinstance(given, str | bytes) or not isinstance(given, Iterable):
+        raise InputError(f"{name} needs a list of values, not {given!r}.")
+    if len(options := list(itertools.islice(given, MAX_SETTINGS + 1))) > MAX_SETTINGS:
+        raise InputError(f"{name} has more values than the limit of {MAX_SETTINGS:,}.")
+    return options
+
+
+def _texts(name: str, options: list[Any]) -> list[str]:
+    """Names each value. Only those that would share a folder get a longer name, or a number."""
+    texts = [_short(name, each) for each in options]
+    for longer in (_in_full, None):
+        sharers = Counter(map(folder_name, texts))
+        for index, (text, value) in enumerate(zip(texts, options, strict=True)):
+            if sharers[folder_name(text)] == 1:
+                continue
+            if longer:
+                texts[index] = longer(text, value)
+            elif callable(value) or isinstance(value, str | Clipping):
+                texts[index] = f"{text} #{options.index(value) + 1}"
+    return texts
+
+
+def _short(name: str, value: Any) -> str:
+    if name in DATA_OPTIONS:
+        if not isinstance(value, Hashable):
+            raise InputError(f"{name} takes one value in each run, not {value!r}.")
+    elif isinstance(value, type) or not dataclasses.is_dataclass(value):
+        alone = Settings(**{"model": "mlp", name: value}).as_json()
+        value = alone.get("clipping_rule", "").partition(",")[0] or alone[name]
     return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def _in_full(text: str, value: Any) -> str:
+    if isinstance(value, Real) and not isinstance(value, bool):
+        return text if float(text) == value else repr(float(value))
+    if isinstance(value, functools.partial):
+        text = getattr(value.func, "__name__", text)
+        parts = [*(("", each) for each in value.args), *value.keywords.items()]
+    else:
+        parts = list(getattr(value, "__dict__", {}).items())
+    # Anything else could be long, differ at each start, or hold a path.
+    shown = [
+        f"{key}={each}".lstrip("=")
+        for key, each in parts
+        if isinstance(each, Real) or (isinstance(each, str) and each.isidentifier())
+    ]
+    return f"{text}({', '.join(shown)})" if shown else text

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import json
 import os
 import shutil
@@ -14,8 +15,12 @@ import filelock
 
 from tff_clientdp.errors import InputError
 from tff_clientdp.runs.storage.checkpoint import Checkpoint, DamagedCheckpointError
+from tff_clientdp.runs.storage.ownership import is_ours, refuse_foreign
 from tff_clientdp.runs.storage.records import (
+    DESCRIPTION_FILE,
     FIGURE_FILE,
+    FORMAT,
+    MODEL_FILE,
     REPORT_FILE,
     ROUNDS_FILE,
     STUDY_FILE,
@@ -26,13 +31,19 @@ from tff_clientdp.runs.storage.records import (
 
 _CHECKPOINT = "private/checkpoint.npz"
 _BACKUP = "private/backup.npz"
+_PAGES = "private/pages.json"
+FULL_DESCRIPTION_FILE = "private/model.json"
+REPORT_FILES = (REPORT_FILE, FIGURE_FILE)
+MODEL_FILES = (MODEL_FILE, DESCRIPTION_FILE, FULL_DESCRIPTION_FILE)
+RUN_FILES = (SUMMARY_FILE, ROUNDS_FILE, "private", *MODEL_FILES, *REPORT_FILES)
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Makes `folder` and holds it. The system frees the lock if the process dies."""
+def locked(folder: Path, *names: str) -> Iterator[None]:
+    """Makes `folder` and holds it, to write `names`. A process that dies frees the lock."""
+    refuse_foreign(folder, ".lock", *names)
     is_new = not folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
     try:
         lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
     except filelock.Timeout:
@@ -46,6 +57,13 @@ def locked(folder: Path) -> Iterator[None]:
         # Refused settings should leave nothing behind.
         if is_new and {path.name for path in folder.iterdir()} <= {".lock"}:
             shutil.rmtree(folder)
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Can't make the folder {folder}: {error.strerror}.") from error
 
 
 def write_atomically(path: Path, content: bytes, mode: int = 0o666) -> None:
@@ -70,9 +88,46 @@ def write_json(path: Path, content: Mapping[str, Any], mode: int = 0o666) -> Non
 
 
 def discard_report(folder: Path) -> None:
-    """Once more rounds are spent, an old report would understate ε."""
-    for name in (REPORT_FILE, FIGURE_FILE):
-        (folder / name).unlink(missing_ok=True)
+    for path in filter(is_ours, (folder / name for name in REPORT_FILES)):
+        path.unlink(missing_ok=True)
+
+
+def sweep_around(folder: Path) -> Path | None:
+    """Returns the folder of the comparison or sweep that a run is part of, if any."""
+    parent = folder.resolve().parent
+    return parent if is_ours(parent / STUDY_FILE) else None
+
+
+def note_page(folder: Path, page: Path) -> None:
+    """Has the run in `folder` remember a page that shows it. A read-only run can't go on anyway."""
+    if os.access(folder / "private", os.W_OK):
+        noted = {os.path.relpath(page.resolve(), folder.resolve()): _digest(page)}
+        write_json(folder / _PAGES, {"format": FORMAT, "pages": _pages(folder) | noted}, 0o600)
+
+
+def _pages(folder: Path) -> dict[str, str]:
+    path = folder / _PAGES
+    return read_json(path, pages=dict[str, str])["pages"] if path.exists() else {}
+
+
+def _digest(page: Path) -> str:
+    return hashlib.sha256(page.read_bytes()).hexdigest()
+
+
+def _discard_pages(folder: Path) -> None:
+    """Once more rounds are spent, every page that shows the run would understate ε."""
+    for place in filter(None, [folder, sweep_around(folder)]):
+        discard_report(place)
+    for name, digest in _pages(folder).items():
+        with contextlib.suppress(OSError):
+            if is_ours(page := folder / name) and _digest(page) == digest:
+                page.unlink()
+    (folder / _PAGES).unlink(missing_ok=True)
+
+
+def _rounds_shown(folder: Path) -> int:
+    path = folder / SUMMARY_FILE
+    return read_json(path, rounds=int)["rounds"] if path.exists() else 0
 
 
 def make_private_folder(folder: Path) -> None:
@@ -88,6 +143,8 @@ def save_run(folder: Path, checkpoint: Checkpoint, record: RunRecord) -> None:
 
     So either copy holds every round that anyone has seen, and losing one forgets no privacy.
     """
+    if checkpoint.rounds_done > _rounds_shown(folder):
+        _discard_pages(folder)
     make_private_folder(folder)
     if checkpoint.frozen_file:
         frozen = (folder / _CHECKPOINT).with_name(checkpoint.frozen_file)
@@ -96,7 +153,6 @@ def save_run(folder: Path, checkpoint: Checkpoint, record: RunRecord) -> None:
     content = checkpoint.to_bytes()
     write_atomically(folder / _BACKUP, content, mode=0o600)
     write_atomically(folder / _CHECKPOINT, content, mode=0o600)
-    discard_report(folder)
     write_atomically(folder / ROUNDS_FILE, record.rounds.to_csv(index=False).encode())
     write_json(folder / SUMMARY_FILE, record.summary)
 
@@ -115,12 +171,10 @@ def load_checkpoint(folder: Path) -> Checkpoint | None:
             else "It has no copy, so the run can't go on. Its summary and model are untouched."
         )
         raise InputError(f"{error} {remedy}") from error
-    if (folder / SUMMARY_FILE).exists():
-        shown = read_json(folder / SUMMARY_FILE).get("rounds", 0)
-        if shown > (checkpoint.rounds_done if checkpoint else 0):
-            raise InputError(
-                f"{folder} has spent {shown} rounds, but no checkpoint in its private/ folder "
-                "reaches that far. Going on would forget spent privacy. Restore the newest "
-                "checkpoint, or choose another folder."
-            )
+    if (shown := _rounds_shown(folder)) > (checkpoint.rounds_done if checkpoint else 0):
+        raise InputError(
+            f"{folder} has spent {shown} rounds, but no checkpoint in its private/ folder "
+            "reaches that far. Going on would forget spent privacy. Restore the newest "
+            "checkpoint, or choose another folder."
+        )
     return checkpoint

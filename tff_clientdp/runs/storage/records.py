@@ -3,20 +3,39 @@
 from __future__ import annotations
 
 import json
+import math
+import os
+import re
+import types
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, TypedDict, get_args, get_origin, get_type_hints
 
 import pandas as pd
 
 from tff_clientdp.errors import InputError
+from tff_clientdp.privacy.clipping import CLIPPINGS, CustomClipping, kind_named
+from tff_clientdp.privacy.participation import PARTICIPATIONS
 
 FORMAT = 1
+# From 2 on, the model.keras beside a model.json is marked as the package's own.
+MODEL_FORMAT = 2
 SUMMARY_FILE = "summary.json"
 ROUNDS_FILE = "rounds.csv"
 STUDY_FILE = "study.json"
 REPORT_FILE = "report.html"
 FIGURE_FILE = "figure.png"
+MODEL_FILE = "model.keras"
+DESCRIPTION_FILE = "model.json"
+_COLUMNS = {
+    "round",
+    "epsilon",
+    "nominal_epsilon",
+    "clip_norm",
+    "signal_to_noise",
+    "accuracy",
+    "rmse",
+}
 
 # Exact facts about the clients, so outside the guarantee. Recorded only when asked for.
 DIAGNOSTICS = (
@@ -62,15 +81,18 @@ class Summary(TypedDict):
 class RunRecord:
     """A run's summary and its rounds.
 
-    `rounds` has the columns round (from 1), epsilon, nominal_epsilon, clip_norm, signal_to_noise,
-    accuracy and rmse, then any `DIAGNOSTICS`. A value that doesn't apply is NaN, as are the
-    scores of rounds that weren't evaluated.
+    `rounds` has the `_COLUMNS`, then any `DIAGNOSTICS`, and counts from 1. A value that doesn't
+    apply is NaN, as are the scores of rounds that weren't evaluated.
     """
 
     label: str
     summary: Summary
     rounds: pd.DataFrame
     folder: Path | None = None
+
+    def __post_init__(self) -> None:
+        # A label may be a folder's name, whose bytes need not be text.
+        object.__setattr__(self, "label", self.label.encode(errors="replace").decode())
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,28 +109,79 @@ class Study:
     failures: dict[str, str]
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """Reads one of the package's versioned JSON files."""
+def as_path(name: str, value: object) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise InputError(f"{name} must be a path, not a {type(value).__name__}.")
+    return Path(value).expanduser()
+
+
+def damaged(path: Path, cause: object) -> InputError:
+    return InputError(f"{path} is damaged, or not a file of tff_clientdp: {cause}. Restore it.")
+
+
+def read_json(path: Path, **kinds: Any) -> dict[str, Any]:
+    """Reads one of the package's versioned JSON files, which must hold keys of these types."""
     try:
         content = json.loads(path.read_bytes())
         version = int(content["format"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is damaged, or not a file of tff_clientdp: {error!r}.") from None
-    if version > FORMAT:
+    except (ValueError, KeyError, TypeError, OverflowError) as error:
+        raise damaged(path, repr(error)) from None
+    if version > (MODEL_FORMAT if path.name == DESCRIPTION_FILE else FORMAT):
         raise InputError(f"{path} has format {version}; upgrade tff_clientdp to read it.")
+    check_kinds(path, content, kinds)
     return content
 
 
+def check_kinds(path: Path, content: dict[str, Any], kinds: dict[str, Any]) -> None:
+    for name, kind in kinds.items():
+        if not _is_a(content.get(name, ...), kind):
+            raise damaged(path, f"its {name} is missing, or of the wrong type")
+
+
+def _is_a(value: Any, kind: Any) -> bool:
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin is types.UnionType:
+        return any(_is_a(value, part) for part in parts)
+    if origin in (list, dict):
+        items = value.values() if isinstance(value, dict) else value
+        return isinstance(value, origin) and all(_is_a(item, parts[-1]) for item in items)
+    if kind in (int, float):
+        return type(value) in (int, kind) and abs(value) < 1e308
+    return kind is Any or isinstance(value, kind)
+
+
 def read_run(folder: Path, label: str | None = None) -> RunRecord:
-    summary: Any = read_json(folder / SUMMARY_FILE)
-    if missing := Summary.__annotations__.keys() - summary.keys():
-        raise InputError(f"{folder / SUMMARY_FILE} lacks {', '.join(sorted(missing))}.")
+    summary: Any = read_json(path := folder / SUMMARY_FILE, **get_type_hints(Summary))
+    known = {"sampling": PARTICIPATIONS, "clipping": [*CLIPPINGS, CustomClipping.name]}
+    for name, value in summary.items():
+        is_low = _is_a(value, float) and value < (name == "clients")
+        is_empty = value == [] and name != "public_facts"
+        if is_low or is_empty or (name in known and value not in known[name]):
+            raise damaged(path, f"its {name} can't be {value!r}")
+    if kind_named(summary["clipping"]).is_constant:
+        check_kinds(path, summary["settings"], {"clip_norm": float | list[float]})
     try:
         rounds = pd.read_csv(folder / ROUNDS_FILE, float_precision="round_trip").astype(float)
-        rounds = rounds.astype({"round": int})
-    except (ValueError, KeyError) as error:
-        raise InputError(f"{folder / ROUNDS_FILE} is damaged: {error}.") from None
-    return RunRecord(label or folder.resolve().name, summary, rounds, folder)
+    except (ValueError, OSError) as error:
+        raise damaged(folder / ROUNDS_FILE, error) from None
+    if _COLUMNS - {*rounds} or rounds["round"].tolist() != [*range(1, len(rounds) + 1)]:
+        raise damaged(folder / ROUNDS_FILE, "it lacks columns or rounds")
+    label = _as_extended(label, summary["settings"]) if label else folder.resolve().name
+    return RunRecord(label, summary, rounds.astype({"round": int}), folder)
+
+
+def _as_extended(label: str, settings: dict[str, Any]) -> str:
+    """A label names the limit that a sweep set, which `train` may have raised since."""
+    for name, limit in re.findall(r"\b(epsilon|rounds)=(\d+(?:\.\d+)?(?:e[+-]\d+)?)", label):
+        if not _is_a(now := settings.get(name), float):
+            return f"{label} (extended past it)"
+        if not math.isclose(now, float(limit), rel_tol=1e-5):
+            return f"{label} (extended to {name}={now:g})"
+    return label
+
+
+def read_listing(folder: Path) -> dict[str, Any]:
+    return read_json(folder / STUDY_FILE, kind=str, labels=dict[str, str], failures=dict[str, str])
 
 
 def read_study(folder: Path) -> Study:
@@ -120,7 +193,10 @@ def read_study(folder: Path) -> Study:
             f"{folder} holds no {SUMMARY_FILE} or {STUDY_FILE}. "
             "Give the --out folder of train, compare or sweep."
         )
-    study = read_json(folder / STUDY_FILE)
+    study = read_listing(folder)
+    # Release 0.1.0 listed only the last grid's runs.
+    for checkpoint in sorted(folder.glob("*_[0-9]*/private/checkpoint.npz")):
+        study["labels"].setdefault(checkpoint.parts[-3], checkpoint.parts[-3])
     runs = tuple(
         read_run(folder / name, label)
         for name, label in study["labels"].items()
