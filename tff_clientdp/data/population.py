@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from tff_clientdp.data.sparse_rows import Features, stored_arrays
 from tff_clientdp.errors import InputError
 
 
@@ -44,12 +45,14 @@ class FederatedData:
 
     Attributes:
         features: Finite float32 values, one example a row. Images are height × width × 1.
+            A wide table's are `SparseRows`, which give dense rows when they are indexed.
         labels: Positions in `classes` as int32, or float32 targets for regression.
         classes: The label names, or None for regression.
         public_facts: Plain sentences on what is taken as public, for the privacy statement.
             Only the first depends on the number of clients.
         encoding: For a table, how its rows became features, as JSON values.
         target_scale: For regression, the mean and deviation that the targets were scaled by.
+        test_owners: The number of each test example's client, where the test data has clients.
         notices: Sentences for the data's owner, never for a file that is shared.
         ids_are_public: Whether who is held out depended on the other clients' ids.
         shareable: What stands for `classes`, `encoding` and `target_scale` in a shared file.
@@ -58,15 +61,16 @@ class FederatedData:
     """
 
     name: str
-    features: np.ndarray = field(repr=False)
+    features: Features = field(repr=False)
     labels: np.ndarray = field(repr=False)
     partition: Partition = field(repr=False)
-    test_features: np.ndarray = field(repr=False)
+    test_features: Features = field(repr=False)
     test_labels: np.ndarray = field(repr=False)
     classes: tuple[str, ...] | None
     public_facts: tuple[str, ...] = field(default=(), repr=False)
     encoding: dict[str, Any] | None = field(default=None, repr=False)
     target_scale: tuple[float, float] = field(default=(0.0, 1.0), repr=False)
+    test_owners: np.ndarray | None = field(default=None, repr=False)
     notices: tuple[str, ...] = field(default=(), repr=False)
     ids_are_public: bool = field(default=False, repr=False)
     shareable: dict[str, Any] = field(default_factory=dict, repr=False)
@@ -75,7 +79,7 @@ class FederatedData:
 
     def __post_init__(self) -> None:
         for name in ("features", "labels", "test_features", "test_labels"):
-            values = getattr(self, name)
+            values = stored_arrays(getattr(self, name))[0]
             # The extremes carry any NaN, and need no array of flags.
             if values.size and not np.isfinite([values.min(), values.max()]).all():
                 raise InputError(f"The {name} of {self.name} hold NaN or infinity.")
@@ -103,7 +107,8 @@ class FederatedData:
         digest = hashlib.sha256(repr((self.classes, self.encoding, self.target_scale)).encode())
         partition = self.partition
         for values in (
-            *(self.features, self.labels, self.test_features, self.test_labels),
+            *(*stored_arrays(self.features), self.labels),
+            *(*stored_arrays(self.test_features), self.test_labels),
             *(partition.order, partition.starts, partition.lengths),
         ):
             digest.update(repr(values.shape).encode())

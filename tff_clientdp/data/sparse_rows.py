@@ -1,0 +1,83 @@
+"""A wide table's features, in memory that follows its cells and not its rows × categories."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+from scipy import sparse
+
+
+@dataclass(frozen=True, eq=False)
+class SparseRows(np.lib.mixins.NDArrayOperatorsMixin):
+    """A row is `raw`, with its first columns centred and whitened. Indexing gives dense float32.
+
+    Attributes:
+        raw: Float32 values in CSR form.
+        centre: One float64 value for each of those first columns, the head.
+        whitening: A float64 matrix, head × head.
+    """
+
+    raw: sparse.csr_matrix
+    centre: np.ndarray
+    whitening: np.ndarray
+
+    ndim: ClassVar[int] = 2
+    dtype: ClassVar[np.dtype] = np.dtype(np.float32)
+
+    @classmethod
+    def of(cls, features: Features) -> SparseRows:
+        if isinstance(features, SparseRows):
+            return features
+        rows = features.reshape(len(features), np.prod(features.shape[1:]))
+        return cls(sparse.csr_matrix(rows, dtype=np.float32), np.zeros(0), np.zeros((0, 0)))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.raw.shape
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, wanted: Any) -> np.ndarray:
+        rows, *columns = wanted if isinstance(wanted, tuple) else (wanted,)
+        numbers = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else np.array(rows)
+        numbers = np.flatnonzero(numbers) if numbers.dtype == bool else numbers
+        dense, head = self.raw[numbers.ravel()].toarray(), len(self.centre)
+        # In float64, so that a row's float32 values don't depend on the rows beside it.
+        dense[:, :head] = (dense[:, :head] - self.centre) @ self.whitening
+        return dense.reshape(*numbers.shape, self.shape[1])[..., *columns]
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(self[:], dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        """Whatever else an array offers, such as `mean`, works on the dense rows."""
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(name)
+        return getattr(self[:], name)
+
+    def subset(self, rows: np.ndarray) -> SparseRows:
+        return replace(self, raw=self.raw[rows])
+
+    def times(self, kernel: np.ndarray) -> np.ndarray:
+        """Returns `self[:] @ kernel`."""
+        head = self.whitening @ kernel[: len(self.centre)]
+        unwhitened = np.concatenate([head, kernel[len(head) :]]).astype(np.float32)
+        return self.raw @ unwhitened - (self.centre @ head).astype(np.float32)
+
+
+Features: TypeAlias = np.ndarray | SparseRows
+
+
+def subset(features: Features, rows: np.ndarray) -> Features:
+    """Returns some rows, by their numbers or their flags, in the form that they are held in."""
+    return features.subset(rows) if isinstance(features, SparseRows) else features[rows]
+
+
+def stored_arrays(features: Features) -> list[np.ndarray]:
+    if not isinstance(features, SparseRows):
+        return [features]
+    raw = features.raw
+    return [raw.data, raw.indices, raw.indptr, features.centre, features.whitening]
