@@ -15,6 +15,7 @@ import pandas as pd
 
 from tff_clientdp.data.arrays import as_features
 from tff_clientdp.data.population import FederatedData, Partition
+from tff_clientdp.data.sparse_rows import Features, stacked, subset
 from tff_clientdp.data.tables.encoding import encode_rows
 from tff_clientdp.runs.execution import Execution
 from tff_clientdp.runs.identity import Identity
@@ -44,7 +45,7 @@ def shifts_by_canary(
         start, absent = run.checkpoint(), run.run_round()
     bounds = absent.measurements["clip_norm"], run.algorithm.mechanism.statistic_bound or 1
 
-    def shift(records: np.ndarray) -> float:
+    def shift(records: Features) -> float:
         with Simulation(_planted(data, records, bystanders), identity, execution, start) as run:
             present = run.run_round()
         moves = present.mean - absent.mean, present.statistics - absent.statistics
@@ -54,9 +55,12 @@ def shifts_by_canary(
     return {name: shift(records) for name, records in _canaries(data)}
 
 
-def _canaries(data: FederatedData) -> Iterator[tuple[str, np.ndarray]]:
+def _canaries(data: FederatedData) -> Iterator[tuple[str, Features]]:
     shape = data.test_features.shape[1:]
-    yield "many ordinary rows", np.resize(data.test_features, (_MANY_ROWS, *shape))
+    yield (
+        "many ordinary rows",
+        subset(data.test_features, np.arange(_MANY_ROWS) % len(data.test_labels)),
+    )
     cancelling = np.full((2, np.prod(shape)), 2.0**20 * _UNSEEN)
     cancelling[:, 0] = 2.0**20, -(2.0**20)
     yield "rows that cancel", as_features(cancelling.reshape(2, *shape), "a canary")
@@ -75,17 +79,16 @@ def _awkward_table(encoding: dict[str, Any]) -> pd.DataFrame:
     return pd.DataFrame({c["name"]: cells.get(c["kind"], texts) for c in encoding["columns"]})
 
 
-def _planted(
-    data: FederatedData, records: np.ndarray, bystanders: list[np.ndarray]
-) -> FederatedData:
+def _planted(data: FederatedData, records: Features, bystanders: list[np.ndarray]) -> FederatedData:
     """Puts the canary first, where it could disturb most others. Its rows share one label."""
     rows = np.concatenate(bystanders)
     sizes = np.array([len(records), *map(len, bystanders)])[:, np.newaxis]
     return replace(
         data,
-        features=np.concatenate([records, data.features[rows]]),
+        features=stacked(records, subset(data.features, rows)),
         labels=np.concatenate([np.ones(len(records), data.labels.dtype), data.labels[rows]]),
         partition=Partition(np.arange(sizes.sum()), sizes.cumsum(0) - sizes, sizes),
-        test_features=data.test_features[:16],
+        test_features=subset(data.test_features, slice(16)),
         test_labels=data.test_labels[:16],
+        test_owners=None,
     )

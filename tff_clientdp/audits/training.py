@@ -14,6 +14,7 @@ from tff_clientdp.audits.canaries import WIDTH, Canaries
 from tff_clientdp.audits.evidence import Evidence
 from tff_clientdp.audits.records import shifts_by_canary
 from tff_clientdp.data.population import FederatedData, Partition
+from tff_clientdp.data.sparse_rows import stacked, subset, with_column
 from tff_clientdp.learning.preparation import PreparedModel
 from tff_clientdp.learning.probe import probed
 from tff_clientdp.privacy.description import describe_privacy
@@ -48,7 +49,7 @@ def audit_training(
     model = probed(task.build, task.features.shape[1:], basis, canaries.blocks)
     planted = replace(
         identity,
-        settings=replace(identity.settings, model=model),
+        settings=replace(identity.settings, model=model, test_tuning="none"),
         plan=_at_same_rate(plan, plan.clients + len(canaries.present)),
     )
     with Simulation(_with_canaries(data, real.model, canaries), planted, execution) as simulation:
@@ -87,25 +88,26 @@ def _at_same_rate(plan: Plan, clients: int) -> Plan:
 def _with_canaries(data: FederatedData, model: PreparedModel, canaries: Canaries) -> FederatedData:
     """Adds a client of one example for each canary, and a last feature: its number, or else -1."""
 
-    def marked(examples: np.ndarray) -> np.ndarray:
-        return np.pad(examples.reshape(len(examples), -1), [(0, 0), (0, 1)], constant_values=-1)
-
     count, real, features = len(canaries.present), model.task.partition, model.task.features
-    examples = marked(np.zeros_like(features, shape=(count, *features.shape[1:])))
-    examples[:, -1] = canaries.present
+    # The probe ignores a canary's other features.
+    examples = stacked(features, subset(model.test_features, np.zeros(count, int)))
+    marks, tested = np.pad(canaries.present, (len(features), 0), constant_values=-1), slice(16)
     starts, lengths = np.zeros([2, count, real.starts.shape[1]], int)
     starts[:, 0], lengths[:, 0] = len(real.order) + np.arange(count), 1
     # Either label asks for a higher first output than the probe gives.
     labels = np.full(count, 0 if data.classes else 2, data.labels.dtype)
     return replace(
         data,
-        features=np.concatenate([marked(features), examples]),
+        features=with_column(examples, marks),
         labels=np.concatenate([data.labels, labels]),
         partition=Partition(
             np.concatenate([real.order, len(features) + np.arange(count)]),
             np.concatenate([real.starts, starts]),
             np.concatenate([real.lengths, lengths]),
         ),
-        test_features=marked(model.test_features[:16]),
-        test_labels=data.test_labels[:16],
+        test_features=with_column(
+            subset(model.test_features, tested), np.full_like(data.test_labels[tested], -1)
+        ),
+        test_labels=data.test_labels[tested],
+        test_owners=None,
     )

@@ -14,6 +14,9 @@ import numpy as np
 from tff_clientdp.data.sparse_rows import Features, stored_arrays
 from tff_clientdp.errors import InputError
 
+# A batch size that takes all of any client's examples.
+WHOLE_CLIENT = 10**9
+
 
 @dataclass(frozen=True, eq=False)
 class Partition:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, TypeAlias
 
@@ -58,22 +59,48 @@ class SparseRows(np.lib.mixins.NDArrayOperatorsMixin):
             raise AttributeError(name)
         return getattr(self[:], name)
 
-    def subset(self, rows: np.ndarray) -> SparseRows:
+    def subset(self, rows: np.ndarray | slice) -> SparseRows:
         return replace(self, raw=self.raw[rows])
+
+    def largest_in_tail(self) -> float:
+        """Returns the largest value among the hashed columns, or 0 if there are none."""
+        return float(self.raw.data[self.raw.indices >= len(self.centre)].max(initial=0))
 
     def times(self, kernel: np.ndarray) -> np.ndarray:
         """Returns `self[:] @ kernel`."""
+        return self.multiplier(kernel)(self)
+
+    def multiplier(self, kernel: np.ndarray) -> Callable[[SparseRows], np.ndarray]:
+        """Returns a function that does `times` for any subset, with the shared work done once."""
         head = self.whitening @ kernel[: len(self.centre)]
         unwhitened = np.concatenate([head, kernel[len(head) :]]).astype(np.float32)
-        return self.raw @ unwhitened - (self.centre @ head).astype(np.float32)
+        offset = (self.centre @ head).astype(np.float32)
+        return lambda rows: rows.raw @ unwhitened - offset
 
 
 Features: TypeAlias = np.ndarray | SparseRows
 
 
-def subset(features: Features, rows: np.ndarray) -> Features:
+def subset(features: Features, rows: np.ndarray | slice) -> Features:
     """Returns some rows, by their numbers or their flags, in the form that they are held in."""
     return features.subset(rows) if isinstance(features, SparseRows) else features[rows]
+
+
+def stacked(first: Features, second: Features) -> Features:
+    """Returns the rows of both. Dense rows that join sparse ones stand for their `raw` values."""
+    like = next((part for part in (first, second) if isinstance(part, SparseRows)), None)
+    if like is None:
+        return np.concatenate([first, second])
+    raws = [SparseRows.of(part).raw for part in (first, second)]
+    return replace(like, raw=sparse.vstack(raws, "csr"))
+
+
+def with_column(features: Features, values: np.ndarray) -> Features:
+    """Returns flat rows with one more feature at their end."""
+    column = values.astype(np.float32)[:, np.newaxis]
+    if isinstance(features, SparseRows):
+        return replace(features, raw=sparse.hstack([features.raw, column], "csr"))
+    return np.hstack([features.reshape(len(features), -1), column])
 
 
 def stored_arrays(features: Features) -> list[np.ndarray]:

@@ -33,6 +33,8 @@ class Cohort:
 
     def shuffled(self, batch_size: int, draws: np.ndarray | None = None) -> Cohort:
         """Orders each client's rows by its key, or by a uniform draw for each row."""
+        if self.sizes.max(initial=0) <= batch_size:
+            return self
         owners = np.repeat(np.arange(len(self)), self.sizes)
         if draws is None:
             places = np.arange(len(owners)) - (np.cumsum(self.sizes) - self.sizes)[owners]

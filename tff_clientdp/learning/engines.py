@@ -10,7 +10,7 @@ from tff_clientdp.errors import InputError
 from tff_clientdp.learning.algorithm import Algorithm, State
 from tff_clientdp.learning.cohort import Cohort
 from tff_clientdp.learning.fast.fast_engine import FastEngine
-from tff_clientdp.learning.fast.local_pool import LocalPool
+from tff_clientdp.learning.fast.local_pool import pool_on_this_machine
 from tff_clientdp.learning.mechanism import Release
 from tff_clientdp.learning.runtime import Cores
 from tff_clientdp.learning.task import Task
@@ -48,4 +48,6 @@ def open_engine(
         with ray_pool(ray, workers, task, algorithm, diagnostics) as pool:
             yield FastEngine(pool, algorithm, cores)
     else:
-        yield FastEngine(LocalPool(task, algorithm, cores, diagnostics), algorithm, cores)
+        yield FastEngine(
+            pool_on_this_machine(task, algorithm, cores, diagnostics), algorithm, cores
+        )

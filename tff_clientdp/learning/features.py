@@ -1,5 +1,6 @@
 """Runs a fixed function over examples: a model's outputs, or the scatter model's features."""
 
+import math
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,25 +9,32 @@ import numpy as np
 import tensorflow as tf
 
 from tff_clientdp.data.population import FederatedData, Partition
+from tff_clientdp.data.sparse_rows import Features
 from tff_clientdp.learning.runtime import Cores, graph
 from tff_clientdp.learning.scatter import Scattering
 
 _BATCH = 256
+_BATCH_VALUES = 2**26
 
 # Studies train many models on the same data, which pays for its features once.
 _scattered: weakref.WeakKeyDictionary[FederatedData, dict] = weakref.WeakKeyDictionary()
 
 
 def in_batches(
-    function: Callable[[np.ndarray], tf.Tensor], examples: np.ndarray, cores: Cores
+    function: Callable[[np.ndarray], tf.Tensor], examples: Features, cores: Cores
 ) -> np.ndarray:
     """Applies `function` to `examples`, a batch at a time on each core."""
-    starts = range(0, len(examples), _BATCH)
-    outputs = cores.map(lambda start: function(examples[start : start + _BATCH]).numpy(), starts)
+    size = _batch_size(examples)
+    starts = range(0, len(examples), size)
+    outputs = cores.map(lambda start: function(examples[start : start + size]).numpy(), starts)
     return np.concatenate(list(outputs))
 
 
-def compiled(function: Callable[[tf.Tensor], tf.Tensor], examples: np.ndarray) -> Callable:
+def _batch_size(examples: Features) -> int:
+    return min(_BATCH, max(1, _BATCH_VALUES // math.prod(examples.shape[1:])))
+
+
+def compiled(function: Callable[[tf.Tensor], tf.Tensor], examples: Features) -> Callable:
     """Returns `function` as a graph for batches of any size."""
     return graph(function, tf.TensorSpec((None, *examples.shape[1:])), users_code=True)
 
@@ -41,7 +49,7 @@ def scattered(
 
         def padded(images: np.ndarray) -> tf.Tensor:
             # In batches of one shape, an image's rounding doesn't depend on the others' number.
-            whole = np.resize(images, (_BATCH, *images.shape[1:]))
+            whole = np.resize(images, (_batch_size(images), *images.shape[1:]))
             return transform(whole)[: len(images)]
 
         features, tests = (

@@ -26,6 +26,7 @@ class ModelChoice(NamedTuple):
     model: str | ModelFunction
     hidden: tuple[int, ...] = ()
     coarse_features: bool = False
+    sums_losses: bool = False
 
     @property
     def is_built_in(self) -> bool:

@@ -1,5 +1,8 @@
 """Builds and checks the model that a run trains, and keeps the server's copy of it."""
 
+import contextlib
+import functools
+import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tff_clientdp.data.population import FederatedData
+from tff_clientdp.data.sparse_rows import SparseRows
 from tff_clientdp.errors import InputError
 from tff_clientdp.learning import fingerprint
 from tff_clientdp.learning.features import compiled, in_batches, scattered
@@ -60,6 +64,8 @@ class PreparedModel:
             objective_for(data, sample),
             shapes=tuple(tuple(weight.shape) for weight in model.trainable_weights),
             frozen=tuple(weight.numpy() for weight in model.non_trainable_weights),
+            is_linear=choice.model == "linear",
+            sums_losses=choice.sums_losses,
         )
         self.first_weights: np.ndarray = flatten(model.trainable_weights).numpy()
         self._model, self._given = model, fingerprint.given_weights(model, twin)
@@ -69,7 +75,6 @@ class PreparedModel:
             if isolated:
                 self._step.refuse_shared_state()
                 self._step.refuse_unlike(TracedStep(twin, self._trial_loss))
-        self._predict = compiled(lambda x: model(x, training=False), self.test_features)
 
     def use_frozen(self, frozen: tuple[np.ndarray, ...]) -> None:
         """Takes a stored run's frozen weights, which may have been drawn at random."""
@@ -85,10 +90,12 @@ class PreparedModel:
             found["responses"] = fingerprint.responses(self._model, self._trial, self._step)
         return found
 
-    def scores(self, weights: np.ndarray) -> dict[str, float]:
+    def test_outputs(self, weights: np.ndarray) -> np.ndarray:
+        if self.task.is_linear and isinstance(self.test_features, SparseRows):
+            kernel, bias = np.split(weights, [-self.task.shapes[1][0]])
+            return self.test_features.times(kernel.reshape(self.task.shapes[0])) + bias
         self.task.assign(self._model, weights)
-        outputs = in_batches(self._predict, self.test_features, self._cores)
-        return self.task.objective.scores(self._data.test_labels, outputs)
+        return in_batches(self._predict, self.test_features, self._cores)
 
     def keras(self, weights: np.ndarray) -> tf.keras.Model:
         """Returns the model that takes the data's own features."""
@@ -98,8 +105,31 @@ class PreparedModel:
         images = tf.keras.Input(self._data.features.shape[1:])
         return tf.keras.Sequential([images, Scattering(self._choice.coarse_features), self._model])
 
+    @functools.cached_property
+    def _predict(self) -> Callable[[np.ndarray], tf.Tensor]:
+        return compiled(lambda x: self._model(x, training=False), self.test_features)
+
     def _trial_loss(self, model: tf.keras.Model) -> tf.Tensor:
         return self.task.batch_loss(model, self._trial, self._data.test_labels[:_TRIAL_EXAMPLES])
+
+
+def encoded_for(data: FederatedData, choice: ModelChoice) -> FederatedData:
+    """Returns a table in its first release's encoding, if the user's model takes only that width."""
+
+    def fits(encoded: FederatedData) -> bool:
+        build = model_builder(choice, encoded.features.shape[1:], len(data.classes or [0]))
+        with warnings.catch_warnings(action="ignore"), contextlib.suppress(InputError):
+            return bool(_try_out(build, tf.constant(encoded.test_features[:1])))
+        return False
+
+    if fits(data) or not fits(plain := data.as_fitted(None)):
+        return data
+    print(
+        f"note: The model takes {plain.features.shape[1]:,} features, so the table is encoded as "
+        "in version 0.1.0. A model function of (input_shape, outputs) gets the better encoding.",
+        file=sys.stderr,
+    )
+    return plain
 
 
 def _twin(

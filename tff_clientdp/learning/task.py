@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,8 +11,12 @@ import numpy as np
 import tensorflow as tf
 
 from tff_clientdp.data.population import Partition
+from tff_clientdp.data.sparse_rows import Features, SparseRows
 from tff_clientdp.learning.objective import Objective
 from tff_clientdp.learning.vectors import Shape, unflatten
+
+# Sparse rows are made dense all at once up to this size, and beyond it a batch at a time.
+_MOST_DENSE_VALUES = 2**26
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,16 +27,20 @@ class Task:
         shapes: Those of the trainable weights.
         frozen: The other weights. Every client starts from these, and none can change them.
         is_random: Whether training draws random numbers, as dropout does.
+        is_linear: Whether the model is no more than a kernel and a bias.
+        sums_losses: Whether a step follows the sum of its batch's losses, and not their mean.
     """
 
     build: Callable[[], tf.keras.Model]
-    features: np.ndarray
+    features: Features
     labels: np.ndarray
     partition: Partition
     objective: Objective
     shapes: tuple[Shape, ...]
     frozen: tuple[np.ndarray, ...]
     is_random: bool = False
+    is_linear: bool = False
+    sums_losses: bool = False
 
     @property
     def size(self) -> int:
@@ -57,4 +66,17 @@ class Task:
         self, model: tf.keras.Model, features: tf.Tensor, labels: tf.Tensor
     ) -> tf.Tensor:
         losses = self.objective.losses(labels, model(features, training=True))
-        return tf.add_n([tf.reduce_mean(losses), *model.losses])
+        combine = tf.reduce_sum if self.sums_losses else tf.reduce_mean
+        return tf.add_n([combine(losses), *model.losses])
+
+    def gatherer(self) -> Callable[[tf.Tensor], tf.Tensor]:
+        """Returns a function for graphs, from row numbers to dense features."""
+        features = self.features
+        if not isinstance(features, SparseRows) or math.prod(features.shape) <= _MOST_DENSE_VALUES:
+            return functools.partial(tf.gather, tf.constant(features[:]))
+
+        def gather(rows: tf.Tensor) -> tf.Tensor:
+            dense = tf.numpy_function(features.__getitem__, [rows], tf.float32, stateful=False)
+            return tf.ensure_shape(dense, [*rows.shape, features.shape[1]])
+
+        return gather

@@ -1,16 +1,18 @@
-"""The defaults that fill in a run's settings. They follow from public facts alone."""
+"""The defaults that fill in a run's settings. They follow from public facts and test data alone."""
 
 import math
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from tff_clientdp.data.population import FederatedData
 from tff_clientdp.privacy.accounting.calibration import make_plan
 from tff_clientdp.privacy.accounting.spending import default_delta
 from tff_clientdp.privacy.clipping import CLIPPINGS, Clipping
 from tff_clientdp.privacy.plan import Plan
+from tff_clientdp.runs import table_recipe
 from tff_clientdp.runs.declaration import declared
-from tff_clientdp.runs.recipe import needs_coarse_features, scatter_recipe
+from tff_clientdp.runs.scatter_recipe import needs_coarse_features, scatter_recipe
 from tff_clientdp.runs.settings import SCHEDULES, FilledSettings, Settings
 
 DEFAULT_EPSILON = 8.0
@@ -19,13 +21,23 @@ DEFAULT_EPSILON = 8.0
 _BEARABLE_NOISE = 2000
 
 
-def with_defaults(settings: Settings, clients: int) -> FilledSettings:
-    """Fills the gaps, but for the one of `default_momentum`."""
+def with_defaults(
+    settings: Settings, clients: int, data: FederatedData | None = None
+) -> FilledSettings:
+    """Fills the gaps, but for the one of `default_momentum`. Of `data`, it reads the test data."""
+    if data is None or not table_recipe.applies(settings, data):
+        return _filled(settings, clients, {})
+    recipe = table_recipe.privacy_defaults(settings)
+    plan = plan_for(_filled(settings, clients, recipe), clients)
+    return _filled(settings, clients, recipe | table_recipe.training_defaults(settings, plan, data))
+
+
+def _filled(settings: Settings, clients: int, recipe: dict[str, Any]) -> FilledSettings:
     given = {name: value for name, value in vars(settings).items() if value is not None}
     values = {name: each.default for name, each in declared(Settings).items()}
     rule = example_rule(settings.clipping or values["clipping"])
     values |= {name: getattr(rule, field) for name, field in rule.fields.items()}
-    values |= _derived(settings, rule, clients)
+    values |= _derived(settings, rule, clients) | recipe
     if "clients_per_round" in given or "sampling_rate" in given:
         values |= {"clients_per_round": None, "sampling_rate": None}
     scheduled = any(isinstance(given.get(name), tuple) for name in SCHEDULES)

@@ -51,7 +51,7 @@ def identify(data: FederatedData, settings: Settings, saved: Checkpoint | None =
     """Decides whether a request starts a run, resumes it, extends it, or conflicts with it."""
     slots, source = public_slots(data, settings), _model_file_hash(settings)
     asked = settings.as_json() | {"model_file_hash": source}
-    filled = replace(with_defaults(settings, slots), model_file_hash=source)
+    filled = replace(with_defaults(settings, slots, data), model_file_hash=source)
     if saved is None:
         plan = plan_for(filled, slots)
     elif saved.data != data.fingerprint():

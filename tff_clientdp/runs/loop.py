@@ -34,6 +34,10 @@ def run(
             resources.enter_context(locked(out, *RUN_FILES))
         saved = load_checkpoint(out) if out else None
         data = data.as_fitted(saved.fitted) if saved else data
+        if not saved and data.encoding and settings.model not in MODELS:
+            from tff_clientdp.learning.preparation import ModelChoice, encoded_for
+
+            data = encoded_for(data, ModelChoice(settings.model))
         identity = identify(data, settings, saved)
         warn_if_weak(identity.plan)
 

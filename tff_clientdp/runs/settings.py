@@ -126,6 +126,9 @@ class _Fields(Generic[Unset]):
         count("B"), "A client shuffles its examples once a round", 100
     )
     local_epochs: int | Unset = setting(count(), "Each epoch takes the same batches", 1)
+    client_loss: str | Unset = setting(
+        choice(("mean", "sum")), "How a batch's losses are combined for its step", "mean"
+    )
     client_learning_rate: float | Unset = setting(number("R"), "Clients run plain SGD", 0.1)
     client_learning_rate_decay: float | Unset = setting(
         number("F", above=0, at_most=1), "Its factor from one round to the next", 1.0
@@ -141,6 +144,13 @@ class _Fields(Generic[Unset]):
     )
     averaging: float | Unset = setting(
         _SHARE, "Score and save a moving average of the weights, with this decay", 0.0
+    )
+
+    test_tuning: str | Unset = setting(
+        choice(("none", "scale", "bias-and-scale")),
+        "What the unprotected test data may tune in the `linear` model, which then starts from "
+        "the constant",
+        "none",
     )
 
     eval_every: int | None = setting(
@@ -191,6 +201,8 @@ class Settings(_Fields[None]):
             self._take(as_rule(self.clipping))
         if self.clients_per_round is not None and self.sampling_rate is not None:
             raise InputError("Give only one of clients_per_round and sampling_rate.")
+        if self.test_tuning not in (None, "none") and self.model != "linear":
+            raise InputError("test_tuning is for the linear model. Leave it out.")
         if self.hidden is not None and self.model != "mlp":
             raise InputError("hidden sets the layers of the mlp model. Set the model to mlp.")
 

@@ -29,6 +29,7 @@ from tff_clientdp.runs.recording import Subject, rounds_table, summarise
 from tff_clientdp.runs.storage.checkpoint import Checkpoint
 from tff_clientdp.runs.storage.records import RunRecord
 from tff_clientdp.runs.trained_model import TrainedModel
+from tff_clientdp.runs.tuning import Course, Tuning
 
 _DEFAULT_EVALUATIONS = 50
 
@@ -48,7 +49,12 @@ class Simulation(contextlib.ExitStack):
         self._cores = self.enter_context(Cores(None if execution.ray else execution.workers))
         if settings.seed is not None:
             seed_models(int(identity.secret.generator("model").integers(2**31)))
-        choice = ModelChoice(settings.model, tuple(settings.hidden or ()), settings.coarse_features)
+        choice = ModelChoice(
+            settings.model,
+            tuple(settings.hidden or ()),
+            settings.coarse_features,
+            settings.client_loss == "sum",
+        )
         self.model = PreparedModel(data, choice, self._cores, identity.plan.clipping.bounds_updates)
         if saved is not None:
             self.model.use_frozen(saved.frozen)
@@ -56,8 +62,9 @@ class Simulation(contextlib.ExitStack):
         self._frozen_file = f"frozen-{digest(task.frozen)}.npz" if task.frozen else None
         self.identity = identity.for_model(task.size)
         self.algorithm = _algorithm(self.identity, len(task.shapes))
-        self._server = self.algorithm.initial_state(self.model.first_weights)
-        self._average = self.model.first_weights
+        self._tuning = Tuning(data, self.identity)
+        self._course = Course(self._tuning.first_weights(self.model.first_weights))
+        self._server = self.algorithm.initial_state(self._course.average)
         self._history: dict[str, np.ndarray] = defaultdict(
             lambda: np.full(identity.plan.rounds, np.nan)
         )
@@ -68,6 +75,11 @@ class Simulation(contextlib.ExitStack):
     def rounds_done(self) -> int:
         return int(self._server.mechanism.rounds_done)
 
+    @property
+    def weights(self) -> np.ndarray:
+        """Those that are scored and saved."""
+        return self._tuning.model_weights(self._course, self._server)
+
     def run_round(self) -> Release:
         settings, rounds, index = (
             self.identity.settings,
@@ -76,13 +88,14 @@ class Simulation(contextlib.ExitStack):
         )
         size = self.model.task.size + self.algorithm.mechanism.statistics
         draws = functools.partial(draws_for, self.identity.secret, index, size)
-        self._server, release = self._engine.step(self._server, self._cohort(index), draws)
-        # A moving average of released weights costs no privacy, and has less of their noise.
-        share = (1 - settings.averaging) / (1 - settings.averaging ** (index + 1))
-        self._average = (1 - share) * self._average + share * self._server.weights
+        stepped, release = self._engine.step(self._server, self._cohort(index), draws)
+        self._course, self._server = self._tuning.follow(self._course, self._server, stepped)
         eval_every = settings.eval_every or math.ceil(rounds / _DEFAULT_EVALUATIONS)
         is_scored = (index + 1) % eval_every == 0 or index + 1 == rounds
-        scores = self.model.scores(self._average) if is_scored else {}
+        labels, objective = self._data.test_labels, self.model.task.objective
+        scores = (
+            objective.scores(labels, self.model.test_outputs(self.weights)) if is_scored else {}
+        )
         for name, value in (release.measurements | scores).items():
             self._history[name][index] = value
         return release
@@ -91,7 +104,7 @@ class Simulation(contextlib.ExitStack):
         identity, plan = self.identity, self.identity.plan
         state = {
             "server": self._server,
-            "average": self._average,
+            "course": self._course,
             "history": self._history_so_far(),
         }
         return Checkpoint(
@@ -110,7 +123,7 @@ class Simulation(contextlib.ExitStack):
 
     def record(self, label: str, folder: Path | None) -> RunRecord:
         task, bound = self.model.task, self.algorithm.mechanism.statistic_bound
-        facts = (*self._data.public_facts, task.objective.sentence)
+        facts = (*self._data.public_facts, task.objective.sentence, *self._tuning.facts)
         rounds = rounds_table(self.identity, self.rounds_done, self._history_so_far())
         summary = summarise(
             self.identity, Subject(self._data.name, facts, task.size, bound), rounds
@@ -118,7 +131,7 @@ class Simulation(contextlib.ExitStack):
         return RunRecord(label, summary, rounds, folder)
 
     def trained_model(self) -> TrainedModel:
-        data, keras = self._data, self.model.keras(self._average)
+        data, keras = self._data, self.model.keras(self.weights)
         return TrainedModel(
             keras, data.classes, data.encoding, data.target_scale, self.rounds_done, data.shareable
         )
@@ -158,10 +171,11 @@ class Simulation(contextlib.ExitStack):
                 f"The run's frozen weights, in private/{saved.frozen_file}, are gone, and the "
                 "model function gives others. Restore that file, or choose another folder."
             )
-        self._server = tree.map_structure_with_path(
-            lambda path, _: np.asarray(saved.state["/".join(("server", *path))]), self._server
+        stored = tree.map_structure_with_path(
+            lambda path, _: np.asarray(saved.state["/".join(path)]),
+            {"server": self._server, "course": self._course},
         )
-        self._average = saved.state["average"]
+        self._server, self._course = stored["server"], stored["course"]
         for path, values in saved.state.items():
             if path.startswith("history/"):
                 self._history[path.removeprefix("history/")][: len(values)] = values

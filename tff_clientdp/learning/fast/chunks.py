@@ -22,7 +22,7 @@ _CHUNK_VALUES = 2**22
 _SMALL_CLIENT = 128
 # Vector instructions round the values left over at an array's end in another way. With clients
 # in whole packs there are none, so nobody's rounding depends on who else is in the chunk.
-_PACK = 8
+PACK = 8
 
 
 class Method(NamedTuple):
@@ -53,7 +53,7 @@ class Chunking:
             while len(waiting):
                 clients, waiting = np.split(waiting, [self._chunk_clients(method, len(waiting))])
                 count = len(clients)
-                clients = np.resize(clients, count + (-count % _PACK if method.padded_size else 0))
+                clients = np.resize(clients, count + (-count % PACK if method.padded_size else 0))
                 sizes = cohort.sizes[clients].astype(np.int32)
                 columns = np.arange(method.padded_size or sizes[0])
                 rows = cohort.rows[starts[clients, None] + np.minimum(columns, sizes[:, None] - 1)]
@@ -66,7 +66,7 @@ class Chunking:
         unit = self.batch_size if size >= self.batch_size else 1
         padded = unit * 2 ** math.ceil(math.log2(size / unit))
         together = Method(padded, self.dense.factoring_pays(padded))
-        if size <= _SMALL_CLIENT and self._room_for(together) >= _PACK:
+        if size <= _SMALL_CLIENT and self._room_for(together) >= PACK:
             return together
         return Method(None, self.dense.factoring_pays(size))
 
@@ -75,11 +75,13 @@ class Chunking:
         if method.padded_size and method.factored:
             inputs, units = self.task.shapes[0]
             values += method.padded_size * (inputs + units) - inputs * units
+        elif method.padded_size:
+            values += min(method.padded_size, self.batch_size) * self.task.shapes[0][0]
         return _CHUNK_VALUES // values
 
     def _chunk_clients(self, method: Method, waiting: int) -> int:
         if method.padded_size:
             wanted = min(_CHUNK_ROWS // method.padded_size, self._room_for(method))
-            return max(1, round(wanted / _PACK)) * _PACK
+            return max(1, round(wanted / PACK)) * PACK
         # Slow chunks shrink towards the round's end, so that no core waits long for another.
         return max(1, min(_CHUNK_CLIENTS, waiting // 4, self._room_for(method)))

@@ -21,6 +21,8 @@ from tff_clientdp.learning.vectors import unflatten
 
 # Reading and writing a weight takes about as long as this many multiply-adds.
 _MEMORY_COST = 50
+# The factored form holds all of a client's features at once.
+_MOST_INPUTS = 2**26
 
 
 class DenseLayer(NamedTuple):
@@ -60,12 +62,12 @@ class DenseClients:
         self,
         task: Task,
         algorithm: Algorithm,
-        features: tf.Tensor,
+        features_at: Callable[[tf.Tensor], tf.Tensor],
         labels: tf.Tensor,
         layers: list[DenseLayer],
     ) -> None:
         self._task, self._algorithm, self._layers = task, algorithm, layers
-        self._features, self._labels = tf.reshape(features, [len(features), -1]), labels
+        self._features_at, self._labels = features_at, labels
 
     def factoring_pays(self, examples: int) -> bool:
         inputs, units = self._task.shapes[0]
@@ -73,7 +75,7 @@ class DenseClients:
         steps = epochs * -(-examples // self._algorithm.batch_size)
         direct = inputs * units * (2 * epochs * examples + _MEMORY_COST * steps)
         factored = examples * (examples * (inputs + epochs * units) + 2 * inputs * units)
-        return examples <= inputs and factored < direct
+        return examples <= min(inputs, _MOST_INPUTS // inputs) and factored < direct
 
     def update(
         self,
@@ -117,10 +119,11 @@ class DenseClients:
         batch_size = tf.clip_by_value(examples, 1, self._algorithm.batch_size)
         first = self._per_client(unflatten(weights, self._task.shapes), sizes, factored)
         labels = tf.gather(self._labels, rows)
-        shares = learning_rate * _batch_shares(sizes, examples, batch_size)
+        shares = _batch_shares(sizes, examples, batch_size)
+        shares = learning_rate * (tf.sign(shares) if self._task.sums_losses else shares)
         inputs = gram = sums = None
         if factored:
-            inputs = tf.gather(self._features, rows)
+            inputs = self._inputs(rows)
             gram = tf.matmul(inputs, inputs, transpose_b=True)
             shape = tf.concat([tf.shape(rows), [first[0].shape[-1]]], axis=0)
             sums = tf.reshape(as_matrix(inputs) @ first[0], shape)
@@ -134,7 +137,7 @@ class DenseClients:
                 moves = _rows(gram, batch)[..., seen] @ _rows(current[0], seen)
                 first_sums = _rows(sums, batch) - moves
             else:
-                batch_inputs = tf.gather(self._features, rows[..., batch])
+                batch_inputs = self._inputs(rows[..., batch])
                 first_sums = batch_inputs @ current[0]
             slope, *steps = self._steps(
                 first_sums, current[1:], labels[..., batch], shares[..., batch]
@@ -150,6 +153,10 @@ class DenseClients:
         _, last = tf.while_loop(lambda step, _: step < total_steps, descend, (0, first))
         changes = list(map(tf.subtract, first[1:], last[1:]))
         return [last[0] if factored else first[0] - last[0], *changes], inputs, gram
+
+    def _inputs(self, rows: tf.Tensor) -> tf.Tensor:
+        shape = [*tf.unstack(tf.shape(rows), rows.shape.rank), self._task.shapes[0][0]]
+        return tf.reshape(self._features_at(rows), shape)
 
     def _per_client(
         self, weights: list[tf.Tensor], sizes: tf.Tensor, factored: bool

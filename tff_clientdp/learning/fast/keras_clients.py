@@ -1,5 +1,7 @@
 """Local training for any Keras model."""
 
+from collections.abc import Callable
+
 import tensorflow as tf
 
 from tff_clientdp.learning.algorithm import Algorithm
@@ -13,10 +15,14 @@ class KerasClient:
     """Trains one client at a time in a copy of the model, so each thread needs its own."""
 
     def __init__(
-        self, task: Task, algorithm: Algorithm, features: tf.Tensor, labels: tf.Tensor
+        self,
+        task: Task,
+        algorithm: Algorithm,
+        features_at: Callable[[tf.Tensor], tf.Tensor],
+        labels: tf.Tensor,
     ) -> None:
         self._task, self._algorithm = task, algorithm
-        self._features, self._labels = features, labels
+        self._features_at, self._labels = features_at, labels
         self._model = task.new_model()
         self._stream = ClientStream(self._model)
         specs = tf.TensorSpec([None], tf.int32), tf.TensorSpec([]), tf.TensorSpec([2], tf.int64)
@@ -43,7 +49,7 @@ class KerasClient:
 
     def _sgd_step(self, batch: tf.Tensor, learning_rate: tf.Tensor, key: tf.Tensor) -> None:
         self._stream.start(key)
-        examples = tf.gather(self._features, batch), tf.gather(self._labels, batch)
+        examples = self._features_at(batch), tf.gather(self._labels, batch)
         with tf.GradientTape() as tape, self._stream.capturing():
             scaled_loss = learning_rate * self._task.batch_loss(self._model, *examples)
         variables = self._model.trainable_weights

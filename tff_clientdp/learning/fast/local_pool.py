@@ -12,7 +12,8 @@ from tff_clientdp.learning.algorithm import Algorithm
 from tff_clientdp.learning.fast.chunks import Chunk, Chunking, Method
 from tff_clientdp.learning.fast.dense_clients import DenseClients, dense_layers
 from tff_clientdp.learning.fast.keras_clients import KerasClient
-from tff_clientdp.learning.fast.pool import Totals, Work
+from tff_clientdp.learning.fast.linear_pool import LinearPool
+from tff_clientdp.learning.fast.pool import Pool, Totals, Work
 from tff_clientdp.learning.fast.updates import Updates
 from tff_clientdp.learning.mechanism import norm
 from tff_clientdp.learning.runtime import Cores, graph, require_full_precision
@@ -23,6 +24,11 @@ from tff_clientdp.privacy.clipping.rule import Released
 MAX_KEPT_BYTES = 2**31
 
 
+def pool_on_this_machine(task: Task, algorithm: Algorithm, cores: Cores, diagnostics: bool) -> Pool:
+    kind = LinearPool if LinearPool.suits(task, algorithm) else LocalPool
+    return kind(task, algorithm, cores, diagnostics)
+
+
 class LocalPool:
     def __init__(
         self, task: Task, algorithm: Algorithm, cores: Cores, diagnostics: bool = False
@@ -30,7 +36,7 @@ class LocalPool:
         require_full_precision()
         self._task, self._mechanism = task, algorithm.mechanism
         self._cores, self._diagnostics = cores, diagnostics
-        parts = task, algorithm, tf.constant(task.features), tf.constant(task.labels)
+        parts = task, algorithm, task.gatherer(), tf.constant(task.labels)
         layers = dense_layers(task.new_model())
         self._dense = DenseClients(*parts, layers) if layers else None
         self._new_keras_client = functools.partial(KerasClient, *parts)

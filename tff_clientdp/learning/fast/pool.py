@@ -39,7 +39,7 @@ class Totals(NamedTuple):
 
 
 class Pool(Protocol):
-    """`LocalPool` on this machine, or `RayPool` on many."""
+    """`LocalPool` or `LinearPool` on this machine, or `RayPool` on many."""
 
     def norms(self, work: Work) -> tuple[np.ndarray, Any]:
         """Returns the updates' norms, and those of the updates that there is room to keep."""

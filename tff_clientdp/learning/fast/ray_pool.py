@@ -9,7 +9,7 @@ import numpy as np
 from tff_clientdp.cluster import connected
 from tff_clientdp.learning.algorithm import Algorithm
 from tff_clientdp.learning.cohort import Cohort
-from tff_clientdp.learning.fast.local_pool import LocalPool
+from tff_clientdp.learning.fast.local_pool import pool_on_this_machine
 from tff_clientdp.learning.fast.pool import Totals, Work
 from tff_clientdp.learning.runtime import Cores
 from tff_clientdp.learning.task import Task
@@ -22,7 +22,7 @@ class _Worker:
     """Holds nothing that a restart can't rebuild, so Ray may kill and rerun it at any time."""
 
     def __init__(self, task: Task, algorithm: Algorithm, diagnostics: bool) -> None:
-        self._pool = LocalPool(task, algorithm, Cores(1), diagnostics)
+        self._pool = pool_on_this_machine(task, algorithm, Cores(1), diagnostics)
 
     def norms(self, weights: np.ndarray, rate: float, cohort: Cohort) -> tuple[np.ndarray, Any]:
         return self._pool.norms(Work(weights, rate, cohort))

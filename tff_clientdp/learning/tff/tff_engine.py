@@ -1,6 +1,7 @@
 """The TFF engine: each round is one step of a real `tff.learning` process."""
 
 import collections
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -75,7 +76,7 @@ class TffEngine:
         return tf.data.Dataset.zip((batches, tf.data.Dataset.from_tensor_slices(keys)))
 
     def _check_size(self, cohort: Cohort) -> None:
-        sizes = cohort.sizes * (self._task.features[0].nbytes + 4)
+        sizes = cohort.sizes * (4 * math.prod(self._task.features.shape[1:]) + 4)
         if sizes.max(initial=0) > _MAX_CLIENT_BYTES or sizes.sum() > _MAX_COHORT_BYTES:
             raise InputError(
                 "TFF takes at most 100 MiB of examples for a client and 1.9 GB for a cohort. "

@@ -35,7 +35,9 @@ def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:
             **{f"server/optimizer/{n}": arrays[n] for n in ("steps", "velocity", "squares")},
             "server/mechanism/rounds_done": old["rounds_done"],
             "server/mechanism/clip_norm": arrays["clip_norm"],
-            "average": arrays["average"],
+            "course/average": arrays["average"],
+            "course/restarted_at": 0,
+            "course/pace": 1.0,
             **{f"history/{name}": arrays["history"][:, n] for n, name in enumerate(_HISTORY_1)},
         },
     }

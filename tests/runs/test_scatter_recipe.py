@@ -3,7 +3,7 @@ import math
 import pytest
 
 from tff_clientdp.errors import InputError
-from tff_clientdp.runs.recipe import needs_coarse_features, scatter_recipe
+from tff_clientdp.runs.scatter_recipe import needs_coarse_features, scatter_recipe
 
 
 @pytest.mark.parametrize("clipping", ["fixed", "adaptive"])
