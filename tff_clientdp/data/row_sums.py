@@ -1,5 +1,7 @@
 """Each client's rows, weighted and added up: the gradient of a linear model, kept sparse."""
 
+from itertools import pairwise
+
 import numpy as np
 from scipy import sparse
 
@@ -50,6 +52,4 @@ def spans(sizes: np.ndarray, rows: SparseRows, outputs: int) -> list[tuple[slice
     groups = np.cumsum(outputs * (8 * sizes + len(rows.centre) + 1)) // 2**20
     edges = [*np.unique(groups, return_index=True)[1], len(sizes)]
     starts = np.append(0, np.cumsum(sizes))
-    return [
-        (slice(a, b), slice(starts[a], starts[b])) for a, b in zip(edges, edges[1:], strict=False)
-    ]
+    return [(slice(a, b), slice(starts[a], starts[b])) for a, b in pairwise(edges)]

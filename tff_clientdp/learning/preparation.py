@@ -114,7 +114,7 @@ class PreparedModel:
 
 
 def encoded_for(data: FederatedData, choice: ModelChoice) -> FederatedData:
-    """Returns a table in its first release's encoding, if the user's model takes only that width."""
+    """Returns a table in version 0.1.0's encoding, if the user's model takes only that width."""
 
     def fits(encoded: FederatedData) -> bool:
         build = model_builder(choice, encoded.features.shape[1:], len(data.classes or [0]))

@@ -48,7 +48,7 @@ class HeldOut:
         return self._norms(self._errors(self._logits(weights)))
 
     def spread(self) -> tuple[float, float]:
-        """Returns the largest eigenvalue and the trace of the rows' second moment, bias included."""
+        """Returns the largest eigenvalue and the trace of the rows' second moment, with a bias."""
         count = len(self.rows)
 
         def second_moment(vector: np.ndarray) -> np.ndarray:

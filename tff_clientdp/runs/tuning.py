@@ -13,7 +13,7 @@ _SLOWING = 3
 
 
 class Course(NamedTuple):
-    """The average has run since round `restarted_at`, and the steps are `pace` times their length."""
+    """The average has run since round `restarted_at`, and steps have `pace` times their size."""
 
     average: np.ndarray
     restarted_at: int = 0
@@ -30,8 +30,8 @@ class Tuning:
     @property
     def facts(self) -> list[str]:
         tuned = (
-            "The model starts from the test data's constant guess, and its scale and bias are tuned "
-            "on the test data. That costs no privacy, but makes the scores slightly hopeful."
+            "The model starts from the test data's constant guess, and its scale and bias are "
+            "tuned on that data. This costs no privacy, but makes the scores slightly hopeful."
         )
         return [] if self._held_out is None else [tuned]
 
