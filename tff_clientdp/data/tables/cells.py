@@ -1,4 +1,7 @@
-"""Reads one cell as text, a number or a date. No cell's reading depends on another cell."""
+"""Reads one cell as text or as a quantity. No cell's reading depends on another cell.
+
+Stored runs depend on what `read_number` and `read_date` take, so new spellings go to other readers.
+"""
 
 import hashlib
 import math
@@ -41,6 +44,52 @@ _MONTHS = {
     name[:length]: month for month, name in enumerate(_MONTH_NAMES, 1) for length in (3, 4, 9)
 }
 _SECONDS_PER_DAY = 86_400
+
+# Only listed units count, or codes such as 12A and 3rd would. Bars join a unit's spellings.
+_CURRENCY_CODES = """aed ars aud bdt bgn brl cad chf clp cny cop czk dkk egp eur|euro|euros gbp hkd
+    huf idr ils inr isk jpy kes krw mxn myr ngn nok nzd php pkr pln|zł ron rub sar sek sgd thb try
+    twd uah usd|dollar|dollars vnd zar"""
+_OTHER_UNITS = """kg|kgs g|gram|grams mg μg|ug|mcg ng pg lb|lbs oz tonne|tonnes ton|tons
+    km m|metre|metres|meter|meters cm mm μm nm mi|mile|miles yd ft|feet|foot in|inch|inches
+    m2|sqm km2 cm2 ft2|sqft ha acre|acres m3 cm3|cc l|litre|litres|liter|liters dl cl ml μl gal
+    ms s|sec|secs|second|seconds min|mins|minute|minutes h|hr|hrs|hour|hours day|days
+    week|weeks|wk|wks month|months|mo year|years|yr|yrs °c °f ° mph kph kmph mpg kmpl knots|kn
+    rpm bpm hz khz mhz ghz w kw wh kwh mwh hp bhp v mv kv mah kj cal kcal pa hpa kpa bar mbar psi
+    mmhg mol mmol μmol|umol nmol meq iu ppm ppb db kb mb gb tb kbps mbps gbps px kr"""
+_UNITS = {
+    spelling: unit.partition("|")[0]
+    for unit in f"{_CURRENCY_CODES} {_OTHER_UNITS}".split()
+    for spelling in unit.split("|")
+}
+_UNIT_LAST = re.compile(r"(.*\d)( ?)((?:[^\W\d]|°)+[23]?(?: ?/ ?[^\W\d]+[23]?)?)\.?")
+_CODE_FIRST = re.compile(rf"(-?)({'|'.join(_CURRENCY_CODES.split())}) ?([-+(]?\d.*)")
+
+_MONTH = f"({'|'.join(_MONTHS)})"
+_YEAR = r"((?:19|20)\d\d)"
+_RESPELT_MOMENTS = [
+    (re.compile(pattern), respelt)
+    for pattern, respelt in (
+        (r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? ", ""),
+        (r" (at|of) ", " "),
+        (r" ?(gmt|utc|z|\+00:?00)$", ""),
+        (rf"^(\d\d?){_MONTH}(\d{{4}}|\d\d)\b:? ?", r"\1 \2 \3 "),
+        (rf"^{_YEAR}{_MONTH}(\d\d?)\b", r"\1 \2 \3"),
+        (rf"^{_YEAR}(\d\d)(\d\d)t", r"\1-\2-\3t"),
+        (rf"^{_MONTH}[-/., ]{{0,2}}{_YEAR}$", r"1 \1 \2"),
+        (rf"^(\d\d?)/{_YEAR}$", r"\2-\1-1"),
+        (rf"^{_YEAR}(?:[-/](\d\d)|m(\d\d?)|[-/ ]?{_MONTH})$", r"\1-\2\3\4-1"),
+        (rf"^(q[1-4])[-/ ]?{_YEAR}$", r"\2\1"),
+        *((rf"^{_YEAR}[-/ ]?q{n + 1}$", rf"\1-{3 * n + 1}-1") for n in range(4)),
+    )
+]
+_CLOCK = re.compile(
+    r"(?:(-?\d{1,6}) days?,? \+?|(-))?(\d{1,4})(?:[:h]([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?)?"
+    r"(?: ?([ap])\.?m\.?)?",
+    re.ASCII,
+)
+_SPANS = ("d(?:ays?)?", "h(?:ours?|rs?)?", "m(?:in(?:ute)?s?)?", "s(?:ec(?:ond)?s?)?")
+_DURATION = re.compile("".join(rf"(?:(\d{{1,9}}(?:\.\d+)?) ?{span},? ?)?" for span in _SPANS))
+_ISO_DURATION = re.compile(r"^p(\d+d)?(?:t(?=\d)|$)")
 
 
 def as_text(cell: object) -> str:
@@ -107,6 +156,84 @@ def read_date(cell: object, order: str | None) -> float:
         return _seconds(text, order) / _SECONDS_PER_DAY
     except (ValueError, KeyError, OverflowError):
         return UNREADABLE
+
+
+def read_measure(cell: object, decimal: str | None) -> float:
+    """Reads what `read_number` does, and a number with a unit or a currency code.
+
+    The unit is dropped, not converted, so a column must keep to one: see `unit_of`.
+
+    >>> read_measure("19,07 EUR", ","), read_measure("12kg", None), read_measure("12A", None)
+    (19.07, 12.0, inf)
+    """
+    number = read_number(cell, decimal)
+    if number != UNREADABLE:
+        return number
+    amount, unit = _amount_and_unit(cell)
+    return read_number(amount, decimal) if unit else UNREADABLE
+
+
+def unit_of(cell: object) -> str:
+    """Returns a measure's unit or currency code in one spelling, and "" for any other cell.
+
+    >>> unit_of("2 Years"), unit_of("1 yr"), unit_of("EUR 5"), unit_of("$5"), unit_of("3rd")
+    ('year', 'year', 'eur', '', '')
+    """
+    amount, unit = _amount_and_unit(cell)
+    return unit if unit and any(math.isfinite(read_number(amount, d)) for d in DECIMALS) else ""
+
+
+def read_moment(cell: object, order: str | None) -> float:
+    """Reads what `read_date` does, and further spellings. A month or a quarter is its first day.
+
+    >>> read_moment("02Jan1970", None), read_moment("Feb 1970", None), read_moment("1970Q2", None)
+    (1.0, 31.0, 90.0)
+    """
+    days = read_date(cell, order)
+    if days != UNREADABLE:
+        return days
+    text = fold(cell)
+    for pattern, respelt in _RESPELT_MOMENTS:
+        text = pattern.sub(respelt, text)
+    days = read_date(text, order)
+    return days if math.isfinite(days) else UNREADABLE
+
+
+def read_time(cell: object, notation: str | None = None) -> float:
+    """Returns a time of day or a duration in hours, MISSING or UNREADABLE. It has no notations.
+
+    >>> read_time("14:45"), read_time("2:45 PM"), read_time("1 day, 0:30:00"), read_time("1h 30m")
+    (14.75, 14.75, 24.5, 1.5)
+    """
+    text = fold(cell)
+    if text in MISSING_NUMBERS:
+        return MISSING
+    if clock := _CLOCK.fullmatch(text):
+        days, minus, hours, minutes, seconds, half = clock.groups()
+        if half and not (days or minus) and int(hours) <= 12:
+            return _hours(0, int(hours) % 12 + 12 * (half == "p"), minutes, seconds)
+        if minutes and not half:
+            return (-1 if minus else 1) * _hours(days, hours, minutes, seconds)
+    spans = _DURATION.fullmatch(_ISO_DURATION.sub(r"\1", text))
+    return _hours(*spans.groups()) if spans and any(spans.groups()) else UNREADABLE
+
+
+def _hours(*spans: str | int | None) -> float:
+    days, hours, minutes, seconds = (float(span or 0) for span in spans)
+    return (((days * 24 + hours) * 60 + minutes) * 60 + seconds) / 3600
+
+
+def _amount_and_unit(cell: object) -> tuple[str, str]:
+    text = fold(cell)
+    if match := _CODE_FIRST.fullmatch(text):
+        return match[1] + match[3], _UNITS[match[2]]
+    if match := _UNIT_LAST.fullmatch(text):
+        amount, space, written = match.groups()
+        units = [_UNITS.get(part.strip(), "") for part in written.split("/")]
+        is_code = len(written) == 1 and not space and as_text(cell).isupper()  # As in 4G.
+        if all(units) and not is_code:
+            return amount, "/".join(units)
+    return text, ""
 
 
 def _only_reading(first: float, second: float) -> float:
