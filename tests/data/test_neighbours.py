@@ -1,5 +1,6 @@
 """One client's cells must not remove, merge, change or expose another client."""
 
+import gzip
 import io
 import json
 
@@ -185,3 +186,63 @@ def test_only_the_first_fact_depends_on_the_number_of_clients(frame):
         assert few.public_facts[1:] == many.public_facts[1:]
         assert not few.ids_are_public
     assert load(frame, test_fraction=1e-9, classes=["no", "yes"]).ids_are_public
+
+
+def write_sites(frame, folder):
+    folder.mkdir()
+    for name, rows in frame[:60].groupby("id"):
+        write_unquoted(rows.drop(columns="id"), folder / f"{name}.csv")
+    return folder
+
+
+@pytest.mark.parametrize("text", ["note,x,y\n", "Notes\ny;x;note\nno;?;odd\nno;1e9;\n"])
+def test_one_clients_file_changes_nothing_for_the_others(frame, tmp_path, text):
+    folder = write_sites(frame, tmp_path / "sites")
+    before = cdp.from_table(folder, label_column="y")
+    (folder / "0.csv").write_text(text)
+    after = cdp.from_table(folder, label_column="y")
+    assert (after.fitted, after.public_facts) == (before.fitted, before.public_facts)
+    others = np.arange(1, before.clients)
+    np.testing.assert_array_equal(*(d.features[d.partition.rows(others)] for d in (before, after)))
+
+
+def test_stray_quotes_are_refused_in_compressed_files_and_in_folders(frame, tmp_path):
+    frame.loc[[10, 50], "note"] = '"'
+    plain = write_unquoted(frame, tmp_path / "t.csv")
+    (tmp_path / "t.csv.gz").write_bytes(gzip.compress(plain.read_bytes()))
+    plain.unlink()
+    for source in (tmp_path / "t.csv.gz", tmp_path):
+        with pytest.raises(cdp.InputError, match="quote in row 12 runs on to row 52"):
+            load(source)
+
+
+def test_spoilt_ids_are_refused_in_every_format(tmp_path):
+    table = pd.DataFrame({"id": [1234567890123450, 2], "x": [1, 2], "y": [0, 1]})
+    table.to_excel(tmp_path / "t.xlsx", index=False)
+    table.assign(id=[2.0**53, 2]).to_parquet(tmp_path / "t.parquet")
+    for name in ("t.xlsx", "t.parquet"):
+        with pytest.raises(cdp.InputError, match="has been rounded"):
+            load(tmp_path / name)
+    users = {name: {"x": [1], "y": [0]} for name in ("1", "1.0")}
+    (tmp_path / "t.json").write_text(json.dumps({"users": list(users), "user_data": users}))
+    for source in (tmp_path / "t.json", write_sites(table.assign(id=list(users)), tmp_path / "s")):
+        with pytest.raises(cdp.InputError, match="one number spelt in two ways"):
+            cdp.from_table(source, label_column="y")
+
+
+def test_one_files_types_do_not_round_anothers_ids(frame, tmp_path):
+    frame[:2].assign(id=[2**60, 2**60 + 1]).to_parquet(tmp_path / "a.parquet")
+    frame[:1].assign(id=0.5).to_parquet(tmp_path / "b.parquet")
+    assert load(tmp_path, test=frame.drop(columns="id")).clients == 3
+
+
+def test_no_cell_moves_a_dealt_row_and_the_facts_name_the_unit(frame):
+    table = frame.drop(columns="id")
+    before = cdp.from_table(table, label_column="y", clients=20)
+    table.loc[0] = ["other", 5.0, None]
+    after = cdp.from_table(table, label_column="y", clients=20)
+    assert (after.fitted, after.public_facts) == (before.fitted, before.public_facts)
+    others = np.flatnonzero(before.partition.sizes() == after.partition.sizes())
+    assert len(others) == 19
+    np.testing.assert_array_equal(*(d.features[d.partition.rows(others)] for d in (before, after)))
+    assert "A person with several rows" in before.public_facts[1]

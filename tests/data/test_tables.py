@@ -6,8 +6,9 @@ import pandas as pd
 import pytest
 
 from tff_clientdp.data.loaders import from_table
-from tff_clientdp.data.tables import files, fitting
+from tff_clientdp.data.tables import fitting
 from tff_clientdp.data.tables.encoding import encode_rows
+from tff_clientdp.data.tables.formats import limits
 from tff_clientdp.data.tables.table import DataWarning
 from tff_clientdp.errors import InputError, PrivacyWarning
 
@@ -260,7 +261,7 @@ def test_bad_options(frame, options, message):
 
 @pytest.mark.parametrize(
     ("module", "limit"),
-    [(files, "MAX_ROWS"), (files, "MAX_COLUMNS"), (fitting, "MAX_CATEGORIES")],
+    [(limits, "MAX_ROWS"), (limits, "MAX_COLUMNS"), (fitting, "MAX_CATEGORIES")],
 )
 def test_limits(frame, write, monkeypatch, module, limit):
     monkeypatch.setattr(module, limit, 1)

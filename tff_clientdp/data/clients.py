@@ -1,4 +1,4 @@
-"""Groups rows by client id, and holds some clients out as test data."""
+"""Groups rows by client id or deals them out, and holds some clients out as test data."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import itertools
 import re
 import warnings
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 
 import numpy as np
@@ -14,10 +14,16 @@ import numpy as np
 from tff_clientdp.data.population import Partition
 from tff_clientdp.data.tables.cells import as_text, category, fold, text_hash
 from tff_clientdp.data.tables.table import Table, listing
-from tff_clientdp.errors import InputError, PrivacyWarning, check_number
+from tff_clientdp.errors import InputError, PrivacyWarning, check_count, check_number
 
 _WHOLE_NUMBER = re.compile(r"[-+]?\d+([.,]0+|(\.\d+)?[eE]\+\d\d?)?", re.ASCII)
 _SCIENTIFIC = re.compile(r"-?\d(?:[.,](\d+))?([eE])\+(\d{1,3})", re.ASCII)
+_DEALT = (
+    "The table has no ids, so its rows were dealt to simulated clients by their positions alone. "
+    "The number of rows and their order are public. What is protected is the content of one "
+    "client's rows, against leaving them out with all other rows in place. A person with several "
+    "rows is spread over several clients, and is not covered."
+)
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,21 @@ class Examples:
         """Counts each row as a client."""
         return cls(rows, range(len(rows)), np.arange(len(rows)), features)
 
+    @classmethod
+    def listed(cls, rows: Table) -> Examples:
+        """Takes the clients that the source lists, as a folder does. Empty ones count."""
+        names, sizes = zip(*rows.clients or (), strict=True)
+        ids, positions = _sorted_ids(names)
+        if "" in ids:
+            raise InputError(f"In {rows.name}, a client's id is blank. Every client needs one.")
+        check_ids(ids, rows.name)
+        _warn_of_lookalikes(ids)
+        return cls(rows, ids, positions.repeat(sizes))
+
+    @property
+    def has_ids(self) -> bool:
+        return not isinstance(self.ids, range)
+
     def partition(self, kept: np.ndarray) -> Partition:
         """Partitions the flagged rows, renumbered. A client with none of them stays, empty."""
         owners = self.owners[kept]
@@ -71,15 +92,41 @@ class Examples:
 def group_rows(table: Table, column: str) -> tuple[list[str], np.ndarray]:
     """Returns the sorted ids, and each row's position among them."""
     codes, cells = table.distinct(column)
-    texts = [as_text(cell) for cell in cells]
-    ids = sorted(set(texts))
-    positions = {name: position for position, name in enumerate(ids)}
-    owners = np.array([positions[text] for text in texts], np.intp)[codes]
-    table.refuse(column, owners == positions.get("", -1), "is no client id. Every row needs one.")
+    ids, positions = _sorted_ids(cells)
+    owners = positions[codes]
+    table.refuse(column, (owners == 0) & ("" in ids), "is no client id. Every row needs one.")
     dtype = table.frame[column].dtype
     check_ids(cells, table.name, dtype.type if dtype.kind == "f" else np.float64)
     _warn_of_lookalikes(ids)
     return ids, owners
+
+
+def deal(
+    rows: Table, clients: int, test_fraction: float | None
+) -> tuple[Examples, Examples, TestOrigin]:
+    """Holds rows out, and deals the rest evenly. No cell has a say in where a row goes."""
+    count = check_count("clients", clients)
+    held, origin = np.zeros(len(rows), bool), TestOrigin()
+    if test_fraction is not None:
+        fraction = check_number("test_fraction", test_fraction, above=0, below=1)
+        # RandomState's numbers are the same in every release of NumPy.
+        held = np.random.RandomState(0).random_sample(len(rows)) < fraction
+        if not held.any():
+            raise InputError(f"{rows.name} has too few rows to hold any out. Give test data.")
+        origin = TestOrigin(
+            f"Each row was held out as test data with probability {fraction:g}, by its position. "
+            "Held-out rows are not protected.",
+            (_held_out_notice(held, "rows"),),
+        )
+    kept = int((~held).sum())
+    if count > kept:
+        raise InputError(
+            f"{rows.name} has only {kept:,} rows to deal to {count:,} clients. Use fewer clients."
+        )
+    turns = np.random.RandomState(1).random_sample((-(-kept // count), count))
+    train = Examples(rows.take(~held), range(count), turns.argsort(kind="stable").ravel()[:kept])
+    origin = replace(origin, fact=f"{_DEALT} {origin.fact}")
+    return train, Examples.without_ids(rows.take(held)), origin
 
 
 def check_ids(ids: Iterable[object], place: str, precision: type = np.float64) -> None:
@@ -117,11 +164,7 @@ def hold_out(ids: Sequence[object], test_fraction: float) -> tuple[np.ndarray, T
         fact += (
             " One client was moved so that neither side is empty, which takes the ids as public."
         )
-    notice = (
-        f"{held.sum():,} of the {len(ids):,} clients are held out as test data, with no privacy "
-        "protection. To protect them all, give public test data (--test-data, or test=)."
-    )
-    return held, TestOrigin(fact, (notice,), moved)
+    return held, TestOrigin(fact, (_held_out_notice(held, "clients"),), moved)
 
 
 def warn_of_overlap(ids: Iterable[object], test_ids: Iterable[object]) -> None:
@@ -133,6 +176,20 @@ def warn_of_overlap(ids: Iterable[object], test_ids: Iterable[object]) -> None:
             PrivacyWarning,
             stacklevel=3,
         )
+
+
+def _sorted_ids(cells: Iterable[object]) -> tuple[list[str], np.ndarray]:
+    texts = [as_text(cell) for cell in cells]
+    ids = sorted(set(texts))
+    positions = {name: position for position, name in enumerate(ids)}
+    return ids, np.array([positions[text] for text in texts], np.intp)
+
+
+def _held_out_notice(held: np.ndarray, unit: str) -> str:
+    return (
+        f"{held.sum():,} of the {len(held):,} {unit} are held out as test data, with no privacy "
+        "protection. To protect them all, give public test data (--test-data, or test=)."
+    )
 
 
 def _is_rounded(cell: object, name: str, precision: type) -> bool:

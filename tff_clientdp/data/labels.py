@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -20,6 +20,9 @@ TASKS = ("classification", "regression")
 MAX_CLASSES = 20_000
 _FEW_CLASSES = 20
 _MISSING, _UNKNOWN = -1, -2
+_TRUTHS = dict.fromkeys(("no", "false", "0", "n", "f"), False) | dict.fromkeys(
+    ("yes", "true", "1", "y", "t"), True
+)
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,9 @@ class Labels:
         for name, position in exact.items():
             key = cells.category(name)
             loose[key] = position if sharers[key] == 1 else _UNKNOWN
+        truths = list(map(_truth, classes))
+        if truths in ([False, True], [True, False]):
+            loose |= {word: truths.index(truth) for word, truth in _TRUTHS.items()}
 
         def find(cell: object) -> int:
             return exact.get(cells.as_text(cell), loose.get(cells.category(cell), _UNKNOWN))
@@ -98,6 +104,29 @@ def fit_labels(
             f"{listing(test.counts(column), at_most=5)}."
         )
     return Labels(column, target=fit_scale(numbers, test))
+
+
+def yes_and_no(classes: Sequence[str], counts: Counter[str]) -> list[str] | None:
+    """Returns the commonest no and yes, if the classes are those two in several spellings."""
+    words = [name for name in classes if len(name) > 1 and name.isalpha()]
+    truths = set(map(_truth, classes))
+    # Single letters alone, such as T, F and N, may well be three classes.
+    if len(classes) > 2 and truths == {False, True} and words:
+        commonest = sorted(classes, key=lambda name: -counts[name])
+        pair = [next(n for n in commonest if _truth(n) is truth) for truth in (False, True)]
+        warn(
+            f"The labels {listing(classes)} are taken as the two classes {listing(pair)}. To keep "
+            "them apart, list them all as the classes."
+        )
+        return pair
+    for truth in (False, True):
+        if len(alike := [name for name in words if _truth(name) is truth]) > 1:
+            warn(f"The labels {listing(alike)} are two classes. Spell them alike if they are one.")
+    return None
+
+
+def _truth(name: str) -> bool | None:
+    return _TRUTHS.get(cells.category(name))
 
 
 def _guess_task(test: Table, column: str, numbers: Quantity | None) -> str:

@@ -7,17 +7,26 @@ from an argument. So one client's records never change what another client train
 from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
 from tff_clientdp.data.arrays import LABEL, as_column, as_labelled
 from tff_clientdp.data.client_data import ClientData, ClientDataReader, ids_of
-from tff_clientdp.data.clients import Examples, TestOrigin, group_rows, hold_out, warn_of_overlap
-from tff_clientdp.data.labels import check_classes
+from tff_clientdp.data.clients import (
+    Examples,
+    TestOrigin,
+    deal,
+    group_rows,
+    hold_out,
+    warn_of_overlap,
+)
+from tff_clientdp.data.labels import check_classes, yes_and_no
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.data.records import Options, Records
 from tff_clientdp.data.tables import cells
-from tff_clientdp.data.tables.files import TableSource, read_table
+from tff_clientdp.data.tables.files import TableSource, read_table, table_files
+from tff_clientdp.data.tables.formats import leaf
 from tff_clientdp.data.tables.table import Table
 from tff_clientdp.errors import InputError, check_choice
 
@@ -30,8 +39,9 @@ _NO_TEST_IDS = (
 def from_table(
     table: TableSource,
     *,
-    client_column: str,
-    label_column: str,
+    client_column: str | None = None,
+    label_column: str | None = None,
+    clients: int | None = None,
     test: TableSource | None = None,
     test_fraction: float = 0.2,
     task: str | None = None,
@@ -41,13 +51,16 @@ def from_table(
     public_columns: Iterable[str] = (),
     decimal: str | None = None,
     date_order: str | None = None,
+    encoding: str | None = None,
 ) -> FederatedData:
     """Makes a client of each id in a table, and features of its other columns.
 
     Args:
-        table: A UTF-8 CSV or TSV file, or a DataFrame.
-        client_column: Says whose record each row is. It is never a feature.
-        label_column: What the model predicts.
+        table: A CSV, TSV, Parquet, xlsx or LEAF file, a folder of them, or a DataFrame.
+        client_column: Says whose record each row is. It is never a feature. Without it, each file
+            of a folder is a client, and so is each of LEAF's users.
+        label_column: What the model predicts. LEAF's is "y".
+        clients: For a table with no ids, how many simulated clients its rows are dealt to.
         test: Rows that are not protected, to test on and to fit the encoding to.
         test_fraction: Without `test`, the share of clients held out, unprotected, in its place.
         task: "classification" or "regression". By default the test labels decide.
@@ -57,31 +70,35 @@ def from_table(
         public_columns: Columns whose test values may be shared, however few clients hold them.
         decimal: "." or ",". By default the test data decides.
         date_order: "dmy" or "mdy", for dates like 01/02/2024. By default the test data decides.
+        encoding: That of text files, as Python names it. By default UTF-8.
     """
-    client, label = cells.fold(client_column), cells.fold(label_column)
+    client = None if client_column is None else cells.fold(client_column)
+    label = _label(table, label_column)
     categorical, ignored, public = map(
         _names, (categorical_columns, ignore_columns, public_columns)
     )
-    _check_table_options(client, label, decimal, date_order)
-    rows = _without_empty_rows(read_table(table, [client, label], client=client), client)
+    _check_table_options(client, label, clients, decimal, date_order)
+    _check_apart(table, test)
+    needed = [label] if client is None else [client, label]
+    rows = read_table(table, needed, client=client, encoding=encoding)
     rows.require([*categorical, *ignored, *public])
-    names = sorted(set(rows.columns) - {client, label, *ignored})
-    train, origin = Examples(rows, *group_rows(rows, client)), TestOrigin()
-    del rows  # Splitting copies them.
-    if test is None:
-        train, tested, origin = train.split(test_fraction)
-    elif client in (rows := read_table(test, [*names, label], "the test data", client)).columns:
-        owners, ids = rows.distinct(client)
-        tested = Examples(rows, ids, owners)
-        warn_of_overlap(train.ids, ids)
-    else:
-        tested, origin = Examples.without_ids(rows), TestOrigin(notices=(_NO_TEST_IDS,))
+    names, typed = sorted(set(rows.columns) - {*needed, *ignored}), rows.typed
+    train, tested, origin = _divide(rows, client, clients, test_fraction if test is None else None)
+    del rows  # Splitting has copied them.
+    if test is not None:
+        rows = read_table(test, [*names, label], "the test data", client, encoding=encoding)
+        tested = _test_examples(rows, client)
+        if clients is None and tested.has_ids:
+            warn_of_overlap(train.ids, tested.ids)
+        elif clients is None:
+            origin = TestOrigin(notices=(_NO_TEST_IDS,))
+    if client is None and tested.has_ids:
+        names = [name for name in names if not _repeats_ids(tested, name)]
     options = Options(
         label, task, _classes(classes), names, categorical, public, decimal, date_order
     )
-    is_frame = isinstance(table, pd.DataFrame)
-    name = "table" if is_frame else Path(table).name
-    return Records(name, train, tested, origin, options, is_frame).load()
+    name = "table" if isinstance(table, pd.DataFrame) else Path(table).absolute().name
+    return _load(Records(name, train, tested, origin, options, typed))
 
 
 def from_arrays(
@@ -111,7 +128,7 @@ def from_arrays(
         tested = Examples.without_ids(*as_labelled(*test, "the test data"))
     else:
         raise InputError("test must be a pair: (features, labels).")
-    return Records("arrays", train, tested, origin, Options(LABEL, task, _classes(classes))).load()
+    return _load(Records("arrays", train, tested, origin, Options(LABEL, task, _classes(classes))))
 
 
 def from_client_data(
@@ -139,7 +156,17 @@ def from_client_data(
     tested = reader.read(client_data if test is None else test, test_ids, "the test data")
     train = reader.read(client_data, ids, "the client data")
     options = Options(LABEL, task, _classes(classes))
-    return Records("client data", train, tested, origin, options).load()
+    return _load(Records("client data", train, tested, origin, options))
+
+
+def _load(records: Records) -> FederatedData:
+    """Makes two classes of yes, TRUE, no and 0. A stored run that kept them apart still can."""
+    data, options = records.load(), records.options
+    if options.classes or not (data.classes and data.fitted):
+        return data
+    if pair := yes_and_no(data.classes, records.test.rows.counts(options.label)):
+        return records.refit(data.fitted | {"labels": data.fitted["labels"] | {"classes": pair}})
+    return data
 
 
 def _classes(classes: Iterable[object] | None) -> list[str] | None:
@@ -150,19 +177,72 @@ def _names(columns: Iterable[str]) -> list[str]:
     return sorted(map(cells.fold, [columns] if isinstance(columns, str) else columns or ()))
 
 
+def _label(table: TableSource, label_column: str | None) -> str:
+    if label_column is not None:
+        return cells.fold(label_column)
+    paths = table_files(Path(table).expanduser()) if isinstance(table, str | Path) else []
+    if any(".json" in path.name.lower() for path in paths):
+        return leaf.LABEL
+    raise InputError("Name the column to predict with --label-column (label_column=).")
+
+
 def _check_table_options(
-    client: str, label: str, decimal: str | None, date_order: str | None
+    client: str | None, label: str, clients: int | None, decimal: str | None, date_order: str | None
 ) -> None:
     if client == label:
         raise InputError(f"The client column and the label column are both {client!r}.")
+    if client is not None and clients is not None:
+        raise InputError(
+            "--clients (clients=) deals out a table that has no ids. Leave it out, as the clients "
+            "come from --client-column."
+        )
     if decimal not in (None, *cells.DECIMALS):
         raise InputError(f"decimal must be '.' or ',', not {decimal!r}.")
     if date_order is not None:
         check_choice("date_order", date_order, cells.DATE_ORDERS)
 
 
-def _without_empty_rows(table: Table, client: str) -> Table:
-    """A file's empty rows are gone already, but pandas reads them into a DataFrame as NaN."""
-    empty = table.frame[client].isna().to_numpy(copy=True)
-    empty[empty] = table.frame[empty].isna().all(axis=1)
-    return table if empty.all() else table.take(~empty)
+def _check_apart(table: TableSource, test: TableSource | None) -> None:
+    if isinstance(table, str | Path) and isinstance(test, str | Path):
+        folder, file = (Path(source).expanduser().resolve() for source in (table, test))
+        if file.parent == folder and file.is_file():
+            raise InputError(f"{test} would also be read as a client. Move it out of {table}.")
+
+
+def _divide(
+    rows: Table, client: str | None, clients: int | None, test_fraction: float | None
+) -> tuple[Examples, Examples, TestOrigin]:
+    """Finds the clients, and holds out test data, which is empty without a fraction."""
+    if client is None and rows.clients:
+        if clients is not None:
+            raise InputError(f"{rows.name} has its own clients. Leave out --clients (clients=).")
+        examples = Examples.listed(rows)
+    else:
+        rows = rows.without_empty_rows()  # pandas reads a file's empty rows as NaN.
+        if clients is not None:
+            return deal(rows, clients, test_fraction)
+        if client is None:
+            raise InputError(
+                f"Say whose each row of {rows.name} is, with --client-column (client_column=). If "
+                "it has no ids, deal its rows to N simulated clients with --clients N (clients=)."
+            )
+        examples = Examples(rows, *group_rows(rows, client))
+    if test_fraction is None:
+        return examples, Examples.without_ids(rows.take(np.zeros(len(rows), bool))), TestOrigin()
+    return examples.split(test_fraction)
+
+
+def _test_examples(rows: Table, client: str | None) -> Examples:
+    if client is not None and client in rows.columns:
+        owners, ids = rows.distinct(client)
+        return Examples(rows, ids, owners)
+    return Examples.listed(rows) if rows.clients else Examples.without_ids(rows)
+
+
+def _repeats_ids(test: Examples, column: str) -> bool:
+    """Whether a column only repeats the names of a folder's files. The test data alone decides."""
+    codes, distinct = test.rows.distinct(column)
+    if len(distinct) > len(test.ids):
+        return False
+    names, ids = (np.array([*map(cells.category, c)], object) for c in (distinct, test.ids))
+    return bool((names[codes] == ids[test.owners]).all())

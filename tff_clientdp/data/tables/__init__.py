@@ -1,1 +1,1 @@
-"""Tables: read from a file or a DataFrame, and encoded as features."""
+"""Tables: read from files or a DataFrame, and encoded as features."""

@@ -1,9 +1,8 @@
-"""Reads a delimited text file or a DataFrame into a Table."""
+"""Reads a file, a folder of them or a DataFrame into a Table."""
 
-import csv
-import itertools
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeAlias
 
@@ -11,151 +10,109 @@ import numpy as np
 import pandas as pd
 
 from tff_clientdp.data.tables.cells import fold
-from tff_clientdp.data.tables.quotes import refuse_swallowed_rows
-from tff_clientdp.data.tables.table import Table, fold_names, warn
+from tff_clientdp.data.tables.folders import joined, list_tables
+from tff_clientdp.data.tables.formats.delimited import read_delimited
+from tff_clientdp.data.tables.formats.leaf import read_leaf
+from tff_clientdp.data.tables.formats.limits import check_size
+from tff_clientdp.data.tables.formats.packing import unpacked
+from tff_clientdp.data.tables.formats.parquet import read_parquet
+from tff_clientdp.data.tables.formats.request import Request
+from tff_clientdp.data.tables.formats.workbook import read_workbook
+from tff_clientdp.data.tables.table import Table, fold_names, listing, warn
 from tff_clientdp.errors import InputError
 
-MAX_ROWS = 20_000_000
-MAX_COLUMNS = 10_000
-MAX_CELLS = 200_000_000
-_SEPARATORS = ",\t;|"
-_LINES_ABOVE_HEADER = 50
-_CELLS_PER_BLOCK = 10_000
+_READERS = {
+    **dict.fromkeys((".csv", ".tsv", ".tab", ".txt"), read_delimited),
+    **dict.fromkeys((".parquet", ".pq"), read_parquet),
+    **dict.fromkeys((".xlsx", ".xlsm"), read_workbook),
+    ".json": read_leaf,
+}
+_FOREIGN = re.compile(r"\.(pkl|pickle|tar|tgz|zst|7z|rar|xlsb|ods|feather|arrow|dta|sav|rds|h5)")
+_FORMATS = "A table is CSV or TSV, or its name ends in .parquet, .xlsx or, for LEAF's, .json."
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?")
 _PANDAS_NAMELESS = re.compile(r"unnamed: \d+")
 
 TableSource: TypeAlias = str | Path | pd.DataFrame
-_Rows = Iterator[tuple[int, list[str]]]
 
 
 def read_table(
-    source: TableSource, columns: Collection[str], role: str = "the table", client: str = ""
+    source: TableSource,
+    columns: Collection[str],
+    role: str = "the table",
+    client: str | None = None,
+    *,
+    encoding: str | None = None,
+    keep_empty_rows: bool = False,
 ) -> Table:
-    """Reads a table that must have `columns`, which also tell a file's header from its title."""
+    """Reads a table that must have `columns`, which also tell a file's header from its title.
+
+    Args:
+        role: What messages call a DataFrame.
+        client: The column of ids, if the table may have one.
+        encoding: That of text files. By default UTF-8.
+        keep_empty_rows: Whether a file's rows without a value stay. A DataFrame's always do.
+    """
+    request = Request(frozenset(columns), client, encoding, keep_empty_rows)
     if isinstance(source, pd.DataFrame):
-        table = _from_frame(source, columns, role)
-    elif isinstance(source, str | Path):
-        table = _from_file(Path(source).expanduser(), columns, client)
-    else:
+        table = _without_nameless_columns(_from_frame(source, columns, role))
+    elif not isinstance(source, str | Path):
         raise InputError(f"Give {role} as a path or a DataFrame, not {type(source).__name__}.")
-    table = _without_nameless_columns(table)
+    elif (path := Path(source).expanduser()).is_dir() and source:
+        table = _from_folder(path, request)
+    else:
+        table = _from_file(path, request)
     table.require(columns)
     if not len(table):
         raise InputError(f"There are no rows in {table.name}, only a header.")
     return table
 
 
+def table_files(path: Path) -> list[Path]:
+    """Returns the files that `read_table` would read."""
+    return list_tables(path, _READERS)[0] if path.is_dir() else [path] * path.is_file()
+
+
 def _from_frame(frame: pd.DataFrame, columns: Collection[str], name: str) -> Table:
-    _check_size(name, *frame.shape)
+    check_size(name, *frame.shape)
     absent = set(columns) - set(map(fold, frame.columns))
     if levels := [level for level in frame.index.names if level and fold(level) in absent]:
         frame = frame.reset_index(levels)
     frame = frame.copy(deep=False)
     frame.columns = fold_names(frame.columns, name)
-    return Table(name, frame)
+    kinds = frame.dtypes.astype(str)
+    categorical = kinds.index[kinds.str.startswith(("category", "dictionary"))]
+    return Table(name, frame, typed=True, categorical=frozenset(categorical))
 
 
-def _from_file(path: Path, columns: Collection[str], client: str) -> Table:
-    long_rows: list[int] = []
+def _from_folder(folder: Path, request: Request) -> Table:
+    paths, others = list_tables(folder, _READERS)
+    if not paths:
+        rest = f", only {listing(others, at_most=5)}" if others else ""
+        raise InputError(f"{folder} holds no table{rest}. {_FORMATS}")
+    if others:
+        warn(f"In {folder}, what is no table is left out: {listing(others, at_most=5)}.")
+    return joined(folder, ((path, _from_file(path, request)) for path in paths))
+
+
+def _from_file(path: Path, request: Request) -> Table:
     try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            head = list(itertools.islice(file, _LINES_ABOVE_HEADER + 1))
-            skipped, separator = _find_header(head, set(columns))
-            lines = itertools.chain(head[skipped:], file)
-            rows = _numbered_rows(lines, skipped, separator, str(path), long_rows)
-            table = _collect(rows, str(path))
-    except OSError as error:
-        raise InputError(f"{path} can't be read: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as a UTF-8 CSV file.") from None
-    refuse_swallowed_rows(table, table.frame.index.intersection(long_rows), separator, client)
-    _refuse_total_row(table)
-    return table
-
-
-def _numbered_rows(
-    lines: Iterator[str], skipped: int, separator: str, name: str, long_rows: list[int]
-) -> _Rows:
-    """Yields the header and the rows that aren't empty, each with the line it starts on.
-
-    Those that go on over further lines are noted in `long_rows`.
-    """
-    # pandas would pad a short row without a word, and loses count of lines.
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-    line = skipped + 1
-    try:
-        for row in reader:
-            if any(map(str.strip, row)):
-                yield line, row
-            if skipped + reader.line_num > line:
-                long_rows.append(line)
-            line = skipped + reader.line_num + 1
-    except csv.Error as error:
+        with unpacked(path) as (file, ending):
+            if _FOREIGN.fullmatch(ending):
+                raise InputError(f"{path} is in a format that isn't read. {_FORMATS}")
+            table = _READERS.get(ending, read_delimited)(file, str(path), request)
+    except UnicodeError:
         raise InputError(
-            f"In {name}, row {line} can't be read: {error}. Look for a stray or unclosed quote."
+            f"{path} is not {request.encoding or 'UTF-8'} text. Name its encoding with --encoding "
+            f"(encoding=), such as cp1252 for Western Windows, or utf-16. {_FORMATS}"
         ) from None
-
-
-def _find_header(lines: list[str], columns: set[str]) -> tuple[int, str]:
-    """Returns how many lines precede the one that names most of `columns`, and its separator."""
-    best, found = (0, 0), (0, _SEPARATORS[0])
-    for start, separator in itertools.product(range(len(lines)), _SEPARATORS):
-        try:
-            row = next(csv.reader(lines[start:], delimiter=separator, skipinitialspace=True))
-        except csv.Error:
-            continue
-        names = [fold(cell) for cell in row if cell.strip()]
-        score = len(columns.intersection(names)), len(names)
-        # The first line that names them all wins, so no row of data has a say.
-        if best[0] == len(columns) and start > found[0]:
-            break
-        if score > best:
-            best, found = score, (start, separator)
-    return found
-
-
-def _collect(rows: _Rows, name: str) -> Table:
-    _, header = next(rows, (0, []))
-    if not header:
-        raise InputError(f"{name} is empty. A table needs a header and rows.")
-    _check_size(name, 0, len(header))
-    names, count = fold_names(header, name), 0
-    blocks, lines = [np.empty((0, len(header)), object)], [np.empty(0, np.int64)]
-    while block := list(itertools.islice(rows, _CELLS_PER_BLOCK // len(header))):
-        count += len(block)
-        _check_size(name, count, len(header))
-        blocks.append(_as_array(block, len(header), name))
-        lines.append(np.array([line for line, _ in block]))
-    frame = pd.DataFrame(np.concatenate(blocks), np.concatenate(lines), names, dtype=object)
-    return Table(name, frame)
-
-
-def _as_array(block: list[tuple[int, list[str]]], width: int, name: str) -> np.ndarray:
-    cells: list[str] = []
-    for line, row in block:
-        if len(row) != width:
-            raise InputError(
-                f"In {name}, row {line} (starting {row[0][:40]!r}) has a cell count of "
-                f"{len(row):,}, not the header's {width:,}. Complete or delete the row, and "
-                "put quotes round any cell that holds the separator."
-            )
-        cells += row
-    shared: dict[str, str] = {}  # Equal cells share one string, which saves most of the memory.
-    return np.fromiter(map(shared.setdefault, cells, cells), object, len(cells)).reshape(-1, width)
-
-
-def _check_size(name: str, rows: int, columns: int) -> None:
-    for count, limit, unit in (
-        (rows, MAX_ROWS, "rows"),
-        (columns, MAX_COLUMNS, "columns"),
-        (rows * columns, MAX_CELLS, "cells"),
-    ):
-        if count > limit:
-            raise InputError(f"There are more than {limit:,} {unit} in {name}. Use a part of it.")
+    if not table.clients:
+        _refuse_total_row(table)
+    return _without_nameless_columns(table)
 
 
 def _refuse_total_row(table: Table) -> None:
-    cells = [fold(cell) for cell in table.frame.iloc[-1]] if len(table) else []
+    last = table.frame.iloc[-1:].to_numpy(object).ravel()
+    cells = ["" if pd.isna(cell) else fold(cell) for cell in last]
     if "" in cells and _TOTAL.fullmatch(next(filter(None, cells), "")):
         raise InputError(
             f"In {table.name}, row {table.frame.index[-1]} looks like a row of totals. Delete it."
@@ -166,6 +123,6 @@ def _without_nameless_columns(table: Table) -> Table:
     named = np.array([bool(c and not _PANDAS_NAMELESS.fullmatch(c)) for c in table.columns], bool)
     if named.all():
         return table
-    if any(map(fold, table.frame.loc[:, ~named].to_numpy(object, na_value="").flat)):
+    if any(map(fold, table.frame.loc[:, ~named].astype(object).to_numpy(na_value="").flat)):
         warn(f"A column of {table.name} has no name, and is left out.")
-    return Table(table.name, table.frame.loc[:, named])
+    return replace(table, frame=table.frame.loc[:, named])

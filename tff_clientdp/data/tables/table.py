@@ -4,20 +4,28 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from tff_clientdp.data.tables.cells import as_text, fold
+from tff_clientdp.data.tables.cells import as_text, fold, read_measure, read_number
 from tff_clientdp.errors import InputError
 
+TEXT = pa.large_string()
 _PLAIN_KINDS = "biufM"  # Booleans, numbers and times, which pandas groups without Python objects.
 _CACHED_CELLS = 8192
+# By decimal mark, the numbers that Arrow reads just as `read_number` does.
+_PLAIN_NUMBERS = {None: r"^-?\d{1,40}$"} | {
+    mark: rf"^-?\d{{1,40}}([{mark}]\d{{1,40}})?([eE][-+]?\d\d?)?$" for mark in ".,"
+}
 
 
 class DataWarning(UserWarning):
@@ -36,10 +44,28 @@ def listing(names: Iterable[object], at_most: int = 30) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """`frame` has folded column names, and its index holds what messages call each row."""
+    """`frame` has folded column names, and its index holds what messages call each row.
+
+    The rest is what the source said of itself, and a part of the table doesn't keep it.
+
+    Attributes:
+        typed: Whether another program chose the columns' types, perhaps from all their rows.
+        categorical: The columns that are stored as categories.
+        clients: Where the source lists clients, the id and the length of each stretch of rows.
+    """
 
     name: str
     frame: pd.DataFrame
+    typed: bool = False
+    categorical: frozenset[str] = frozenset()
+    clients: list[tuple[str, int]] | None = None
+
+    @classmethod
+    def of(cls, name: str, header: Sequence[object], columns: Sequence[Any], rows: Any) -> Table:
+        series = {i: pd.Series(c, dtype=c.dtype, copy=False) for i, c in enumerate(columns)}
+        frame = pd.DataFrame(series, pd.RangeIndex(len(rows)), copy=False)
+        frame.columns, frame.index = fold_names(header, name), rows
+        return cls(name, frame)
 
     def __len__(self) -> int:
         return len(self.frame)
@@ -50,6 +76,13 @@ class Table:
 
     def take(self, wanted: np.ndarray) -> Table:
         return self if wanted.all() else Table(self.name, self.frame[wanted])
+
+    def without_empty_rows(self) -> Table:
+        """Leaves out the rows in which every cell is null, unless all are."""
+        empty = np.ones(len(self), bool)
+        for _, cells in self.frame.items():
+            empty[empty] = cells[empty].isna().to_numpy()
+        return self if empty.all() else self.take(~empty)
 
     def require(self, columns: Iterable[str]) -> None:
         if absent := [column for column in columns if column not in self.frame.columns]:
@@ -68,6 +101,9 @@ class Table:
             codes, values = pd.factorize(series)
             blank = [""] if (codes < 0).any() else []
             return np.where(codes < 0, len(values), codes), values.tolist() + blank
+        if (texts := self._arrow_texts(column)) is not None:
+            coded = texts.combine_chunks().dictionary_encode()
+            return coded.indices.to_numpy().astype(np.intp), coded.dictionary.to_pylist()
         # pandas' hashing ends a text at a NUL, so one client's cell could stand in for another's.
         cells = self._objects(column)
         positions: dict[object, int] = defaultdict(itertools.count().__next__)
@@ -75,11 +111,28 @@ class Table:
 
     def map(self, column: str, read: Callable[[object], object], dtype: Any) -> np.ndarray:
         """Applies `read` to every cell of a column, and spares most repeated calls."""
-        if self.frame[column].dtype.kind not in _PLAIN_KINDS:
+        if self.frame[column].dtype.kind not in _PLAIN_KINDS and self._arrow_texts(column) is None:
             cached = functools.lru_cache(_CACHED_CELLS)(read)
             return np.fromiter(map(cached, self._objects(column)), dtype, len(self))
         codes, cells = self.distinct(column)
         return np.fromiter(map(read, cells), dtype, len(cells))[codes]
+
+    def numbers(
+        self, column: str, reader: Callable[[object, str | None], float], notation: str | None
+    ) -> np.ndarray:
+        """Applies one of the readers in `cells` to a column, and to plain numbers all at once."""
+        values, plain = np.empty(len(self)), np.zeros(len(self), bool)
+        if reader in (read_number, read_measure):
+            if self.holds_numbers(column):
+                return self.frame[column].to_numpy(np.float64, na_value=math.nan)
+            if (texts := self._arrow_texts(column)) is not None:
+                matches = pc.match_substring_regex(texts, _PLAIN_NUMBERS[notation])
+                plain, texts = matches.to_numpy(), texts.filter(matches)
+                texts = pc.replace_substring(texts, ",", ".") if notation == "," else texts
+                values[plain] = texts.cast(pa.float64()).to_numpy()
+        rest = Table(self.name, self.frame[[column]]).take(~plain)
+        values[~plain] = rest.map(column, lambda cell: reader(cell, notation), np.float64)
+        return values
 
     def counts(self, column: str) -> Counter[str]:
         codes, cells = self.distinct(column)
@@ -96,6 +149,13 @@ class Table:
     def warn(self, column: str, odd: np.ndarray, problem: str) -> None:
         if odd.any():
             warn(self._describe(column, odd, problem))
+
+    def _arrow_texts(self, column: str) -> pa.ChunkedArray | None:
+        cells = self.frame[column].array
+        if not isinstance(cells, pd.arrays.ArrowExtensionArray):
+            return None
+        texts = cells.__arrow_array__()
+        return texts.cast(TEXT).fill_null("") if texts.type in (pa.string(), TEXT) else None
 
     def _objects(self, column: str) -> list[object]:
         """Returns texts and floats only: as keys, True and 1 would be one cell."""

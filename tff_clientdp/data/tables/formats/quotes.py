@@ -18,7 +18,7 @@ _DIGIT, _LETTER = re.compile(r"\d"), re.compile(r"[^\W\d]")
 _CELLS_PER_MISFIT = 3
 
 
-def refuse_swallowed_rows(table: Table, rows: pd.Index, separator: str, client: str) -> None:
+def refuse_swallowed_rows(table: Table, rows: pd.Index, separator: str, client: str | None) -> None:
     """Looks at `rows`, those that take up more than one line of the file."""
     width = len(table.columns)
     fits = functools.cache(functools.partial(_fits_column, table, client))
@@ -29,7 +29,7 @@ def refuse_swallowed_rows(table: Table, rows: pd.Index, separator: str, client: 
             return False
         return sum(not fits(i)(fold(cells[i])) for i in plain) <= len(plain) // _CELLS_PER_MISFIT
 
-    for row, cells in zip(rows, table.frame.loc[rows].to_numpy(copy=True), strict=True):
+    for row, cells in zip(rows, table.frame.loc[rows].to_numpy(object, copy=True), strict=True):
         plain = [i for i, cell in enumerate(cells) if not _LINE_BREAK.search(cell)]
         for i in plain:
             cells[i] = cells[i].replace(separator, "")
@@ -43,10 +43,10 @@ def refuse_swallowed_rows(table: Table, rows: pd.Index, separator: str, client: 
             )
 
 
-def _fits_column(table: Table, client: str, position: int) -> Callable[[str], bool]:
+def _fits_column(table: Table, client: str | None, position: int) -> Callable[[str], bool]:
     """Returns a test of whether a folded text could be a cell of the column."""
     name = table.columns[position]
-    known = set(map(fold, set(table.frame.iloc[:, position])))
+    known = set(map(fold, table.frame.iloc[:, position].unique().tolist()))
     shapes = set(map(_shape, known))
     takes_new_words = name == client or 2 * len(known) > len(table)
     if name != client:
