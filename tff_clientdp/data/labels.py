@@ -12,7 +12,7 @@ import numpy as np
 
 from tff_clientdp.data.tables import cells
 from tff_clientdp.data.tables.columns import Quantity
-from tff_clientdp.data.tables.fitting import fit_scale
+from tff_clientdp.data.tables.guessing import fit_scale
 from tff_clientdp.data.tables.table import Table, listing, warn
 from tff_clientdp.errors import InputError, check_choice
 

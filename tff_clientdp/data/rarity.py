@@ -8,7 +8,8 @@ import numpy as np
 from tff_clientdp.data.clients import Examples
 from tff_clientdp.data.labels import Labels
 from tff_clientdp.data.tables import cells
-from tff_clientdp.data.tables.columns import Column, Quantity
+from tff_clientdp.data.tables.columns import Quantity
+from tff_clientdp.data.tables.format_1 import Categories, OneHotEncoding
 
 MIN_HOLDERS = 5
 
@@ -20,16 +21,16 @@ class Holders:
         self.test, self.public = test.rows, public
         self.owners = _as_categories(test.ids)[1][test.owners]
 
-    def rare_categories(self, column: str) -> set[str]:
+    def _rare_categories(self, column: str) -> set[str]:
         if column in self.public:
             return set()
         codes, distinct = self.test.distinct(column)
         names, merged = _as_categories(distinct)
         return set(names[_holders(merged[codes], self.owners) < MIN_HOLDERS]) - {""}
 
-    def blur(self, column: Quantity) -> Quantity:
+    def blur(self, column: Quantity, values: np.ndarray | None = None) -> Quantity:
         """Rounds a mean and a scale from which a few clients' numbers could be worked out."""
-        values = column.read(self.test)
+        values = column.read(self.test) if values is None else values
         known = ~np.isnan(values)
         if column.name in self.public or not known.any():
             return column
@@ -38,13 +39,18 @@ class Holders:
         if len(np.unique(unusual if len(unusual) else owners)) >= MIN_HOLDERS:
             return column
         # A scale under the mean's last digit would push the features far from 0.
-        scale = max(column.scale, abs(_two_digits(column.mean)) / 100)
-        return replace(column, mean=_two_digits(column.mean), scale=_two_digits(scale))
+        scale = max(column.scale, abs(two_digits(column.mean)) / 100)
+        return replace(column, mean=two_digits(column.mean), scale=two_digits(scale))
 
-    def shareable_column(self, column: Column) -> Column:
-        if isinstance(column, Quantity):
-            return self.blur(column)
-        return replace(column, categories=self._masked(column.name, column.categories))
+    def shareable_encoding(self, encoding: OneHotEncoding) -> OneHotEncoding:
+        """Later versions never list what is rare."""
+        columns = [
+            replace(column, categories=self._masked(column.name, column.categories))
+            if isinstance(column, Categories)
+            else self.blur(column)
+            for column in encoding.columns
+        ]
+        return OneHotEncoding(columns)
 
     def shareable_labels(self, labels: Labels) -> Labels:
         if labels.target:
@@ -52,7 +58,7 @@ class Holders:
         return replace(labels, classes=tuple(self._masked(labels.column, labels.classes or ())))
 
     def _masked(self, column: str, names: Collection[str]) -> list[str]:
-        rare = self.rare_categories(column)
+        rare = self._rare_categories(column)
         # Categories are in lower case, so no cell is ever taken for a placeholder.
         return [
             f"Withheld {position}" if rare & {name, cells.category(name)} else name
@@ -70,5 +76,5 @@ def _holders(codes: np.ndarray, owners: np.ndarray) -> np.ndarray:
     return np.bincount(np.unique(codes.astype(np.int64) * clients + owners) // clients)
 
 
-def _two_digits(number: float) -> float:
+def two_digits(number: float) -> float:
     return float(f"{number:.2g}")

@@ -5,26 +5,38 @@ from __future__ import annotations
 import functools
 import re
 import sys
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from tff_clientdp.data.clients import Examples, TestOrigin
 from tff_clientdp.data.labels import Labels, fit_labels
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.data.rarity import MIN_HOLDERS, Holders
-from tff_clientdp.data.tables import encoding, fitting
-from tff_clientdp.data.tables.columns import MAX_DEVIATIONS, Categories, Column, Quantity
-from tff_clientdp.data.tables.table import Table, listing
+from tff_clientdp.data.sparse_rows import subset
+from tff_clientdp.data.tables import guessing
+from tff_clientdp.data.tables.columns import Quantity
+from tff_clientdp.data.tables.encoding import Encoding, from_json
+from tff_clientdp.data.tables.fitting import fit_encoding
+from tff_clientdp.data.tables.format_1 import OneHotEncoding
+from tff_clientdp.data.tables.options import Options
+from tff_clientdp.data.tables.table import Table
 from tff_clientdp.errors import InputError
 
+# These hold for every version of the encoding, as a resumed run keeps its own.
 _TABLE_FACTS = (
-    "The column names are public. Which columns hold numbers, dates or categories, their "
-    "notation, their scaling and the category lists come only from the test data and the "
-    "settings, and are public. The client id is not a feature.",
-    "Each row is encoded on its own: a missing number takes the test data's mean, a number over "
-    f"{MAX_DEVIATIONS} deviations from that mean is cut, and an unlisted category is hashed into "
-    "a bucket or counts as blank.",
+    "The column names are public. Which columns hold numbers, dates, categories, ids or text, "
+    "their notation, their scaling, any whitening and the lists of categories and words come only "
+    "from the test data and the settings, and are public. The client id is not a feature.",
+    "Each row is encoded on its own: a missing number takes the test data's mean, a number far "
+    "from that mean is cut, and an unlisted category, id or word is hashed into a bucket or sets "
+    "no feature.",
+)
+_WITHHELD_LABELS = (
+    f"Labels that fewer than {MIN_HOLDERS} test clients hold are named only in "
+    "private/model.json. If they may be shared, list all labels in --classes (classes=)."
 )
 _FRAME_FACT = (
     "The table came as a DataFrame, and how it was made is outside the guarantee. pandas chooses "
@@ -35,20 +47,6 @@ _ARRAY_FACT = (
     "The features are used as given, and their shape is public. Any earlier scaling, encoding or "
     "choice of type that was fitted to the clients' records is outside the guarantee."
 )
-
-
-@dataclass(frozen=True)
-class Options:
-    """What the user asked of the fitting, as JSON values."""
-
-    label: str
-    task: str | None
-    classes: list[str] | None
-    features: list[str] = field(default_factory=list)
-    categorical: list[str] = field(default_factory=list)
-    public: list[str] = field(default_factory=list)
-    decimal: str | None = "."
-    date_order: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,52 +72,65 @@ class Records:
             return self._encode(*self._fit_as_format_1())
         if not fitted["options"].items() <= asdict(self.options).items():
             raise InputError("The stored fitting was made with other options.")
-        columns = encoding.from_json(fitted["encoding"]) if fitted["encoding"] else []
-        return self._encode(columns, Labels.from_json(fitted["labels"]))
+        encoding = from_json(fitted["encoding"]) if fitted["encoding"] else None
+        return self._encode(encoding, Labels.from_json(fitted["labels"]))
 
     @functools.cached_property
     def _holders(self) -> Holders:
         declared = [self.options.label] if self.options.classes else []
         return Holders(self.test, [*self.options.public, *declared])
 
-    def _fit(self) -> tuple[list[Column], Labels]:
-        test, holders = self.test.rows, self._holders
-        guessed = self._guess(test)
+    def _fit(self) -> tuple[Encoding | None, Labels, list[str]]:
+        test, asked, holders = self.test.rows, self.options, self._holders
+        typed = set(asked.typed_categorical) - {asked.label, *asked.numeric}
+        not_numbers = {*asked.categorical, *asked.text, *typed}
+        guessed = self._guess(test, not_numbers)
         if self.typed_by_pandas:
-            test = fitting.with_typed_numbers(test, guessed)
-            guessed = fitting.keep_readable(self._guess(test), guessed, self.test.rows)
-        columns, labels = self._fit_guessed(test, guessed, holders.rare_categories)
+            test = guessing.with_typed_numbers(test, guessed)
+            retyped = self._guess(test, not_numbers)
+            guessed = guessing.keep_readable(retyped, guessed, self.test.rows)
+        labels = self._fit_labels(guessed)
         if labels.target:
-            labels = replace(labels, target=holders.blur(fitting.fit_scale(labels.target, test)))
-        elif self.typed_by_pandas and labels.classes and not self.options.classes:
+            labels = replace(labels, target=holders.blur(guessing.fit_scale(labels.target, test)))
+        elif self.typed_by_pandas and labels.classes and not asked.classes:
             names = (re.sub(r"^(-?\d+)\.0+$", r"\1", name) for name in labels.classes)
             labels = replace(labels, classes=tuple(names))
-        return [holders.blur(c) if isinstance(c, Quantity) else c for c in columns], labels
+        if not self._is_table:
+            return None, labels, []
+        encoding, notices = fit_encoding(test, asked, guessed, labels, holders)
+        return encoding, labels, notices
 
-    def _fit_as_format_1(self) -> tuple[list[Column], Labels]:
+    def _fit_as_format_1(self) -> tuple[OneHotEncoding | None, Labels]:
         """Format 1's checkpoints hold only a hash of the result, so this must never change."""
-        return self._fit_guessed(self.test.rows, self._guess(self.test.rows), lambda _: set())
+        test, asked = self.test.rows, self.options
+        if asked.numeric or asked.text:
+            raise InputError("Format 1 had no numeric or text columns to choose.")
+        guessed = self._guess(test, asked.categorical)
+        encoding = OneHotEncoding.fit(test, asked.features, guessed) if self._is_table else None
+        return encoding, self._fit_labels(guessed)
 
-    def _guess(self, test: Table) -> dict[str, Quantity]:
-        options = self.options
-        names = [n for n in (*options.features, options.label) if n not in options.categorical]
-        return fitting.guess_quantities(test, names, options.decimal, options.date_order)
-
-    def _fit_guessed(
-        self, test: Table, guessed: dict[str, Quantity], rare: Callable[[str], set[str]]
-    ) -> tuple[list[Column], Labels]:
+    def _guess(self, test: Table, not_numbers: Collection[str]) -> dict[str, Quantity]:
         asked = self.options
-        columns = fitting.fit_columns(test, asked.features, guessed, rare) if self._is_table else []
+        names = [name for name in (*asked.features, asked.label) if name not in not_numbers]
+        return guessing.guess_quantities(test, names, asked.decimal, asked.date_order)
+
+    def _fit_labels(self, guessed: dict[str, Quantity]) -> Labels:
+        asked = self.options
         numbers = guessed.get(asked.label)
-        return columns, fit_labels(self.test.rows, asked.label, numbers, asked.task, asked.classes)
+        return fit_labels(self.test.rows, asked.label, numbers, asked.task, asked.classes)
 
     @property
     def _is_table(self) -> bool:
         return self.train.features is None
 
-    def _encode(self, columns: list[Column], labels: Labels) -> FederatedData:
+    def _encode(
+        self,
+        encoding: Encoding | OneHotEncoding | None,
+        labels: Labels,
+        notices: Sequence[str] = (),
+    ) -> FederatedData:
         features, test_features = (
-            encoding.encode(columns, side.rows) if side.features is None else side.features
+            encoding.encode(side.rows) if encoding else np.asarray(side.features)
             for side in (self.train, self.test)
         )
         if features.shape[1:] != test_features.shape[1:]:
@@ -132,25 +143,29 @@ class Records:
         if not len(values) or not len(test_values):
             side = "test" if len(values) else "training"
             raise InputError(f"No row of the {side} data has a label.")
-        shared_columns = list(map(self._holders.shareable_column, columns))
         shared_labels = self._holders.shareable_labels(labels)
-        encoded = encoding.to_json(columns) if columns else None
+        if labels != shared_labels:
+            notices = [*notices, _WITHHELD_LABELS]
+        encoded = shared = encoding.to_json() if encoding else None
+        if isinstance(encoding, OneHotEncoding):
+            shared = self._holders.shareable_encoding(encoding).to_json()
         return FederatedData(
             name=self.name,
-            features=features if kept.all() else features[kept],
+            features=features if kept.all() else subset(features, kept),
             labels=values,
             partition=self.train.partition(kept),
-            test_features=test_features if test_kept.all() else test_features[test_kept],
+            test_features=test_features if test_kept.all() else subset(test_features, test_kept),
             test_labels=test_values,
             classes=labels.classes,
             public_facts=self._public_facts(labels),
             encoding=encoded,
             target_scale=labels.target_scale,
-            notices=(*self.origin.notices, *_rarity_notices(columns, labels != shared_labels)),
+            notices=(*self.origin.notices, *notices),
+            test_owners=self._test_owners(test_kept),
             ids_are_public=self.origin.ids_are_public,
             shareable={
                 "classes": shared_labels.to_json()["classes"],
-                "encoding": encoding.to_json(shared_columns) if columns else None,
+                "encoding": shared,
                 "target_scale": list(shared_labels.target_scale),
             },
             fitted={
@@ -160,6 +175,11 @@ class Records:
             },
             refit=self.refit,
         )
+
+    def _test_owners(self, kept: np.ndarray) -> np.ndarray | None:
+        if self.test.ids == range(len(self.test.rows)):  # Each row stands in for a client.
+            return None
+        return np.unique(self._holders.owners[kept], return_inverse=True)[1]
 
     def _public_facts(self, labels: Labels) -> tuple[str, ...]:
         return (
@@ -171,19 +191,3 @@ class Records:
             "only from the test data and the settings, and are public. A row without a label is "
             "left out.",
         )
-
-
-def _rarity_notices(columns: list[Column], withholds_labels: bool) -> list[str]:
-    notices = []
-    if hashed := [c.name for c in columns if isinstance(c, Categories) and c.buckets]:
-        notices.append(
-            f"In {listing(hashed)}, the categories that fewer than {MIN_HOLDERS} test clients hold "
-            "are hashed into buckets. If they may be shared, name the columns in --public-columns "
-            "(public_columns=)."
-        )
-    if withholds_labels:
-        notices.append(
-            f"Labels that fewer than {MIN_HOLDERS} test clients hold are named only in "
-            "private/model.json. If they may be shared, list all labels in --classes (classes=)."
-        )
-    return notices

@@ -1,4 +1,4 @@
-"""How one column becomes features. Each row's features depend on that row alone."""
+"""Reads and scales a column of numbers or dates. Each row's value depends on that row alone."""
 
 from __future__ import annotations
 
@@ -30,10 +30,6 @@ class Quantity:
     scale: float = 1.0
     flags_missing: bool = False
 
-    @property
-    def width(self) -> int:
-        return 1 + self.flags_missing
-
     def read(self, table: Table) -> np.ndarray:
         """Returns the column as float64, with NaN where it is missing."""
         if self.kind == "number" and table.holds_numbers(self.name):
@@ -49,17 +45,14 @@ class Quantity:
         table.warn(
             self.name,
             np.abs(scaled) > MAX_DEVIATIONS,
-            f"is over {MAX_DEVIATIONS} deviations from the test data's mean, and is cut to that.",
+            f"is over {MAX_DEVIATIONS} deviations from the test data's mean, and is cut.",
         )
         return scaled.clip(-MAX_DEVIATIONS, MAX_DEVIATIONS)
 
-    def write(self, table: Table, features: np.ndarray) -> None:
-        values = self.read(table)
+    def find_missing(self, table: Table, values: np.ndarray) -> np.ndarray:
         missing = np.isnan(values)
         table.warn(self.name, missing, "is a missing value, and takes the test data's mean.")
-        features[:, 0] = np.where(missing, 0, self.standardize(table, values))
-        if self.flags_missing:
-            features[:, 1] = missing
+        return missing
 
     def _unreadable(self) -> str:
         style = f" in the notation {self.notation!r}" if self.notation else " with one reading"
@@ -67,38 +60,3 @@ class Quantity:
             f"is not a finite {self.kind}{style}. {_REMEDIES[self.kind]}. If the column holds "
             "categories, list it among the categorical columns."
         )
-
-
-@dataclass(frozen=True)
-class Categories:
-    """A column with one feature for each category, and `buckets` more that all others share.
-
-    A blank sets no feature. Nor does an unlisted value, if there are no buckets.
-    """
-
-    name: str
-    categories: list[str]
-    kind: str = "category"
-    buckets: int = 0
-
-    @property
-    def width(self) -> int:
-        return len(self.categories) + self.buckets
-
-    def write(self, table: Table, features: np.ndarray) -> None:
-        blank, unknown = -1, -2
-        positions = {"": blank} | {name: i for i, name in enumerate(self.categories)}
-
-        def find(cell: object) -> int:
-            name = cells.category(cell)
-            if name in positions or not self.buckets:
-                return positions.get(name, unknown)
-            return len(self.categories) + cells.text_hash(name) % self.buckets
-
-        found = table.map(self.name, find, np.intp)
-        table.warn(self.name, found == unknown, "is not in the test data, so it counts as blank.")
-        rows = np.flatnonzero(found >= 0)
-        features[rows, found[rows]] = 1
-
-
-Column = Quantity | Categories

@@ -1,62 +1,139 @@
 """Turns a table's rows into features, by an encoding that is kept as plain JSON."""
 
-from collections.abc import Sequence
-from dataclasses import asdict
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
-from tff_clientdp.data.tables.columns import Categories, Column, Quantity
+from tff_clientdp.data.sparse_rows import Features, SparseRows
+from tff_clientdp.data.tables.features import (
+    STEPS,
+    Bend,
+    Column,
+    Lookup,
+    Numeric,
+    Tokens,
+    id_tokens,
+    read_tokens,
+)
 from tff_clientdp.data.tables.files import TableSource, read_table
+from tff_clientdp.data.tables.format_1 import OneHotEncoding
 from tff_clientdp.data.tables.table import Table
 from tff_clientdp.errors import InputError
 
-MAX_FEATURE_VALUES = 2_000_000_000
-_VERSIONS = (1, 2)
+MAX_DENSE_WIDTH = 64
+_ROWS_PER_BLOCK = 8192
 
 
-def encode_rows(encoding: dict[str, Any], table: TableSource) -> np.ndarray:
+def encode_rows(encoding: dict[str, Any], table: TableSource) -> Features:
     """Returns the float32 features of new rows, which need no client id and no label.
 
     Args:
         encoding: The `encoding` of the data that the model was trained on.
         table: A CSV or TSV file, or a DataFrame. Columns that the encoding lacks are ignored.
     """
-    columns = from_json(encoding)
-    return encode(columns, read_table(table, [column.name for column in columns]))
+    fitted = from_json(encoding)
+    return fitted.encode(read_table(table, [column.name for column in fitted.columns]))
 
 
-def encode(columns: Sequence[Column], table: Table) -> np.ndarray:
-    edges = np.cumsum([0, *(column.width for column in columns)]).tolist()
-    if len(table) * edges[-1] > MAX_FEATURE_VALUES:
-        widest = max(columns, key=lambda column: column.width)
-        raise InputError(
-            f"The {len(table):,} rows of {table.name} with {edges[-1]:,} features each pass the "
-            f"limit of {MAX_FEATURE_VALUES:,} values. Use fewer rows, or ignore columns such as "
-            f"{widest.name!r}, which makes {widest.width:,} features."
-        )
-    features = np.zeros((len(table), edges[-1]), np.float32)
-    for column, start in zip(columns, edges, strict=False):
-        column.write(table, features[:, start : start + column.width])
-    return features
+@dataclass(frozen=True)
+class Encoding:
+    """Version 3. A row is its listed tokens, then its quantities, then its buckets.
+
+    Attributes:
+        centre: What is taken from each of the first features, the head, in units of 1 / STEPS.
+        whitening: What the head is then multiplied by, in the same units.
+    """
+
+    columns: Sequence[Column]
+    centre: list[int]
+    whitening: list[list[int]]
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Encoding:
+        return cls(list(map(_column, stored["columns"])), stored["centre"], stored["whitening"])
+
+    def to_json(self) -> dict[str, Any]:
+        return {"version": 3, **vars(self), "columns": list(map(asdict, self.columns))}
+
+    def encode(self, table: Table) -> Features:
+        raw = RawRows(self.columns, table)
+        head = np.array(self.centre) / STEPS, np.array(self.whitening, ndmin=2) / STEPS
+        if not self.centre:
+            head = np.zeros(0), np.zeros((0, 0))
+        if raw.buckets or raw.width > MAX_DENSE_WIDTH:
+            return SparseRows(raw.joined(), *head)
+        features = np.empty((len(table), raw.width), np.float32)
+        for rows, block in raw.blocks():
+            features[rows] = SparseRows(block, *head)[:]
+        features += 0  # Whether a sum is 0 or -0 can depend on its order.
+        return features
 
 
-def to_json(columns: Sequence[Column]) -> dict[str, Any]:
-    """Version 2 adds buckets. Without any it stays 1, whose spelling is in stored fingerprints."""
-    entries = [{k: v for k, v in asdict(c).items() if (k, v) != ("buckets", 0)} for c in columns]
-    return {"version": 2 if any("buckets" in e for e in entries) else 1, "columns": entries}
-
-
-def from_json(encoding: dict[str, Any]) -> list[Column]:
+def from_json(encoding: dict[str, Any]) -> Encoding | OneHotEncoding:
     try:
-        if encoding["version"] in _VERSIONS and encoding["columns"]:
-            return [
-                Categories(**column) if column["kind"] == "category" else Quantity(**column)
-                for column in encoding["columns"]
-            ]
+        if encoding["version"] in (1, 3) and encoding["columns"]:
+            return (OneHotEncoding if encoding["version"] == 1 else Encoding).from_json(encoding)
     except (KeyError, TypeError):
         pass
     raise InputError(
-        "This is not a table's encoding of version 1 or 2. Only data made by from_table has "
+        "This is not a table's encoding of version 1 or 3. Only data made by from_table has "
         "one; a model of images or arrays takes its features as they are."
     )
+
+
+class RawRows:
+    """A table's features before they are centred and whitened, held column by column."""
+
+    def __init__(self, columns: Sequence[Column], table: Table) -> None:
+        edges = np.cumsum([0, *(c.width for c in columns if isinstance(c, Numeric))])
+        self._quantities = np.empty((len(table), edges[-1]), np.float32, order="F")
+        places = map(slice, edges, edges[1:])
+        tokens: list[tuple[Lookup, Lookup]] = []
+        for column in columns:
+            if isinstance(column, Tokens):
+                tokens.append(column.encode(table, *read_tokens(table, column.name, column.kind)))
+                continue
+            values = column.read(table)
+            self._quantities[:, next(places)] = column.encode(table, values)
+            if column.ids:
+                tokens.append(column.ids.encode(table, *id_tokens(values)))
+        self._listed = [listed for listed, _ in tokens if listed.distinct.shape[1]]
+        self._hashed = [hashed for _, hashed in tokens if hashed.distinct.shape[1]]
+        self.buckets = sum(part.distinct.shape[1] for part in self._hashed)
+        listed = sum(part.distinct.shape[1] for part in self._listed)
+        self.width = listed + int(edges[-1]) + self.buckets
+
+    def blocks(self) -> Iterator[tuple[slice, sparse.csr_matrix]]:
+        for start in range(0, len(self._quantities), _ROWS_PER_BLOCK):
+            rows = slice(start, start + _ROWS_PER_BLOCK)
+            parts = [
+                *(part.distinct[part.codes[rows]] for part in self._listed),
+                sparse.csr_matrix(self._quantities[rows]),
+                *(part.distinct[part.codes[rows]] for part in self._hashed),
+            ]
+            yield rows, sparse.hstack(parts, "csr").sorted_indices()
+
+    def joined(self) -> sparse.csr_matrix:
+        """Returns the blocks stacked, without ever holding them all beside the result."""
+        size = np.count_nonzero(self._quantities) + sum(p.size for p in self._listed + self._hashed)
+        index = np.int32 if max(size, self.width) < 2**31 else np.int64
+        values, indices = np.empty(size, np.float32), np.empty(size, index)
+        ends = np.zeros(len(self._quantities) + 1, index)
+        for rows, block in self.blocks():
+            start = ends[rows.start]
+            ends[1:][rows] = start + block.indptr[1:].astype(index)
+            stretch = slice(start, start + block.nnz)
+            values[stretch], indices[stretch] = block.data, block.indices
+        return sparse.csr_matrix((values, indices, ends), (len(self._quantities), self.width))
+
+
+def _column(entry: dict[str, Any]) -> Column:
+    if "listed" in entry:
+        return Tokens(**entry)
+    bend, ids = entry["bend"], entry["ids"]
+    return Numeric(**entry | {"bend": bend and Bend(**bend), "ids": ids and Tokens(**ids)})

@@ -1,144 +1,196 @@
 """Decides how each column is encoded. It is only ever shown the unprotected test data."""
 
-import contextlib
+from __future__ import annotations
+
 import math
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import replace
+import warnings
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
 import numpy as np
-import pandas as pd
+from scipy import sparse
 
+from tff_clientdp.data.labels import Labels
+from tff_clientdp.data.rarity import MIN_HOLDERS, Holders, two_digits
 from tff_clientdp.data.tables import cells
-from tff_clientdp.data.tables.columns import READERS, Categories, Column, Quantity
-from tff_clientdp.data.tables.table import Table, warn
+from tff_clientdp.data.tables.columns import Quantity
+from tff_clientdp.data.tables.encoding import Encoding, RawRows
+from tff_clientdp.data.tables.features import (
+    Bend,
+    Column,
+    Lookup,
+    Numeric,
+    Tokens,
+    id_tokens,
+    read_tokens,
+    words,
+)
+from tff_clientdp.data.tables.guessing import scaled_to
+from tff_clientdp.data.tables.ids import are_ids
+from tff_clientdp.data.tables.options import Options
+from tff_clientdp.data.tables.table import DataWarning, Table, listing, warn
+from tff_clientdp.data.tables.whitening import fit_whitening
 from tff_clientdp.errors import InputError
 
-MAX_CATEGORIES = 1_000
-BUCKETS = 16
-_SAMPLE_SIZE = 300
-_ROWS_TO_SPOT_FREE_TEXT = 20
-_NOTATIONS = {"number": cells.DECIMALS, "date": cells.DATE_ORDERS}
+MAX_LISTED = 128
+MIN_SHARE = 0.01
+BUCKETS_A_VALUE = 16
+MAX_BUCKETS = 2**18
+# A token in 1/n of the rows needs a feature near √n to be learnt as fast as the others.
+_VALUES_AT_UNIT_SCALE, _MAX_SCALE = 20, 10
+_VALUES_TO_SPOT_NAMES = 20
+_TEXT_VALUES, _TEXT_WORDS = 100, 2
+_TAIL_KURTOSIS, _TAIL_VALUES = 6, 10
+_HEADINGS = {
+    "number": "numbers",
+    "measure": "numbers",
+    "date": "dates",
+    "moment": "dates",
+    "time": "times",
+    "category": "categories",
+    "id": "ids",
+    "text": "text",
+    "": "left out",
+}
 
 
-def guess_quantities(
-    test: Table, names: Iterable[str], decimal: str | None = None, date_order: str | None = None
-) -> dict[str, Quantity]:
-    """Returns, not yet scaled, the columns whose distinct values are mostly numbers or dates."""
-    samples = {name: _sample(test, name) for name in names}
-    quantities: dict[str, Quantity] = {}
-    for kind, stated in (("number", decimal), ("date", date_order)):
-        shown = {
-            name: _notation_shown(sample, kind)
-            for name, sample in samples.items()
-            if name not in quantities and _is_mostly(sample, kind)
-        }
-        seen = set(shown.values()) - {None}
-        usual = seen.pop() if len(seen) == 1 else None
-        for name, own in shown.items():
-            notation = stated or own or usual or _point_if_harmless(samples[name], kind)
-            quantities[name] = Quantity(name, kind, notation)
-    return quantities
+def fit_encoding(
+    test: Table, options: Options, guessed: dict[str, Quantity], labels: Labels, holders: Holders
+) -> tuple[Encoding, list[str]]:
+    """Returns the encoding, with its columns in order of name, and notices on it."""
+    with warnings.catch_warnings(action="ignore", category=DataWarning):  # Encoding will warn.
+        outcomes, labelled = labels.encode(holders.test)
+    numeric, seen = {}, {}
+    for name in options.features:
+        if name not in guessed:
+            kind = _token_kind(test, name, options)
+            seen[name] = _Seen.of(name, kind, *read_tokens(test, name, kind), holders)
+            continue
+        values = guessed[name].read(test)
+        numeric[name] = _fit_numeric(guessed[name], values, holders)
+        could_be_ids = guessed[name].kind == "number" and name not in options.numeric
+        if could_be_ids and are_ids(values[labelled], outcomes, holders.owners[labelled]):
+            seen[name] = _Seen.of(name, "id", *id_tokens(values), holders)
 
-
-def with_typed_numbers(test: Table, guessed: dict[str, Quantity]) -> Table:
-    """Returns a DataFrame's test rows with the numbers that pandas would have read from them alone.
-
-    One protected cell such as "?" makes pandas leave its whole column as text.
-    """
-    frame = test.frame.copy(deep=False)
-    if all(column.notation != "," for column in guessed.values()):
-        for name, column in guessed.items():
-            if column.kind == "number" and not test.holds_numbers(name):
-                with contextlib.suppress(ValueError, TypeError):
-                    frame[name] = pd.to_numeric(frame[name].astype(object))
-    return Table(test.name, frame)
-
-
-def keep_readable(
-    typed: dict[str, Quantity], as_given: dict[str, Quantity], test: Table
-) -> dict[str, Quantity]:
-    """Returns the guesses from typed numbers, but for a column like "2.000" that needs its mark."""
-
-    def is_readable(column: Quantity) -> bool:
-        texts = _sample(test, column.name) if column.kind == "number" else []
-        return all(math.isfinite(cells.read_number(text, column.notation)) for text in texts)
-
-    return as_given | {
-        name: column for name, column in typed.items() if column.notation or is_readable(column)
-    }
-
-
-def fit_columns(
-    test: Table,
-    names: Collection[str],
-    guessed: dict[str, Quantity],
-    rare: Callable[[str], set[str]],
-) -> list[Column]:
-    """Returns the encodings in order of name, so that the file's column order doesn't matter."""
-    columns = [
-        fit_scale(guessed[name], test)
-        if name in guessed
-        else _fit_categories(name, test, rare(name))
-        for name in sorted(names)
-    ]
-    if not any(columns):
+    least = _least_share(seen.values())
+    declared = {*options.categorical, *options.text}
+    tokens = {n: t for n, each in seen.items() if (t := each.fit(least, n in declared))}
+    if not (numeric or tokens):
+        tokens = {n: t for n, each in seen.items() if (t := each.fit(least, each.repeats))}
+    found: dict[str, Column] = {**tokens}
+    found |= {name: replace(column, ids=tokens.get(name)) for name, column in numeric.items()}
+    for name in sorted(seen.keys() - found.keys()):
+        reason = "no two clients share a value" if seen[name].varies else "it never varies"
+        warn(f"Column {name!r} is left out: in the test data {reason}.")
+    if not found:
         raise InputError(
             f"No column of {test.name} can serve as a feature. It needs one besides the client "
             "and the label, with values that vary in the test data."
         )
-    return [column for column in columns if column]
+    columns = [found[name] for name in sorted(found)]
+    with warnings.catch_warnings(action="ignore", category=DataWarning):
+        encoding = Encoding(columns, *fit_whitening(RawRows(columns, test)))
+    kinds = {name: column.kind for name, column in (numeric | tokens).items()}
+    return encoding, [_how_read(options.features, kinds, seen)]
 
 
-def fit_scale(column: Quantity, test: Table) -> Quantity:
-    values = column.read(test)
-    known = np.sort(values[~np.isnan(values)])  # Sorted, so that row order can't move a sum.
-    mean, deviation = float(known.mean()), float(known.std())
-    varies = known[0] < known[-1] and deviation > 0
-    scale = deviation if varies else max(abs(mean), 1.0)
-    return replace(column, mean=mean, scale=scale, flags_missing=len(known) < len(values))
+@dataclass(frozen=True, eq=False)
+class _Seen:
+    """A column's tokens in the test data.
 
+    Attributes:
+        holders: How many clients have each.
+        shares: The mean square of each one's feature, or 0 if it is too rare to be named.
+    """
 
-def _fit_categories(name: str, test: Table, rare: set[str]) -> Categories | None:
-    seen = set(map(cells.category, test.distinct(name)[1]))
-    categories = sorted(seen - {""})
-    if len(seen) == 1 or len(categories) == len(test) >= _ROWS_TO_SPOT_FREE_TEXT:
-        reason = "never varies" if len(seen) == 1 else "has another text in every row"
-        warn(f"Column {name!r} is left out: in the test data it {reason}.")
-        return None
-    if len(categories) > MAX_CATEGORIES:
-        raise InputError(
-            f"In {test.name}, column {name!r} has {len(categories):,} categories, and the limit "
-            f"is {MAX_CATEGORIES:,}. Group them, or list it among the columns to ignore."
+    name: str
+    kind: str
+    tokens: np.ndarray
+    holders: np.ndarray
+    shares: np.ndarray
+    varies: bool
+    repeats: bool
+
+    @classmethod
+    def of(cls, name: str, kind: str, rows: Lookup, tokens: list[str], test: Holders) -> _Seen:
+        owned = sparse.csr_matrix(
+            (np.ones(len(rows.codes)), (test.owners, rows.codes)),
+            (test.owners.max() + 1, rows.distinct.shape[0]),
         )
-    return Categories(name, sorted(set(categories) - rare), buckets=BUCKETS if rare else 0)
+        holders = (owned @ rows.distinct).getnnz(axis=0)
+        counts = np.bincount(rows.codes, minlength=owned.shape[1])
+        shares = rows.distinct.astype(np.float64).power(2).T @ counts / len(rows.codes)
+        shares *= (holders >= MIN_HOLDERS) | (name in test.public)
+        uses, held = rows.distinct.sign().T @ counts, holders > 0
+        varies, repeats = bool((uses[held] < len(rows.codes)).any()), bool((uses > 1).any())
+        names = np.array(tokens, object)
+        return cls(name, kind, names[held], holders[held], shares[held], varies, repeats)
+
+    def fit(self, least_share: float, always_hash: bool) -> Tokens | None:
+        listed = self.shares > least_share
+        rest = self.holders[~listed]
+        # Values that no two clients share, such as names, say nothing of a new client.
+        too_few_to_tell = not listed.any() and len(rest) < _VALUES_TO_SPOT_NAMES
+        hashed = len(rest) and (always_hash or too_few_to_tell or (rest > 1).any())
+        if not self.varies or not (hashed or listed.any()):
+            return None
+        count = 1 << (len(rest) - 1).bit_length() if hashed else 0
+        scale = min(max(math.sqrt(count / _VALUES_AT_UNIT_SCALE), 1.0), float(_MAX_SCALE))
+        buckets = min(BUCKETS_A_VALUE * count, MAX_BUCKETS)
+        return Tokens(self.name, self.kind, sorted(self.tokens[listed]), buckets, scale)
 
 
-def _sample(test: Table, name: str) -> list[str]:
-    """Returns evenly spaced distinct values that aren't missing, whatever the row order."""
-    if test.holds_numbers(name):
-        values = np.unique(test.frame[name].dropna()).tolist()
-    else:
-        values = sorted(map(cells.as_text, test.distinct(name)[1]))
-    texts = map(cells.as_text, values[:: len(values) // _SAMPLE_SIZE + 1])
-    return [text for text in texts if cells.fold(text) not in cells.MISSING_NUMBERS]
+def _least_share(seen: Collection[_Seen]) -> float:
+    """Returns the share that a token must pass to be among the table's listed ones."""
+    shares = [np.zeros(MAX_LISTED + 1), *(each.shares for each in seen if each.varies)]
+    return max(MIN_SHARE, np.sort(np.concatenate(shares))[-MAX_LISTED - 1])
 
 
-def _readable(text: str, kind: str) -> list[str]:
-    return [style for style in _NOTATIONS[kind] if math.isfinite(READERS[kind](text, style))]
+def _token_kind(test: Table, name: str, options: Options) -> str:
+    if name in options.text:
+        return "text"
+    if name in options.categorical or name in options.typed_categorical:
+        return "category"
+    texts = set(map(cells.category, test.distinct(name)[1])) - {""}
+    is_text = len(texts) > _TEXT_VALUES and (
+        sum(len(words(text)) for text in texts) >= _TEXT_WORDS * len(texts)
+    )
+    return "text" if is_text else "category"
 
 
-def _is_mostly(sample: list[str], kind: str) -> bool:
-    return 2 * sum(bool(_readable(text, kind)) for text in sample) > len(sample)
+def _fit_numeric(guess: Quantity, values: np.ndarray, holders: Holders) -> Numeric:
+    exact = scaled_to(guess, values)
+    column = Numeric(**vars(holders.blur(exact, values)))
+    known = np.sort(values[~np.isnan(values)])
+    kurtosis = np.mean(np.square(np.square((known - exact.mean) / exact.scale)))
+    if kurtosis <= _TAIL_KURTOSIS or len(np.unique(known)) <= _TAIL_VALUES:
+        return column
+    # A median can be one client's cell, so it keeps only the digits that the width has.
+    median = float(np.median(known))
+    width = two_digits(max(np.median(np.abs(known - median)[known != median]), exact.scale / 1e100))
+    bend = Bend(round(median, 1 - math.floor(math.log10(width))) + 0.0, width)
+    bent = bend(known)
+    mean, scale = round(float(bent.mean()), 2) + 0.0, two_digits(bent.std()) or 1.0
+    return replace(column, bend=replace(bend, mean=mean, scale=scale))
 
 
-def _notation_shown(sample: list[str], kind: str) -> str | None:
-    """Returns the notation under which more of the values can be read, if there is one."""
-    votes = [style for text in sample for style in _readable(text, kind)]
-    first, second = _NOTATIONS[kind]
-    lead = votes.count(first) - votes.count(second)
-    return None if not lead else first if lead > 0 else second
-
-
-def _point_if_harmless(sample: list[str], kind: str) -> str | None:
-    # If every value is like 1.234, the two readings differ by a factor that scaling removes.
-    return "." if kind == "number" and all("." in text for text in sample) else None
+def _how_read(names: list[str], kinds: dict[str, str], seen: dict[str, _Seen]) -> str:
+    groups: dict[str, list[str]] = {heading: [] for heading in _HEADINGS.values()}
+    for name in names:
+        kind = kinds.get(name, "")
+        count = f" ({len(seen[name].tokens):,})" if kind in ("category", "id") else ""
+        groups[_HEADINGS[kind]].append(listing([name]) + count)
+    lines = [
+        f"  {heading}: {', '.join(found[:30])}"
+        + (f" and {len(found) - 30:,} more" if found[30:] else "")
+        for heading, found in groups.items()
+        if found
+    ]
+    return "\n".join(
+        [
+            "By the test data, the columns are read as",
+            *lines,
+            "  To overrule that, use --numeric-columns, --categorical-columns, --text-columns or "
+            "--ignore-columns (numeric_columns= and so on).",
+        ]
+    )

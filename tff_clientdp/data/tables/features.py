@@ -1,0 +1,143 @@
+"""How one column becomes features. Each row's features depend on that row alone."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from tff_clientdp.data.tables import cells
+from tff_clientdp.data.tables.columns import Quantity
+from tff_clientdp.data.tables.table import Table
+
+CUT = 3
+# Features and the whitening are whole multiples of 1 / STEPS. Their products then add up without
+# rounding in float64, so every machine gets the same features, whichever rows lie beside them.
+STEPS = 2**16
+_EXCESS_WEIGHT = 0.1
+_WORD = re.compile(r"\w+")
+
+
+def on_grid(values: np.ndarray) -> np.ndarray:
+    return np.rint(values * STEPS) / STEPS
+
+
+def words(cell: object) -> list[str]:
+    return _WORD.findall(cells.fold(cell))
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup:
+    """Row r is `distinct[codes[r]]`, so that a cell that repeats is held once."""
+
+    codes: np.ndarray
+    distinct: sparse.csr_matrix
+
+    @classmethod
+    def of(cls, codes: np.ndarray, found: Iterable[Iterable[str]]) -> tuple[Lookup, list[str]]:
+        """Returns rows of length 1 over the tokens of each distinct cell, and those tokens."""
+        positions: dict[str, int] = defaultdict(itertools.count().__next__)
+        indices, ends = array("i"), array("q", [0])
+        for tokens in found:
+            indices.extend(map(positions.__getitem__, dict.fromkeys(tokens)))
+            ends.append(len(indices))
+        counts = np.diff(ends)
+        weights = on_grid(1 / np.sqrt(np.maximum(counts, 1))).astype(np.float32).repeat(counts)
+        distinct = sparse.csr_matrix((weights, indices, ends), (len(counts), len(positions)))
+        return cls(codes.astype(np.min_scalar_type(len(counts))), distinct), list(positions)
+
+    @property
+    def size(self) -> int:
+        return int(np.diff(self.distinct.indptr)[self.codes].sum())
+
+    def moved(self, places: np.ndarray, width: int, scale: float = 1.0) -> Lookup:
+        """Moves each token to its place among `width` features, or drops it if that is -1."""
+        kept = np.flatnonzero(places >= 0)
+        weights = np.full(len(kept), scale, np.float32)
+        move = sparse.csr_matrix((weights, (kept, places[kept])), (len(places), width))
+        return Lookup(self.codes, self.distinct @ move)
+
+
+def read_tokens(table: Table, name: str, kind: str) -> tuple[Lookup, list[str]]:
+    """A text's tokens are its words. Any other cell is one token, and so is a blank."""
+    codes, distinct = table.distinct(name)
+    return Lookup.of(codes, (words(c) if kind == "text" else [cells.category(c)] for c in distinct))
+
+
+def id_tokens(values: np.ndarray) -> tuple[Lookup, list[str]]:
+    codes, distinct = pd.factorize(values)
+    found = itertools.chain([""], map(cells.as_text, distinct.tolist()))
+    return Lookup.of(codes + 1, ([token] for token in found))
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """A column of categories, ids or text. Each listed token has a feature of its own.
+
+    Any other adds `scale` to one of `buckets` shared features, if there are any.
+    """
+
+    name: str
+    kind: str
+    listed: list[str]
+    buckets: int
+    scale: float
+
+    def encode(self, table: Table, rows: Lookup, tokens: list[str]) -> tuple[Lookup, Lookup]:
+        """Returns the listed tokens' features, and the buckets."""
+        positions = {token: position for position, token in enumerate(self.listed)}
+        places = np.array([positions.get(token, -1) for token in tokens], np.intp)
+        hashes = np.full(len(tokens), -1)
+        unlisted = np.flatnonzero(places < 0)
+        if self.buckets:
+            hashes[unlisted] = [cells.text_hash(tokens[i]) % self.buckets for i in unlisted]
+        elif self.kind == "category":
+            lost = (places < 0) & np.array(list(map(bool, tokens)))
+            problem = "is rare or absent in the test data, so it sets no feature."
+            table.warn(self.name, lost[rows.distinct.indices][rows.codes], problem)
+        return rows.moved(places, len(self.listed)), rows.moved(hashes, self.buckets, self.scale)
+
+
+@dataclass(frozen=True)
+class Bend:
+    """Makes a long tail act like its logarithm, and standardises the result."""
+
+    centre: float
+    width: float
+    mean: float = 0.0
+    scale: float = 1.0
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        return (np.arcsinh((values - self.centre) / self.width) - self.mean) / self.scale
+
+
+@dataclass(frozen=True)
+class Numeric(Quantity):
+    """A quantity as features. With `ids`, its values are categories as well."""
+
+    bend: Bend | None = None
+    ids: Tokens | None = None
+
+    @property
+    def width(self) -> int:
+        return (3 if self.bend else 1) + self.flags_missing
+
+    def encode(self, table: Table, values: np.ndarray) -> np.ndarray:
+        """Returns the cut value; for a long tail, its bent form and what was cut; and any flag."""
+        missing = self.find_missing(table, values)
+        scaled = self.standardize(table, values)
+        forms = [scaled.clip(-CUT, CUT)]
+        if self.bend:
+            forms += [self.bend(values).clip(-CUT, CUT), _EXCESS_WEIGHT * (scaled - forms[0])]
+        forms = [np.where(missing, 0, on_grid(form)) for form in forms]
+        return np.array(forms + [missing] * self.flags_missing, np.float32).T
+
+
+Column = Numeric | Tokens
