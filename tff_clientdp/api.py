@@ -42,7 +42,7 @@ def train(
     out: Folder = None,
     execution: Execution = _DEFAULT_EXECUTION,
 ) -> Results:
-    """Trains one model.
+    """Trains one model. It raises `InputError` if training diverges.
 
     Args:
         data: The clients, or a source for `load_data`.
@@ -59,6 +59,8 @@ def train(
             # If the sweep is busy or damaged, it is left without a page.
             with contextlib.suppress(InputError, OSError), locked(around):
                 _write_report(load_results(around), around)
+    if model is None:
+        raise InputError(record.summary["verdict"])
     return results
 
 

@@ -26,7 +26,12 @@ class Flag(NamedTuple):
         return self.name.replace("-", "_")
 
 
-CLIENTS = Flag("clients", int, "K", "the population (digits: 1000; other images: 100)")
+CLIENTS = Flag(
+    "clients",
+    int,
+    "K",
+    "the population (digits: 1000; other images: 100), or a table's if it has no ids",
+)
 DATA = Flag(
     "data", str, "SOURCE", "digits (default), mnist, fashion-mnist, an IDX folder or a table"
 )
@@ -37,6 +42,7 @@ IMAGES = (
     Flag("dirichlet-alpha", float, "A", "smaller gives a client fewer labels (default: 0.5)"),
     Flag("validation", bool, "", "score on a held-out sixth of the training images, for tuning"),
 )
+ENCODING = Flag("encoding", str, "NAME", "a text file's, such as cp1252 (default: utf-8)")
 TABLE = (
     Flag("client-column", str, "NAME", "says whose record each row is"),
     Flag("label-column", str, "NAME", "what the model predicts"),
@@ -44,11 +50,14 @@ TABLE = (
     Flag("test-fraction", float, "F", "or hold out this share of clients, unprotected (0.2)"),
     Flag("task", str, "classification|regression", "by default the test labels decide"),
     Flag("classes", names, "A,B", "the labels, taken as public (default: those in the test data)"),
-    Flag("categorical-columns", names, "A,B", "categories that look like numbers or dates"),
+    Flag("categorical-columns", names, "A,B", "categories or ids, whatever they look like"),
+    Flag("numeric-columns", names, "A,B", "quantities that look like ids"),
+    Flag("text-columns", names, "A,B", "free text, to be read as words"),
     Flag("ignore-columns", names, "A,B", "columns that are not features"),
     Flag("public-columns", names, "A,B", "columns whose rare test values may be shared too"),
     Flag("decimal", str, ".|,", "the decimal mark, where the file leaves doubt"),
     Flag("date-order", str, "dmy|mdy", "for dates like 01/02/2024"),
+    ENCODING,
 )
 
 
@@ -76,6 +85,8 @@ _RUN = {"images": (DATA, *IMAGES), "a table": TABLE, "privacy": PRIVACY, "traini
 _RUNNING = (*EXECUTION, _OUT, _JSON, _QUIET)
 _PLANNING = {"privacy": (CLIENTS, *PRIVACY), "output": (_JSON,)}
 
+_OPERANDS = {"report": " DIR [DIR ...]", "predict": " RUN --data FILE --out FILE.csv"}
+
 COMMANDS: dict[str, tuple[str, dict[str, tuple[Flag, ...]]]] = {
     "compare": (
         "Compare fixed with adaptive clipping at one budget, beside no privacy.",
@@ -100,6 +111,17 @@ COMMANDS: dict[str, tuple[str, dict[str, tuple[Flag, ...]]]] = {
         {
             "output": (
                 Flag("out", str, "DIR", "where report.html goes (default: the first DIR)"),
+                _JSON,
+            )
+        },
+    ),
+    "predict": (
+        "Write a trained model's prediction for each row of a table.",
+        {
+            "files": (
+                Flag("data", str, "FILE", "the rows; they need no client and no label"),
+                ENCODING,
+                Flag("out", str, "FILE.csv", "gets one row for each row, in order"),
                 _JSON,
             )
         },
@@ -130,12 +152,13 @@ def build_parser() -> argparse.ArgumentParser:
             name,
             help=summary,
             description=summary,
-            usage=f"tff-clientdp {name}{' DIR [DIR ...]' * (name == 'report')} [options]",
+            usage=f"tff-clientdp {name}{_OPERANDS.get(name, '')} [options]",
             allow_abbrev=False,
         )
         for title, flags in groups.items():
             _add_flags(command.add_argument_group(title), flags)
     subparsers.choices["report"].add_argument("folders", nargs="+", metavar="DIR")
+    subparsers.choices["predict"].add_argument("run", metavar="RUN")
     subparsers.choices["sweep"].add_argument(
         "--grid",
         action="append",

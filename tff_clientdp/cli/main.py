@@ -54,6 +54,10 @@ def _run(arguments: argparse.Namespace) -> Outcome:
         from tff_clientdp.cli.planning import plan_privacy
 
         return plan_privacy(arguments)
+    if arguments.command == "predict":
+        from tff_clientdp.cli.predicting import predict
+
+        return predict(arguments)
     from tff_clientdp.cli.running import run_command
 
     return run_command(arguments)

@@ -94,7 +94,7 @@ def fit_labels(
         if task == "regression":
             raise InputError("Regression has no classes. Leave out the classes or the task.")
         return Labels(column, classes=tuple(classes))
-    if numbers and numbers.kind != "number":
+    if numbers and not numbers.kind.startswith(("number", "measure")):
         numbers = None
     if (task or _guess_task(test, column, numbers)) == "classification":
         return Labels(column, classes=_classes_seen(test, column))

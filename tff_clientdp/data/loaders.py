@@ -21,12 +21,13 @@ from tff_clientdp.data.clients import (
     hold_out,
     warn_of_overlap,
 )
-from tff_clientdp.data.labels import check_classes, yes_and_no
+from tff_clientdp.data.labels import check_classes
 from tff_clientdp.data.population import FederatedData
-from tff_clientdp.data.records import Options, Records
+from tff_clientdp.data.records import Records
 from tff_clientdp.data.tables import cells
 from tff_clientdp.data.tables.files import TableSource, read_table, table_files
 from tff_clientdp.data.tables.formats import leaf
+from tff_clientdp.data.tables.options import Options
 from tff_clientdp.data.tables.table import Table
 from tff_clientdp.errors import InputError, check_choice
 
@@ -47,6 +48,8 @@ def from_table(
     task: str | None = None,
     classes: Iterable[object] | None = None,
     categorical_columns: Iterable[str] = (),
+    numeric_columns: Iterable[str] = (),
+    text_columns: Iterable[str] = (),
     ignore_columns: Iterable[str] = (),
     public_columns: Iterable[str] = (),
     decimal: str | None = None,
@@ -65,7 +68,9 @@ def from_table(
         test_fraction: Without `test`, the share of clients held out, unprotected, in its place.
         task: "classification" or "regression". By default the test labels decide.
         classes: The labels, in order. They are public. By default those in the test data.
-        categorical_columns: Columns to read as categories though they look like numbers or dates.
+        categorical_columns: Columns to read as categories or ids, whatever they look like.
+        numeric_columns: Columns to read only as quantities, though they look like ids.
+        text_columns: Columns to read as words.
         ignore_columns: Columns that are not features.
         public_columns: Columns whose test values may be shared, however few clients hold them.
         decimal: "." or ",". By default the test data decides.
@@ -74,15 +79,15 @@ def from_table(
     """
     client = None if client_column is None else cells.fold(client_column)
     label = _label(table, label_column)
-    categorical, ignored, public = map(
-        _names, (categorical_columns, ignore_columns, public_columns)
-    )
+    categorical, numeric, text = map(_names, (categorical_columns, numeric_columns, text_columns))
+    ignored, public = _names(ignore_columns), _names(public_columns)
     _check_table_options(client, label, clients, decimal, date_order)
     _check_apart(table, test)
     needed = [label] if client is None else [client, label]
     rows = read_table(table, needed, client=client, encoding=encoding)
-    rows.require([*categorical, *ignored, *public])
+    rows.require([*categorical, *numeric, *text, *ignored, *public])
     names, typed = sorted(set(rows.columns) - {*needed, *ignored}), rows.typed
+    stored_as_categories = sorted(rows.categorical.intersection(names))
     train, tested, origin = _divide(rows, client, clients, test_fraction if test is None else None)
     del rows  # Splitting has copied them.
     if test is not None:
@@ -95,10 +100,20 @@ def from_table(
     if client is None and tested.has_ids:
         names = [name for name in names if not _repeats_ids(tested, name)]
     options = Options(
-        label, task, _classes(classes), names, categorical, public, decimal, date_order
+        label,
+        task,
+        _classes(classes),
+        features=names,
+        categorical=categorical,
+        numeric=numeric,
+        text=text,
+        typed_categorical=stored_as_categories,
+        public=public,
+        decimal=decimal,
+        date_order=date_order,
     )
     name = "table" if isinstance(table, pd.DataFrame) else Path(table).absolute().name
-    return _load(Records(name, train, tested, origin, options, typed))
+    return Records(name, train, tested, origin, options, typed).load()
 
 
 def from_arrays(
@@ -128,7 +143,7 @@ def from_arrays(
         tested = Examples.without_ids(*as_labelled(*test, "the test data"))
     else:
         raise InputError("test must be a pair: (features, labels).")
-    return _load(Records("arrays", train, tested, origin, Options(LABEL, task, _classes(classes))))
+    return Records("arrays", train, tested, origin, Options(LABEL, task, _classes(classes))).load()
 
 
 def from_client_data(
@@ -156,17 +171,7 @@ def from_client_data(
     tested = reader.read(client_data if test is None else test, test_ids, "the test data")
     train = reader.read(client_data, ids, "the client data")
     options = Options(LABEL, task, _classes(classes))
-    return _load(Records("client data", train, tested, origin, options))
-
-
-def _load(records: Records) -> FederatedData:
-    """Makes two classes of yes, TRUE, no and 0. A stored run that kept them apart still can."""
-    data, options = records.load(), records.options
-    if options.classes or not (data.classes and data.fitted):
-        return data
-    if pair := yes_and_no(data.classes, records.test.rows.counts(options.label)):
-        return records.refit(data.fitted | {"labels": data.fitted["labels"] | {"classes": pair}})
-    return data
+    return Records("client data", train, tested, origin, options).load()
 
 
 def _classes(classes: Iterable[object] | None) -> list[str] | None:

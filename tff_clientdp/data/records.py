@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tff_clientdp.data.clients import Examples, TestOrigin
-from tff_clientdp.data.labels import Labels, fit_labels
+from tff_clientdp.data.labels import Labels, fit_labels, yes_and_no
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.data.rarity import MIN_HOLDERS, Holders
 from tff_clientdp.data.sparse_rows import subset
@@ -22,7 +22,7 @@ from tff_clientdp.data.tables.encoding import Encoding, from_json
 from tff_clientdp.data.tables.fitting import fit_encoding
 from tff_clientdp.data.tables.format_1 import OneHotEncoding
 from tff_clientdp.data.tables.options import Options
-from tff_clientdp.data.tables.table import Table
+from tff_clientdp.data.tables.table import Table, listing
 from tff_clientdp.errors import InputError
 
 # These hold for every version of the encoding, as a resumed run keeps its own.
@@ -39,9 +39,9 @@ _WITHHELD_LABELS = (
     "private/model.json. If they may be shared, list all labels in --classes (classes=)."
 )
 _FRAME_FACT = (
-    "The table came as a DataFrame, and how it was made is outside the guarantee. pandas chooses "
-    "a column's type from all its rows, so one client's cell can change how the others' ids, "
-    "labels and categories are spelt, as 007 or 7. A file, or dtype=str, rules that out."
+    "The table came with typed columns, and how it was made is outside the guarantee. pandas "
+    "chooses a column's type from all its rows, so one client's cell can change how the others' "
+    "ids, labels and categories are spelt, as 007 or 7. A CSV file, or dtype=str, rules that out."
 )
 _ARRAY_FACT = (
     "The features are used as given, and their shape is public. Any earlier scaling, encoding or "
@@ -89,11 +89,20 @@ class Records:
             test = guessing.with_typed_numbers(test, guessed)
             retyped = self._guess(test, not_numbers)
             guessed = guessing.keep_readable(retyped, guessed, self.test.rows)
+        rest = {*asked.features, asked.label} - not_numbers - guessed.keys()
+        guessed |= guessing.guess_further_quantities(test, rest, asked.decimal, asked.date_order)
+        if not_read := sorted(set(asked.numeric) - guessed.keys()):
+            raise InputError(
+                f"Most of the test data's values in the numeric column {listing(not_read)} are "
+                "not numbers, dates or times."
+            )
         labels = self._fit_labels(guessed)
         if labels.target:
             labels = replace(labels, target=holders.blur(guessing.fit_scale(labels.target, test)))
-        elif self.typed_by_pandas and labels.classes and not asked.classes:
-            names = (re.sub(r"^(-?\d+)\.0+$", r"\1", name) for name in labels.classes)
+        elif labels.classes and not asked.classes:
+            names = yes_and_no(labels.classes, self.test.rows.counts(asked.label)) or labels.classes
+            if self.typed_by_pandas:
+                names = [re.sub(r"^(-?\d+)\.0+$", r"\1", name) for name in names]
             labels = replace(labels, classes=tuple(names))
         if not self._is_table:
             return None, labels, []
@@ -177,7 +186,7 @@ class Records:
         )
 
     def _test_owners(self, kept: np.ndarray) -> np.ndarray | None:
-        if self.test.ids == range(len(self.test.rows)):  # Each row stands in for a client.
+        if not self.test.has_ids:
             return None
         return np.unique(self._holders.owners[kept], return_inverse=True)[1]
 

@@ -9,7 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from tff_clientdp.data.population import FederatedData, Partition
-from tff_clientdp.data.sparse_rows import Features
+from tff_clientdp.data.sparse_rows import Features, SparseRows
+from tff_clientdp.learning.dense_stack import dense_layers
 from tff_clientdp.learning.runtime import Cores, graph
 from tff_clientdp.learning.scatter import Scattering
 
@@ -28,6 +29,17 @@ def in_batches(
     starts = range(0, len(examples), size)
     outputs = cores.map(lambda start: function(examples[start : start + size]).numpy(), starts)
     return np.concatenate(list(outputs))
+
+
+def outputs_of(model: tf.keras.Model, examples: Features) -> np.ndarray:
+    if not isinstance(examples, SparseRows):
+        return model.predict(examples, batch_size=_BATCH, verbose=0)
+    layers = dense_layers(model) or []
+    if len(layers) == 1 and layers[0] == (True, tf.keras.activations.linear):
+        kernel, bias = model.get_weights()
+        return examples.times(kernel) + bias
+    with Cores() as cores:
+        return in_batches(compiled(lambda x: model(x, training=False), examples), examples, cores)
 
 
 def _batch_size(examples: Features) -> int:

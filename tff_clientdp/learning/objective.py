@@ -1,6 +1,5 @@
-"""What a model is trained for, and how it is scored."""
+"""What a model is trained for."""
 
-import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
@@ -20,9 +19,6 @@ class Objective(ABC):
     def losses(self, labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
         """Returns each example's loss, which depends on that example alone."""
 
-    @abstractmethod
-    def scores(self, labels: np.ndarray, outputs: np.ndarray) -> dict[str, float]: ...
-
 
 @dataclass(frozen=True)
 class Classes(Objective):
@@ -36,28 +32,19 @@ class Classes(Objective):
         logits = tf.math.log(outputs + 1e-30) if self.has_probabilities else outputs
         return tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
 
-    def scores(self, labels: np.ndarray, outputs: np.ndarray) -> dict[str, float]:
-        return {"accuracy": float(np.mean(outputs.argmax(axis=1) == labels))}
-
 
 @dataclass(frozen=True)
 class Values(Objective):
-    """The model returns one value, in units of `scale`."""
-
-    scale: float
+    """The model returns one value."""
 
     sentence = "Each client lowers the squared error of its own examples."
 
     def losses(self, labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
         return tf.square(outputs[..., 0] - labels)
 
-    def scores(self, labels: np.ndarray, outputs: np.ndarray) -> dict[str, float]:
-        errors = outputs[:, 0].astype(float) - labels
-        return {"rmse": self.scale * math.sqrt(np.mean(errors**2))}
-
 
 def objective_for(data: FederatedData, sample: np.ndarray) -> Objective:
     """`sample` is what the untrained model returns for some test examples."""
     if data.classes is None:
-        return Values(data.target_scale[1])
+        return Values()
     return Classes(bool((sample >= 0).all() and np.allclose(sample.sum(axis=1), 1, atol=1e-4)))

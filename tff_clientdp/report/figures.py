@@ -17,7 +17,7 @@ from matplotlib.lines import Line2D
 from tff_clientdp.report import panels
 from tff_clientdp.report.overview import only_run
 from tff_clientdp.report.panels import Dashes, Line
-from tff_clientdp.report.repeats import Repeats, by_label, metrics_of
+from tff_clientdp.report.repeats import Repeats, by_label, drawn_metrics
 from tff_clientdp.runs.storage.ownership import MARK
 from tff_clientdp.runs.storage.records import DIAGNOSTICS, Study
 
@@ -50,7 +50,7 @@ def main_figure(study: Study) -> Plot:
         figure = Plot(figsize=(_WIDTH, 1))
         figure.text(0.5, 0.5, "No run has results.", ha="center", va="center")
         return figure
-    lines, metrics = _lines(study), metrics_of(study.runs)
+    lines, metrics = _lines(study), drawn_metrics(study.runs)
     if only_run(study):
         return _by_round_figure(lines, [metrics[0], *_recorded(lines, _PRIVACY_COLUMNS)])
     if _is_comparison(study):
@@ -64,6 +64,9 @@ def page_figures(study: Study) -> dict[str, Plot]:
         return {}
     lines = _lines(study)
     figures = {"Charts of the results": main_figure(study)}
+    curves = {name for run in study.runs for name in run.summary.get("curves", {})}
+    if curves:
+        figures["Charts of the predictions on the test data"] = _curves_figure(study, lines, curves)
     shown = _PRIVACY_COLUMNS if only_run(study) else ["clip_norm"] if _is_comparison(study) else []
     for description, columns in {
         "Charts of privacy and noise by round": [c for c in _PRIVACY_COLUMNS if c not in shown],
@@ -92,6 +95,18 @@ def _by_round_figure(lines: Sequence[Line], columns: Sequence[str]) -> Plot:
     figure = _blank(down * _PANEL_HEIGHT + _legend_height(named))
     for index, column in enumerate(columns, start=1):
         panels.by_round(figure.add_subplot(down, across, index), lines, column)
+    _add_legend(figure, named)
+    return figure
+
+
+def _curves_figure(study: Study, lines: Sequence[Line], curves: set[str]) -> Plot:
+    named, names = lines if len(lines) > 1 else [], [n for n in panels.CURVES if n in curves]
+    figure = _blank(1.2 * _PANEL_HEIGHT + _legend_height(named))
+    across = max(len(names) + _is_comparison(study), 2)
+    for index, name in enumerate(names, start=1):
+        panels.curve(figure.add_subplot(1, across, index), lines, name)
+    if _is_comparison(study):
+        panels.by_fixed_clip_norm(figure.add_subplot(1, across, across), lines, "mean_prediction")
     _add_legend(figure, named)
     return figure
 
@@ -135,7 +150,7 @@ def _lines(study: Study) -> list[Line]:
         return _lines_by_rule(groups)
     coloured = groups
     if len(groups) > len(_PALETTE):
-        coloured = _best_first(groups, metrics_of(study.runs)[0])[:_MOST_HIGHLIGHTED]
+        coloured = _best_first(groups, drawn_metrics(study.runs)[0])[:_MOST_HIGHLIGHTED]
     # Dashes keep a line visible under another that takes the same path, as ε often does.
     styled = {
         group: Line(group, _PALETTE[index], _DASHES[index % len(_DASHES)])

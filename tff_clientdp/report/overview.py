@@ -1,9 +1,10 @@
 """The few facts that a reader wants first, and their layout for a terminal."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from tff_clientdp.privacy.clipping import kind_named
-from tff_clientdp.report.repeats import METRIC_NAMES, by_label, metrics_of, private, shared
+from tff_clientdp.report.repeats import SCORE_NAMES, by_label, private, scores_of, shared, values_of
 from tff_clientdp.report.tables import printed_table, rounds_done
 from tff_clientdp.report.text import (
     ACCOUNTANT_NAMES,
@@ -22,9 +23,7 @@ def only_run(study: Study) -> RunRecord | None:
 
 
 def run_facts(run: RunRecord) -> dict[str, str]:
-    summary, (metric,) = run.summary, metrics_of([run])
-    score = summary["rmse"] if metric == "rmse" else summary["accuracy"]
-    facts = {METRIC_NAMES[metric]: format_score(metric, score)}
+    summary, facts = run.summary, _score_facts(run)
     if summary["epsilon"] is None:
         facts["Privacy"] = why_no_guarantee(summary)
     else:
@@ -41,9 +40,48 @@ def run_facts(run: RunRecord) -> dict[str, str]:
     return facts
 
 
+def _score_facts(run: RunRecord) -> dict[str, str]:
+    summary: dict[str, Any] = dict(run.summary)
+    facts, names = {}, scores_of([run])
+    for name in names or ["accuracy"]:
+        text = format_score(name, summary.get(name))
+        if interval := summary.get("intervals", {}).get(name):
+            text += " ({} to {})".format(*(format_score(name, end) for end in interval))
+        if name in summary.get("constant", {}):
+            beside = "the mean label is" if name == "mean_prediction" else "a constant guess gets"
+            text += f"; {beside} {format_score(name, summary['constant'][name])}"
+        facts[SCORE_NAMES[name]] = text
+    if summary.get("mean_of"):
+        facts[SCORE_NAMES["mean_prediction"]] += f", for class {summary['mean_of']}"
+    if clients := summary.get("test_clients"):
+        worst, loss = summary["groups"][-1], "rmse" if "rmse" in names else "log_loss"
+        facts["Worst tenth"] = (
+            f"{SCORE_NAMES[loss]} {format_score(loss, worst[loss])}; on those clients a constant "
+            f"guess gets {format_score(loss, worst['constant'][loss])}"
+        )
+    if examples := summary.get("test_examples"):
+        whose = f" of {counted(clients, 'client')}" if clients else ""
+        facts["Test data"] = (
+            f"{counted(examples, 'example')}{whose}. In brackets are 95% intervals, from "
+            f"resampling the {'clients' if clients else 'examples'}."
+        )
+    return facts | ({"Warning": summary["verdict"]} if summary.get("verdict") else {})
+
+
+def _verdicts(runs: Sequence[RunRecord]) -> list[str]:
+    labels: dict[str, dict[str, None]] = {}
+    for run in runs:
+        if verdict := run.summary.get("verdict"):
+            labels.setdefault(verdict, {})[run.label] = None
+    return [f"{'; '.join(names)}: {verdict}" for verdict, names in labels.items()]
+
+
 def shared_facts(runs: Sequence[RunRecord]) -> list[str]:
     """Returns the sentences that go under the table of several runs."""
-    protected, notes = private(runs), []
+    protected, notes = private(runs), _verdicts(runs)
+    if any((mean or 0) > 0 for mean in values_of(runs, "mean_label")):
+        whose = f", for class {name}" if (name := shared(runs, "mean_of")) else ""
+        notes.append(f"In brackets is the mean prediction's bias against the mean label{whose}.")
     if protected:
         notes.append(f"Each private run: {guarantee(protected)}.")
     if len(protected) > 1:
@@ -123,5 +161,6 @@ def _aligned(rows: list[dict[str, str]]) -> list[str]:
     lines = [list(rows[0]), *(list(row.values()) for row in rows)]
     first, *others = (max(map(len, column)) for column in zip(*lines, strict=True))
     return [
-        "  ".join([label.ljust(first), *map(str.rjust, cells, others)]) for label, *cells in lines
+        "  ".join([label.ljust(first), *map(str.rjust, cells, others)]).rstrip()
+        for label, *cells in lines
     ]

@@ -10,13 +10,14 @@ import jinja2
 
 from tff_clientdp.privacy.participation import participation_named
 from tff_clientdp.report import overview, statement
-from tff_clientdp.report.repeats import private, values_of
-from tff_clientdp.report.tables import printed_table, setting_text
+from tff_clientdp.report.repeats import by_label, private, values_of
+from tff_clientdp.report.tables import group_table, printed_table, setting_text
 from tff_clientdp.report.text import counted, format_bytes, format_number
 from tff_clientdp.runs.storage.records import RunRecord, Study
 
 _TITLES = {"train": "Training run", "compare": "Comparison of clipping rules", "sweep": "Sweep"}
 _SHARP_DPI = 170
+_MOST_DETAILED = 8
 
 
 def as_page(study: Study) -> str:
@@ -33,6 +34,7 @@ def as_page(study: Study) -> str:
         title=_TITLES.get(study.kind, "Runs"),
         subtitle=_subtitle(study),
         figures=figures,
+        groups={run.label: rows for run in _detailed(study) if (rows := group_table(run))},
         has_noise=any(run.rounds["signal_to_noise"].notna().any() for run in study.runs),
         alerts=statement.alerts(study.runs),
         sections=statement.sections(study.runs),
@@ -68,6 +70,12 @@ def _overview(study: Study) -> dict[str, Any]:
         "notes": [] if run else overview.shared_facts(study.runs),
         "failures": study.failures,
     }
+
+
+def _detailed(study: Study) -> list[RunRecord]:
+    """Returns the first run of each setting, if there are few enough for a table each."""
+    groups = by_label(study.runs)
+    return [group.runs[0] for group in groups] if len(groups) <= _MOST_DETAILED else []
 
 
 def _cost(run: RunRecord) -> dict[str, str]:

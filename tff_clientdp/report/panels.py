@@ -11,13 +11,14 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
-from tff_clientdp.report.repeats import METRIC_NAMES, Repeats
+from tff_clientdp.report.repeats import SCORE_NAMES, Repeats, constant_score
 
 Dashes = Literal["-", "--", "-.", ":"]
 
 TITLES = {
     "accuracy": "Test accuracy",
     "rmse": "Test RMSE",
+    "log_loss": "Test log loss",
     "epsilon": "ε spent",
     "nominal_epsilon": "Nominal ε (not a guarantee)",
     "clip_norm": "Clip norm",
@@ -26,6 +27,11 @@ TITLES = {
     "not_private_norm_quantile": "Quantile of update norms (not private)",
     "not_private_between_client_variance": "Between-client variance (not private)",
     "not_private_update_scale": "Update scale (not private)",
+}
+CURVES = {
+    "calibration": ("Calibration, by tenths of the examples", "Mean prediction", "Mean label"),
+    "roc": ("ROC curve", "False positive rate", "True positive rate"),
+    "residuals": ("Residuals", "Label less prediction", "Share of examples"),
 }
 _MOST_MARKED_POINTS = 12
 _NAME_WIDTH, _LONGEST_NAME = 80, 140  # characters
@@ -66,6 +72,7 @@ def by_round(axes: Axes, lines: Sequence[Line], column: str) -> None:
     # Runs with one budget spend it alike, so one line hides the rest.
     curves = {np.asarray(curve.get_xydata()).tobytes() for curve in axes.lines}
     alike = " (the lines coincide)" if len(axes.lines) > 1 and len(curves) == 1 else ""
+    _mark_constant(axes, lines, column)
     _dress(axes, TITLES[column] + alike, "Round")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
     _scale_for(axes, column)
@@ -87,11 +94,15 @@ def by_fixed_clip_norm(axes: Axes, lines: Sequence[Line], metric: str) -> None:
         axes.axhline(mean, color=line.color, linestyle=line.dashes, linewidth=line.width)
         if spread:
             axes.axhspan(mean - spread, mean + spread, color=line.color, alpha=0.15, linewidth=0)
+    _mark_constant(axes, lines, metric)
     axes.set_xscale("log")
     _plain_log_ticks(axes.xaxis)
     if len(norms) <= 7:
         axes.set_xticks(norms, [f"{norm:.3g}" for norm in norms])
-    _dress(axes, f"Final {_lower(METRIC_NAMES[metric])} by fixed clip norm", "Fixed clip norm")
+    title = (
+        "Mean prediction" if metric == "mean_prediction" else f"Final {_lower(SCORE_NAMES[metric])}"
+    )
+    _dress(axes, f"{title} by fixed clip norm", "Fixed clip norm")
     axes.margins(0.08)
     if metric == "accuracy":
         axes.yaxis.set_major_formatter(_percent)
@@ -110,9 +121,42 @@ def by_setting(axes: Axes, lines: Sequence[Line], metric: str) -> None:
     axes.set_ylim(len(lines) - 0.4, -0.6)
     repeated = any(len(line.group.runs) > 1 for line in lines)
     note = "Mean ± standard deviation; each tick is one run" if repeated else ""
-    _dress(axes, f"Final {_lower(METRIC_NAMES[metric])}", note)
+    _dress(axes, f"Final {_lower(SCORE_NAMES[metric])}", note)
     if metric == "accuracy":
         axes.xaxis.set_major_formatter(_percent)
+
+
+def curve(axes: Axes, lines: Sequence[Line], name: str) -> None:
+    """Draws one of the summary's curves, for the first run of each setting."""
+    for line in lines:
+        if points := line.group.runs[0].summary.get("curves", {}).get(name):
+            axes.plot(
+                *np.array(points, float),
+                color=line.color,
+                linestyle=line.dashes,
+                linewidth=line.width,
+                zorder=line.layer,
+                marker="o" if name == "calibration" else "",
+                markersize=3,
+            )
+    title, across, up = CURVES[name]
+    if name != "residuals":
+        ends = np.ravel(axes.dataLim.get_points())
+        axes.plot(*[[ends.min(), ends.max()]] * 2, color="0.5", linestyle=":", linewidth=1)
+    summary = lines[0].group.runs[0].summary
+    if name == "calibration" and summary.get("mean_of") and "auc" not in summary:
+        across, up = "Probability of the likeliest class", "Accuracy"
+    _dress(axes, title, across)
+    axes.set_ylabel(up, fontsize=9)
+
+
+def _mark_constant(axes: Axes, lines: Sequence[Line], metric: str) -> None:
+    level = constant_score((run for line in lines for run in line.group.runs), metric)
+    if level is not None:
+        axes.axhline(level, color="0.5", linestyle=":", linewidth=1)
+        text = "mean label" if metric == "mean_prediction" else "constant guess"
+        place = axes.get_yaxis_transform()
+        axes.text(0.99, level, text, transform=place, ha="right", va="bottom", color="0.4", size=8)
 
 
 def name_of(group: Repeats) -> str:
@@ -139,10 +183,10 @@ def _scale_for(axes: Axes, column: str) -> None:
     low, high = axes.dataLim.intervaly
     if column == "accuracy":
         axes.yaxis.set_major_formatter(_percent)
-    elif column in ("clip_norm", "rmse") and 0 < 10 * low < high:
+    elif column in ("clip_norm", "rmse", "log_loss") and 0 < 10 * low < high:
         axes.set_yscale("log")
         _plain_log_ticks(axes.yaxis)
-    elif column != "rmse" and high > 0:
+    elif column not in ("rmse", "log_loss") and high > 0:
         axes.set_ylim(0, 1.08 * high)
 
 

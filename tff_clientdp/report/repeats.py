@@ -13,6 +13,13 @@ from tff_clientdp.privacy.clipping import Clipping, kind_named
 from tff_clientdp.runs.storage.records import RunRecord
 
 METRIC_NAMES = {"accuracy": "Accuracy", "rmse": "RMSE"}
+SCORE_NAMES = METRIC_NAMES | {
+    "log_loss": "Log loss",
+    "auc": "AUC",
+    "mean_prediction": "Mean prediction",
+}
+# Where the commonest class has more than this share, accuracy tells models apart badly.
+_LOPSIDED = 0.6
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +32,10 @@ class Repeats:
     @property
     def finished(self) -> bool:
         return all(map(is_finished, self.runs))
+
+    @property
+    def diverged(self) -> bool:
+        return any(values_of(self.runs, "diverged"))
 
     @property
     def clipping(self) -> type[Clipping]:
@@ -68,10 +79,32 @@ def private(runs: Iterable[RunRecord]) -> list[RunRecord]:
 
 
 def is_finished(run: RunRecord) -> bool:
-    return run.summary["rounds"] >= run.summary["planned_rounds"]
+    """Whether the run has ended, be it by diverging."""
+    summary = run.summary
+    return summary["rounds"] >= summary["planned_rounds"] or summary.get("diverged", False)
+
+
+def scores_of(runs: Sequence[RunRecord]) -> list[str]:
+    """Returns the names of the scores that any of the runs has, or would have."""
+    constants = [run.summary.get("constant", {}) for run in runs]
+    return [
+        name
+        for name in SCORE_NAMES
+        if set(values_of(runs, name)) - {None} or any(name in each for each in constants)
+    ]
 
 
 def metrics_of(runs: Sequence[RunRecord]) -> list[str]:
     """Returns accuracy or rmse, or both where the runs mix classification and regression."""
-    scored = [name for name in METRIC_NAMES if set(values_of(runs, name)) - {None}]
-    return scored or ["accuracy"]
+    return [name for name in scores_of(runs) if name in METRIC_NAMES] or ["accuracy"]
+
+
+def drawn_metrics(runs: Sequence[RunRecord]) -> list[str]:
+    is_lopsided = (constant_score(runs, "accuracy") or 0) > _LOPSIDED
+    return ["log_loss" if m == "accuracy" and is_lopsided else m for m in metrics_of(runs)]
+
+
+def constant_score(runs: Iterable[RunRecord], name: str) -> float | None:
+    """Returns the constant guess's score, if the runs share one."""
+    scores = {run.summary.get("constant", {}).get(name) for run in runs}
+    return scores.pop() if len(scores) == 1 else None

@@ -9,11 +9,13 @@ import pandas as pd
 
 from tff_clientdp.privacy.clipping import CLIPPINGS, kind_named
 from tff_clientdp.report.repeats import (
-    METRIC_NAMES,
+    SCORE_NAMES,
     Repeats,
     by_label,
+    constant_score,
     metrics_of,
     private,
+    scores_of,
     shared,
     values_of,
 )
@@ -49,6 +51,7 @@ def results_table(runs: Sequence[RunRecord]) -> pd.DataFrame:
     suffixes = ("", "_std") if len(groups) < len(runs) else ("",)
     scores = [metric + suffix for metric in metrics_of(runs) for suffix in suffixes]
     columns = ["label", "runs", *scores, *_AFTER_SCORES]
+    columns += [name for name in scores_of(runs) if name not in columns] + ["diverged"]
     return pd.DataFrame([_numbers(group) for group in groups], columns=columns)
 
 
@@ -66,7 +69,7 @@ def rounds_table(runs: Sequence[RunRecord]) -> pd.DataFrame:
 
 def printed_table(runs: Sequence[RunRecord], *, costs: bool) -> list[dict[str, str]]:
     """Returns each label's cells by heading. A column that would say nothing is left out."""
-    groups, metrics = by_label(runs), metrics_of(runs)
+    groups, metrics = by_label(runs), scores_of(runs)
     hidden = set() if costs else {"Client updates", "Sent"}
     if len(groups) == len(runs):
         hidden.add("Runs")
@@ -78,6 +81,9 @@ def printed_table(runs: Sequence[RunRecord], *, costs: bool) -> list[dict[str, s
         hidden.add("TF Privacy's ε")
     differing = _differing(runs)
     rows = [_cells(group, metrics) | _settings(group, differing) for group in groups]
+    constant = {SCORE_NAMES[m]: format_score(m, constant_score(runs, m)) for m in metrics}
+    if set(constant.values()) - {ABSENT}:
+        rows.append(dict.fromkeys(rows[0], "") | {"Setting": "a constant guess"} | constant)
     return [{name: cell for name, cell in row.items() if name not in hidden} for row in rows]
 
 
@@ -124,8 +130,8 @@ def _numbers(group: Repeats) -> dict[str, Any]:
     return {
         "label": group.label,
         "runs": len(group.runs),
-        **{name: group.final(name).mean() for name in (*METRIC_NAMES, "clip_norm")},
-        **{f"{name}_std": group.final(name).std() for name in METRIC_NAMES},
+        **{name: group.final(name).mean() for name in (*SCORE_NAMES, "clip_norm")},
+        **{f"{name}_std": group.final(name).std() for name in SCORE_NAMES},
         **{name: group.largest(name) for name in ("epsilon", "nominal_epsilon", "delta")},
         "noise_multiplier": math.nan if noise_multiplier is None else noise_multiplier,
         **{
@@ -133,6 +139,7 @@ def _numbers(group: Repeats) -> dict[str, Any]:
             for name in ("rounds", "client_updates", "bytes_sent")
         },
         "finished": group.finished,
+        "diverged": group.diverged,
     }
 
 
@@ -146,7 +153,7 @@ def _cells(group: Repeats, metrics: list[str]) -> dict[str, str]:
     return {
         "Setting": group.label,
         "Runs": f"{row['runs']:,}",
-        **{METRIC_NAMES[m]: format_score(m, row[m], row[f"{m}_std"]) for m in metrics},
+        **{SCORE_NAMES[m]: _score_cell(group, m, row) for m in metrics},
         "ε": epsilon,
         "TF Privacy's ε": ABSENT if math.isnan(second_opinion) else format_epsilon(second_opinion),
         "δ": ABSENT if unbounded else format_delta(row["delta"]),
@@ -158,7 +165,44 @@ def _cells(group: Repeats, metrics: list[str]) -> dict[str, str]:
     }
 
 
+def _score_cell(group: Repeats, name: str, row: dict[str, Any]) -> str:
+    if group.diverged:
+        return "diverged"
+    text = format_score(name, row[name], row[f"{name}_std"])
+    observed = group.final("mean_label").mean()
+    if name == "mean_prediction" and observed > 0:
+        return f"{text} ({row[name] / observed - 1:+.0%})"
+    return text
+
+
+def group_table(run: RunRecord) -> list[dict[str, str]]:
+    """Returns the scores by class, by client size and for the worst tenth of the test clients."""
+    names = [name for name in scores_of([run]) if name != "auc"]
+    titles = {
+        "class": "Class {}",
+        "client size": "Clients of size {}",
+        "clients": "The {} of clients",
+    }
+
+    def cell(group: dict[str, Any], name: str) -> str:
+        beside = group["mean_label"] if name == "mean_prediction" else group["constant"][name]
+        return f"{format_score(name, group[name])} ({format_score(name, beside)})"
+
+    def heading(name: str) -> str:
+        return f"{SCORE_NAMES[name]} ({'mean label' if name == 'mean_prediction' else 'constant'})"
+
+    return [
+        {
+            "Test data": titles[group["by"]].format(group["name"]),
+            "Examples": f"{group['examples']:,}",
+        }
+        | {heading(name): cell(group, name) for name in names}
+        for group in run.summary.get("groups", [])
+    ]
+
+
 def rounds_done(runs: Sequence[RunRecord]) -> str:
     """Returns the rounds of the run that has come least far, marked if it is unfinished."""
     done, planned = min(values_of(runs, "rounds")), max(values_of(runs, "planned_rounds"))
-    return f"{done:,} of {planned:,} (unfinished)" if done < planned else f"{done:,}"
+    cause = "" if any(values_of(runs, "diverged")) else " (unfinished)"
+    return f"{done:,} of {planned:,}{cause}" if done < planned else f"{done:,}"

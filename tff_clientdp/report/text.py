@@ -68,11 +68,11 @@ def format_number(value: float | Sequence[float] | None) -> str:
         return " to ".join(dict.fromkeys(format_number(end(value)) for end in (min, max)))
     if value is None or math.isnan(value):
         return ABSENT
-    return f"{value:,.0f}" if 1000 <= value < 1e15 else f"{value:.4g}"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
 
 
 def format_score(metric: str, mean: float | None, spread: float = math.nan) -> str:
-    """Returns an accuracy or an RMSE, with its standard deviation if it has one.
+    """Returns a score, with its standard deviation if it has one.
 
     >>> format_score("accuracy", 0.9312, 0.004), format_score("rmse", 12.3456)
     ('93.12% ± 0.40%', '12.35')

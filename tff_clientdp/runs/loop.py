@@ -21,8 +21,8 @@ _WORK_PER_SAVE = 20
 
 def run(
     data: FederatedData, settings: Settings, out: Path | None, execution: Execution, label: str
-) -> tuple[RunRecord, TrainedModel]:
-    """Trains, or resumes the run in `out`.
+) -> tuple[RunRecord, TrainedModel | None]:
+    """Trains, or resumes the run in `out`. A run that diverges stops there, and has no model.
 
     A round is shown only once it is saved. So whatever a crash loses, nobody has seen, and
     running those rounds again spends nothing.
@@ -54,15 +54,17 @@ def run(
         pause = _SECONDS_BETWEEN_SAVES
         while True:
             due = time.monotonic() + pause
-            while simulation.rounds_done < rounds and time.monotonic() < due:
+            while not simulation.is_over and time.monotonic() < due:
                 simulation.run_round()
             record, began = simulation.record(label, out), time.monotonic()
             if out is not None:
                 save_run(out, simulation.checkpoint(), record)
             pause = max(_SECONDS_BETWEEN_SAVES, _WORK_PER_SAVE * (time.monotonic() - began))
             progress.show(record)
-            if simulation.rounds_done == rounds:
+            if simulation.is_over:
                 break
+        if simulation.has_diverged:
+            return record, None
         model = simulation.trained_model()
         if out is not None:
             model.save(out)

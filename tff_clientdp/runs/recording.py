@@ -1,7 +1,7 @@
 """Turns a run's plan and measurements into what may be shared of it."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -9,9 +9,10 @@ import pandas as pd
 from tff_clientdp.privacy.accounting.spending import epsilon_by_round, tf_privacy_epsilon
 from tff_clientdp.privacy.description import compact, describe_privacy, finite_or_none
 from tff_clientdp.runs.identity import Identity
+from tff_clientdp.runs.scoring.verdict import verdict
 from tff_clientdp.runs.storage.records import DIAGNOSTICS, FORMAT, Summary
 
-_SHOWN = ("clip_norm", "signal_to_noise", "accuracy", "rmse")
+_SHOWN = ("clip_norm", "signal_to_noise", "accuracy", "rmse", "log_loss")
 
 
 class Subject(NamedTuple):
@@ -37,23 +38,27 @@ def rounds_table(identity: Identity, done: int, history: Mapping[str, np.ndarray
     return table.replace(np.inf, np.nan)
 
 
-def summarise(identity: Identity, subject: Subject, rounds: pd.DataFrame) -> Summary:
+def summarise(
+    identity: Identity, subject: Subject, rounds: pd.DataFrame, scores: dict[str, Any]
+) -> Summary:
     plan, settings, done = identity.plan, identity.settings, len(rounds)
     # Until the end, the scores are those of the last round that was evaluated.
-    last = (rounds if done == plan.rounds else rounds.ffill()).iloc[-1] if done else {}
+    is_over = done == plan.rounds or scores["diverged"]
+    last = (rounds if is_over else rounds.ffill()).iloc[-1] if done else {}
     split = plan.noise.split(
         plan.noise_multipliers[done - 1], plan.clients_per_round[done - 1], subject.statistic_bound
     )
     client_updates = round(sum(plan.clients_per_round[:done]))
-    return {
+    summary: Any = {
         "format": FORMAT,
-        **describe_privacy(plan, done),  # type: ignore[typeddict-item]
+        **describe_privacy(plan, done),
         "tf_privacy_epsilon": tf_privacy_epsilon(plan) if done == plan.rounds else None,
         "update_noise_multiplier": split.update_multiplier,
         "count_noise_stddev": split.count_stddev,
         "planned_rounds": plan.rounds,
         "accuracy": finite_or_none(last.get("accuracy")),
         "rmse": finite_or_none(last.get("rmse")),
+        "log_loss": finite_or_none(last.get("log_loss")),
         "clipping": plan.clipping.name,
         "clip_norm": finite_or_none(last.get("clip_norm")),
         "clients": plan.clients,
@@ -65,7 +70,9 @@ def summarise(identity: Identity, subject: Subject, rounds: pd.DataFrame) -> Sum
         "public_facts": _public_facts(subject.facts, settings.population),
         "seeded": settings.seed is not None,
         "settings": {name: value for name, value in settings.as_json().items() if name != "seed"},
+        **scores,
     }
+    return summary | {"verdict": verdict(summary)}
 
 
 def _public_facts(facts: Sequence[str], population: int | None) -> list[str]:

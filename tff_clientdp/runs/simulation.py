@@ -7,6 +7,7 @@ import functools
 import math
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tree
@@ -26,12 +27,15 @@ from tff_clientdp.learning.runtime import Cores, seed_models
 from tff_clientdp.runs.execution import Execution
 from tff_clientdp.runs.identity import Identity, check_model
 from tff_clientdp.runs.recording import Subject, rounds_table, summarise
+from tff_clientdp.runs.scoring.appraisal import appraise, as_json
+from tff_clientdp.runs.scoring.predictions import Predictions, predictions_for
 from tff_clientdp.runs.storage.checkpoint import Checkpoint
 from tff_clientdp.runs.storage.records import RunRecord
 from tff_clientdp.runs.trained_model import TrainedModel
 from tff_clientdp.runs.tuning import Course, Tuning
 
 _DEFAULT_EVALUATIONS = 50
+_WILD_OUTPUT = 1e5
 
 
 class Simulation(contextlib.ExitStack):
@@ -76,6 +80,14 @@ class Simulation(contextlib.ExitStack):
         return int(self._server.mechanism.rounds_done)
 
     @property
+    def has_diverged(self) -> bool:
+        return bool((self._history["diverged"] == 1).any())
+
+    @property
+    def is_over(self) -> bool:
+        return self.has_diverged or self.rounds_done == self.identity.plan.rounds
+
+    @property
     def weights(self) -> np.ndarray:
         """Those that are scored and saved."""
         return self._tuning.model_weights(self._course, self._server)
@@ -92,10 +104,7 @@ class Simulation(contextlib.ExitStack):
         self._course, self._server = self._tuning.follow(self._course, self._server, stepped)
         eval_every = settings.eval_every or math.ceil(rounds / _DEFAULT_EVALUATIONS)
         is_scored = (index + 1) % eval_every == 0 or index + 1 == rounds
-        labels, objective = self._data.test_labels, self.model.task.objective
-        scores = (
-            objective.scores(labels, self.model.test_outputs(self.weights)) if is_scored else {}
-        )
+        scores = self._scores() if is_scored or not np.isfinite(self._server.weights).all() else {}
         for name, value in (release.measurements | scores).items():
             self._history[name][index] = value
         return release
@@ -125,10 +134,13 @@ class Simulation(contextlib.ExitStack):
         task, bound = self.model.task, self.algorithm.mechanism.statistic_bound
         facts = (*self._data.public_facts, task.objective.sentence, *self._tuning.facts)
         rounds = rounds_table(self.identity, self.rounds_done, self._history_so_far())
-        summary = summarise(
-            self.identity, Subject(self._data.name, facts, task.size, bound), rounds
-        )
-        return RunRecord(label, summary, rounds, folder)
+        scores: dict[str, Any] = {"diverged": self.has_diverged}
+        if self.is_over and not self.has_diverged:
+            scores |= appraise(self._predictions(self.weights), self._data.test_owners)
+        else:
+            scores["constant"] = as_json(self._constant.scores())
+        subject = Subject(self._data.name, facts, task.size, bound)
+        return RunRecord(label, summarise(self.identity, subject, rounds, scores), rounds, folder)
 
     def trained_model(self) -> TrainedModel:
         data, keras = self._data, self.model.keras(self.weights)
@@ -148,6 +160,27 @@ class Simulation(contextlib.ExitStack):
             workers=self._execution.workers,
         )
         return self.enter_context(engine)
+
+    @functools.cached_property
+    def _constant(self) -> Predictions:
+        blank = np.zeros((len(self._data.test_labels), len(self._data.classes or [0])), np.float32)
+        return predictions_for(self._data, blank).constant()
+
+    def _predictions(self, weights: np.ndarray) -> Predictions:
+        return predictions_for(self._data, self.model.test_outputs(weights))
+
+    def _scores(self) -> dict[str, float]:
+        outputs = self.model.test_outputs(self.weights)
+        if not self._is_tame(outputs):
+            return {"diverged": 1}
+        return predictions_for(self._data, outputs).scores()
+
+    def _is_tame(self, outputs: np.ndarray) -> bool:
+        """Outputs are logits, or values in units of the test labels' deviation."""
+        size = _typical_size(outputs) if np.isfinite(self._server.weights).all() else math.inf
+        return size < _WILD_OUTPUT or (
+            size < _WILD_OUTPUT * _typical_size(self.model.test_outputs(self.model.first_weights))
+        )
 
     def _cohort(self, index: int) -> Cohort:
         """Returns a round's cohort and batches. They depend on the secret and the round alone."""
@@ -179,6 +212,10 @@ class Simulation(contextlib.ExitStack):
         for path, values in saved.state.items():
             if path.startswith("history/"):
                 self._history[path.removeprefix("history/")][: len(values)] = values
+
+
+def _typical_size(outputs: np.ndarray) -> float:
+    return float(np.abs(outputs).mean(dtype=float))
 
 
 def _algorithm(identity: Identity, layers: int) -> Algorithm:

@@ -32,7 +32,7 @@ _WHITENED_SCALE = 10
 
 def applies(settings: Settings, data: FederatedData) -> bool:
     """A run that was stored under an earlier encoding keeps the defaults of its time."""
-    is_whitened = data.encoding is not None and data.encoding["version"] >= 3
+    is_whitened = data.encoding is not None and data.encoding["version"] > 1
     has_own_steps = any(getattr(settings, name) is not None for name in _OWN_STEPS)
     is_plain = settings.model == "linear" and settings.server_optimizer in (None, "sgd")
     return is_whitened and is_plain and not has_own_steps

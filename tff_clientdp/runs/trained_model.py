@@ -14,10 +14,12 @@ import pandas as pd
 
 from tff_clientdp.data.tables.encoding import encode_rows, from_json
 from tff_clientdp.errors import InputError
+from tff_clientdp.runs.scoring.predictions import as_probabilities
 from tff_clientdp.runs.storage import folder as storage
 from tff_clientdp.runs.storage import records
 from tff_clientdp.runs.storage.ownership import MARK, refuse_foreign
 
+Examples = str | Path | pd.DataFrame | np.ndarray
 _FITTED = {"classes": list[str] | None, "encoding": dict | None, "target_scale": list[float]}
 
 
@@ -41,19 +43,40 @@ class TrainedModel:
     rounds: int
     shareable: dict[str, Any] = field(default_factory=dict, repr=False)
 
-    def predict(self, examples: str | Path | pd.DataFrame | np.ndarray) -> np.ndarray:
-        """Returns a label name, or a value for regression, for each row or image."""
+    def predict(self, examples: Examples, *, encoding: str | None = None) -> np.ndarray:
+        """Returns a label name, or a value for regression, for each row or image.
+
+        Args:
+            encoding: That of a text file. By default UTF-8.
+        """
+        return self.predict_table(examples, encoding=encoding)["prediction"].to_numpy(
+            str if self.classes else None
+        )
+
+    def predict_proba(self, examples: Examples, *, encoding: str | None = None) -> np.ndarray:
+        """Returns each example's probabilities, in the order of `classes`."""
+        if self.classes is None:
+            raise InputError("A regression model has no probabilities. Use predict.")
+        return self.predict_table(examples, encoding=encoding).iloc[:, 1:].to_numpy()
+
+    def predict_table(self, examples: Examples, *, encoding: str | None = None) -> pd.DataFrame:
+        """Returns a row for each example: `prediction` and, for classes, `probability_CLASS`."""
+        from tff_clientdp.learning.features import outputs_of
+
         if self.encoding is not None:
-            features = encode_rows(self.encoding, examples)
+            features = encode_rows(self.encoding, examples, encoding)
         else:
             features = np.asarray(examples, np.float32)
-        outputs = self.keras.predict(features, batch_size=500, verbose=0)
-        if outputs.shape[1] > len(self.classes or [0]):
+        outputs = outputs_of(self.keras, features)
+        if outputs.shape[1] != len(self.classes or [0]):
             raise InputError("The classes don't match the model's outputs. Restore model.json.")
-        if self.classes is not None:
-            return np.array(self.classes)[outputs.argmax(axis=1)]
-        mean, deviation = self.target_scale
-        return mean + deviation * outputs[:, 0]
+        if self.classes is None:
+            mean, deviation = self.target_scale
+            return pd.DataFrame({"prediction": mean + deviation * outputs[:, 0]})
+        table = pd.DataFrame(as_probabilities(outputs), columns=self.classes)
+        table = table.add_prefix("probability_")
+        table.insert(0, "prediction", np.array(self.classes)[outputs.argmax(axis=1)])
+        return table
 
     def save(self, folder: str | Path) -> None:
         """Writes the model. Whatever is too rare to share goes into the folder's private/."""
@@ -103,7 +126,7 @@ def load_model(folder: str | Path, custom_objects: dict[str, Any] | None = None)
 
     model = load_keras(folder / records.MODEL_FILE, custom_objects or {})
     classes, encoding, scale = (description[name] for name in _FITTED)
-    width = encoding and sum(column.width for column in from_json(encoding))
+    width = encoding and from_json(encoding).width
     if width and getattr(model, "input_shape", [width])[-1] != width:
         raise records.damaged(folder / records.DESCRIPTION_FILE, "its encoding is another model's")
     shareable = {name: shared[name] for name in _FITTED}
@@ -116,6 +139,7 @@ def _read_description(path: Path) -> dict[str, Any]:
     description = records.read_json(path, rounds=int, **_FITTED)
     if len(description["target_scale"]) != 2:
         raise records.damaged(path, "its target_scale is not two numbers")
-    for column in from_json(description["encoding"]) if description["encoding"] else ():
-        records.check_kinds(path, vars(column), get_type_hints(type(column)))
+    if description["encoding"]:
+        for column in from_json(description["encoding"]).columns:
+            records.check_kinds(path, vars(column), get_type_hints(type(column)))
     return description

@@ -13,6 +13,12 @@ from tff_clientdp.data.tables.table import Table
 MAX_DEVIATIONS = 100
 MAX_MAGNITUDE = 1e100
 READERS = {"number": cells.read_number, "date": cells.read_date}
+# Format 1 took these for categories, so a cell that doesn't fit must not stop a run.
+FORGIVING_READERS = {
+    "measure": cells.read_measure,
+    "moment": cells.read_moment,
+    "time": cells.read_time,
+}
 _REMEDIES = {
     "number": "Correct it, leave it blank if it is missing, or state the decimal mark (decimal)",
     "date": "Correct it, leave it blank if it is missing, or state the date order (date_order)",
@@ -21,7 +27,12 @@ _REMEDIES = {
 
 @dataclass(frozen=True)
 class Quantity:
-    """A column of numbers or dates. `notation` is its decimal mark or date order, if known."""
+    """A column of numbers or dates.
+
+    Attributes:
+        kind: The name of its reader. A measure's unit follows, as in "measure:kg".
+        notation: Its decimal mark or date order, if known.
+    """
 
     name: str
     kind: str
@@ -32,13 +43,17 @@ class Quantity:
 
     def read(self, table: Table) -> np.ndarray:
         """Returns the column as float64, with NaN where it is missing."""
-        if self.kind == "number" and table.holds_numbers(self.name):
-            values = table.frame[self.name].to_numpy(np.float64, na_value=math.nan)
-        else:
-            read, notation = READERS[self.kind], self.notation
-            values = table.map(self.name, lambda cell: read(cell, notation), np.float64)
-        table.refuse(self.name, np.abs(values) > MAX_MAGNITUDE, self._unreadable())
-        return values
+        kind, _, unit = self.kind.partition(":")
+        values = table.numbers(self.name, (READERS | FORGIVING_READERS)[kind], self.notation)
+        unreadable = np.abs(values) > MAX_MAGNITUDE
+        if kind in READERS:
+            table.refuse(self.name, unreadable, self._unreadable(kind))
+            return values
+        if unit:
+            unreadable |= table.map(self.name, lambda c: cells.unit_of(c) not in ("", unit), bool)
+        problem = f"is not a {kind}{unit and f' in {unit}'}, and counts as missing."
+        table.warn(self.name, unreadable, problem)
+        return np.where(unreadable, math.nan, values)
 
     def standardize(self, table: Table, values: np.ndarray) -> np.ndarray:
         scaled = (values - self.mean) / self.scale
@@ -54,9 +69,9 @@ class Quantity:
         table.warn(self.name, missing, "is a missing value, and takes the test data's mean.")
         return missing
 
-    def _unreadable(self) -> str:
+    def _unreadable(self, kind: str) -> str:
         style = f" in the notation {self.notation!r}" if self.notation else " with one reading"
         return (
-            f"is not a finite {self.kind}{style}. {_REMEDIES[self.kind]}. If the column holds "
+            f"is not a finite {kind}{style}. {_REMEDIES[kind]}. If the column holds "
             "categories, list it among the categorical columns."
         )

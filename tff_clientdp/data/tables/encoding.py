@@ -25,24 +25,28 @@ from tff_clientdp.data.tables.format_1 import OneHotEncoding
 from tff_clientdp.data.tables.table import Table
 from tff_clientdp.errors import InputError
 
+VERSION = 2
 MAX_DENSE_WIDTH = 64
 _ROWS_PER_BLOCK = 8192
 
 
-def encode_rows(encoding: dict[str, Any], table: TableSource) -> Features:
-    """Returns the float32 features of new rows, which need no client id and no label.
+def encode_rows(
+    encoding: dict[str, Any], table: TableSource, text_encoding: str | None = None
+) -> Features:
+    """Returns the float32 features of every row, in order. It needs no client id and no label.
 
     Args:
         encoding: The `encoding` of the data that the model was trained on.
-        table: A CSV or TSV file, or a DataFrame. Columns that the encoding lacks are ignored.
+        table: Columns that the encoding lacks are ignored.
     """
     fitted = from_json(encoding)
-    return fitted.encode(read_table(table, [column.name for column in fitted.columns]))
+    names = [column.name for column in fitted.columns]
+    return fitted.encode(read_table(table, names, encoding=text_encoding, keep_empty_rows=True))
 
 
 @dataclass(frozen=True)
 class Encoding:
-    """Version 3. A row is its listed tokens, then its quantities, then its buckets.
+    """Version 2. A row is its listed tokens, then its quantities, then its buckets.
 
     Attributes:
         centre: What is taken from each of the first features, the head, in units of 1 / STEPS.
@@ -58,7 +62,13 @@ class Encoding:
         return cls(list(map(_column, stored["columns"])), stored["centre"], stored["whitening"])
 
     def to_json(self) -> dict[str, Any]:
-        return {"version": 3, **vars(self), "columns": list(map(asdict, self.columns))}
+        return {"version": VERSION, **vars(self), "columns": list(map(asdict, self.columns))}
+
+    @property
+    def width(self) -> int:
+        numeric = [column for column in self.columns if isinstance(column, Numeric)]
+        tokens = filter(None, (c.ids if isinstance(c, Numeric) else c for c in self.columns))
+        return sum(c.width for c in numeric) + sum(len(t.listed) + t.buckets for t in tokens)
 
     def encode(self, table: Table) -> Features:
         raw = RawRows(self.columns, table)
@@ -76,12 +86,12 @@ class Encoding:
 
 def from_json(encoding: dict[str, Any]) -> Encoding | OneHotEncoding:
     try:
-        if encoding["version"] in (1, 3) and encoding["columns"]:
+        if encoding["version"] in (1, VERSION) and encoding["columns"]:
             return (OneHotEncoding if encoding["version"] == 1 else Encoding).from_json(encoding)
     except (KeyError, TypeError):
         pass
     raise InputError(
-        "This is not a table's encoding of version 1 or 3. Only data made by from_table has "
+        "This is not a table's encoding of version 1 or 2. Only data made by from_table has "
         "one; a model of images or arrays takes its features as they are."
     )
 

@@ -179,7 +179,7 @@ def _how_read(names: list[str], kinds: dict[str, str], seen: dict[str, _Seen]) -
     for name in names:
         kind = kinds.get(name, "")
         count = f" ({len(seen[name].tokens):,})" if kind in ("category", "id") else ""
-        groups[_HEADINGS[kind]].append(listing([name]) + count)
+        groups[_HEADINGS[kind.partition(":")[0]]].append(listing([name]) + count)
     lines = [
         f"  {heading}: {', '.join(found[:30])}"
         + (f" and {len(found) - 30:,} more" if found[30:] else "")

@@ -55,6 +55,10 @@ class OneHotEncoding:
     def to_json(self) -> dict[str, Any]:
         return {"version": 1, **asdict(self)}
 
+    @property
+    def width(self) -> int:
+        return sum(map(_width, self.columns))
+
     def encode(self, table: Table) -> np.ndarray:
         edges = np.cumsum([0, *map(_width, self.columns)]).tolist()
         if len(table) * edges[-1] > _MAX_FEATURE_VALUES:

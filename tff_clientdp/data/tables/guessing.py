@@ -12,11 +12,14 @@ import numpy as np
 import pandas as pd
 
 from tff_clientdp.data.tables import cells
-from tff_clientdp.data.tables.columns import READERS, Quantity
+from tff_clientdp.data.tables.columns import FORGIVING_READERS, READERS, Quantity
 from tff_clientdp.data.tables.table import Table
 
 _SAMPLE_SIZE = 300
-_NOTATIONS = {"number": cells.DECIMALS, "date": cells.DATE_ORDERS}
+_NOTATIONS = {
+    **dict.fromkeys(("number", "measure", "time"), cells.DECIMALS),
+    **dict.fromkeys(("date", "moment"), cells.DATE_ORDERS),
+}
 
 
 def guess_quantities(
@@ -36,6 +39,27 @@ def guess_quantities(
         for name, own in shown.items():
             notation = stated or own or usual or _point_if_harmless(samples[name], kind)
             quantities[name] = Quantity(name, kind, notation)
+    return quantities
+
+
+def guess_further_quantities(
+    test: Table, names: Iterable[str], decimal: str | None, date_order: str | None
+) -> dict[str, Quantity]:
+    """Returns the columns of only amounts in one unit, dates of other spellings, or times."""
+    quantities: dict[str, Quantity] = {}
+    for name in names:
+        sample = _sample(test, name)
+        units = set(map(cells.unit_of, sample)) - {""}
+        for kind, stated in (("measure", decimal), ("moment", date_order), ("time", None)):
+            if not (sample and _readable(sample[0], kind)) or (
+                kind == "measure" and len(units) != 1
+            ):
+                continue
+            notation = stated or _notation_shown(sample, kind) or _point_if_harmless(sample, kind)
+            if all(math.isfinite(FORGIVING_READERS[kind](text, notation)) for text in sample):
+                unit = f":{units.pop()}" if kind == "measure" else ""
+                quantities[name] = Quantity(name, kind + unit, notation)
+                break
     return quantities
 
 
@@ -90,7 +114,8 @@ def _sample(test: Table, name: str) -> list[str]:
 
 
 def _readable(text: str, kind: str) -> list[str]:
-    return [style for style in _NOTATIONS[kind] if math.isfinite(READERS[kind](text, style))]
+    read = READERS.get(kind) or FORGIVING_READERS[kind]
+    return [style for style in _NOTATIONS[kind] if math.isfinite(read(text, style))]
 
 
 def _is_mostly(sample: list[str], kind: str) -> bool:
@@ -107,4 +132,4 @@ def _notation_shown(sample: list[str], kind: str) -> str | None:
 
 def _point_if_harmless(sample: list[str], kind: str) -> str | None:
     # If every value is like 1.234, the two readings differ by a factor that scaling removes.
-    return "." if kind == "number" and all("." in text for text in sample) else None
+    return "." if kind in ("number", "measure") and all("." in text for text in sample) else None

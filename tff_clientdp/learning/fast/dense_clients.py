@@ -10,11 +10,11 @@ examples' Gram matrix than to touch the kernel at every step. We call that the f
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import tensorflow as tf
 
 from tff_clientdp.learning.algorithm import Algorithm
+from tff_clientdp.learning.dense_stack import DenseLayer
 from tff_clientdp.learning.fast.updates import Updates, as_matrix
 from tff_clientdp.learning.task import Task
 from tff_clientdp.learning.vectors import unflatten
@@ -23,36 +23,6 @@ from tff_clientdp.learning.vectors import unflatten
 _MEMORY_COST = 50
 # The factored form holds all of a client's features at once.
 _MOST_INPUTS = 2**26
-
-
-class DenseLayer(NamedTuple):
-    use_bias: bool
-    activation: Callable[[tf.Tensor], tf.Tensor]
-
-
-def dense_layers(model: tf.keras.Model) -> list[DenseLayer] | None:
-    """Returns the model's layers if it is no more than a stack of Dense ones, else None."""
-    if type(model) is not tf.keras.Sequential or model.non_trainable_weights:
-        return None
-    layers = list(model.layers)
-    if type(layers[0]) is tf.keras.layers.Flatten and layers[0].data_format == "channels_last":
-        layers.pop(0)
-    elif len(model.input_shape) != 2:
-        return None
-    if len(set(map(id, layers))) == len(layers) and all(map(_is_plain_dense, layers)):
-        return [DenseLayer(layer.use_bias, layer.activation) for layer in layers]
-    return None
-
-
-def _is_plain_dense(layer: tf.keras.layers.Layer) -> bool:
-    return (
-        type(layer) is tf.keras.layers.Dense
-        and layer.compute_dtype == "float32"
-        and not (layer.kernel_regularizer or layer.bias_regularizer or layer.activity_regularizer)
-        # A user's own activation might mix examples, and so, in a batch of clients, mix clients.
-        and getattr(tf.keras.activations, getattr(layer.activation, "__name__", ""), None)
-        is layer.activation
-    )
 
 
 class DenseClients:

@@ -9,8 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from tff_clientdp.learning.algorithm import Algorithm
+from tff_clientdp.learning.dense_stack import dense_layers
 from tff_clientdp.learning.fast.chunks import Chunk, Chunking, Method
-from tff_clientdp.learning.fast.dense_clients import DenseClients, dense_layers
+from tff_clientdp.learning.fast.dense_clients import DenseClients
 from tff_clientdp.learning.fast.keras_clients import KerasClient
 from tff_clientdp.learning.fast.linear_pool import LinearPool
 from tff_clientdp.learning.fast.pool import Pool, Totals, Work

@@ -14,6 +14,7 @@ _SIGNS = {
     "audit.json": (b'"format"', b'"canaries_in"'),
     "model.json": (b'"format"', b'"classes"', b'"encoding"'),
     "rounds.csv": (rb"\A\W*round\W+epsilon\W+nominal_epsilon",),
+    "predictions": (rb'\Aprediction(,probability_[^,\n]*|,"probability_([^"]|"")*")*\n',),
 }
 # Release 0.1.0 marked nothing: the widths of its figures, and the files that stood beside them.
 _UNMARKED = {
@@ -24,16 +25,17 @@ _PRIVATE = re.compile(r"\.gitignore|\..*\.partial|model\.json|frozen-\w+\.npz")
 _ENOUGH = 2**22
 
 
-def refuse_foreign(folder: Path, *names: str) -> None:
+def refuse_foreign(folder: Path, *names: str, kind: str | None = None) -> None:
+    """`kind` says what the files should hold, where their names don't."""
     for path in (folder / name for name in names):
-        if path.exists() and not is_ours(path):
+        if path.exists() and not is_ours(path, kind):
             raise InputError(
                 f"{path} is in the way: tff_clientdp didn't write it, or it was edited since. "
                 "Move it, or choose another place."
             )
 
 
-def is_ours(path: Path) -> bool:
+def is_ours(path: Path, kind: str | None = None) -> bool:
     """An empty file counts too, as it holds nothing to lose. One of any other name is a page."""
     if path.name == "private" and path.is_dir():
         names = {each.name for each in path.iterdir()}
@@ -42,18 +44,19 @@ def is_ours(path: Path) -> bool:
         return False
     if not (head := _read(path)):
         return True
-    if path.name == "model.keras":
+    kind = kind or path.name
+    if kind == "model.keras":
         if _read(path, start=path.stat().st_size - len(MARK)) == MARK.encode():
             return True
         old = path.with_name("model.json")
         return is_ours(old) and b'"format": 1,' in _read(old)
-    if path.name in _UNMARKED:
-        width, beside = _UNMARKED[path.name]
+    if kind in _UNMARKED:
+        width, beside = _UNMARKED[kind]
         looks_old = int.from_bytes(head[16:20]) == width and b"Matplotlib" in head
         return MARK.encode() in head or (
             looks_old and any(map(is_ours, map(path.with_name, beside)))
         )
-    return all(re.search(sign, head, re.DOTALL) for sign in _SIGNS.get(path.name, [_PAGE]))
+    return all(re.search(sign, head, re.DOTALL) for sign in _SIGNS.get(kind, [_PAGE]))
 
 
 def _read(path: Path, start: int = 0) -> bytes:

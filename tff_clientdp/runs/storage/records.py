@@ -46,7 +46,26 @@ DIAGNOSTICS = (
 )
 
 
-class Summary(TypedDict):
+class Scores(TypedDict, total=False):
+    """The keys that a run of version 0.1.0 lacks. Most come only once a run is finished."""
+
+    log_loss: float | None
+    auc: float | None  # for two classes
+    mean_prediction: float | None
+    mean_label: float | None
+    mean_of: str | None  # the class whose share those two are
+    constant: dict[str, float | None]  # the same scores for the best constant guess
+    intervals: dict[str, list[float | None]]  # 95%, from resampling the test clients
+    test_examples: int
+    test_clients: int | None
+    groups: list[dict[str, Any]]  # the scores by class, by client size and of the worst tenth
+    curves: dict[str, list[list[float | None]]]  # x and y of calibration, and roc or residuals
+    learnt_nothing: bool
+    diverged: bool
+    verdict: str | None  # what went wrong, and the likely remedy
+
+
+class Summary(Scores):
     """A run's `summary.json`. It never holds the seed or the noise key."""
 
     format: int
@@ -151,11 +170,13 @@ def _is_a(value: Any, kind: Any) -> bool:
 
 
 def read_run(folder: Path, label: str | None = None) -> RunRecord:
-    summary: Any = read_json(path := folder / SUMMARY_FILE, **get_type_hints(Summary))
+    summary: Any = read_json(path := folder / SUMMARY_FILE)
+    expected = {*Summary.__annotations__} - {*Scores.__annotations__} | {*summary}
+    check_kinds(path, summary, {n: k for n, k in get_type_hints(Summary).items() if n in expected})
     known = {"sampling": PARTICIPATIONS, "clipping": [*CLIPPINGS, CustomClipping.name]}
     for name, value in summary.items():
-        is_low = _is_a(value, float) and value < (name == "clients")
-        is_empty = value == [] and name != "public_facts"
+        is_low = _is_a(value, float) and value < (name == "clients") and "mean" not in name
+        is_empty = value == [] and name not in ("public_facts", "groups")
         if is_low or is_empty or (name in known and value not in known[name]):
             raise damaged(path, f"its {name} can't be {value!r}")
     if kind_named(summary["clipping"]).is_constant:
