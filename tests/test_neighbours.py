@@ -37,14 +37,38 @@ class Greedy(cdp.ClippingRule):
         return -1000 / norms, xp.concatenate([1000 * norms, xp.ones(1)])
 
 
+class Counting(cdp.ClippingRule):
+    """Tries to learn of the clients from how often it is called."""
+
+    calls = 0
+
+    def at_client(self, norms, released, xp):
+        self.calls += 1
+        return 0.5**self.calls, 0.0
+
+
+class Remembering(tf.keras.Model):
+    """Centres every example on the first ones that it sees."""
+
+    def __init__(self):
+        super().__init__()
+        self.centre, self.head = None, layers.Dense(2)
+
+    def call(self, inputs):
+        self.centre = tf.reduce_mean(inputs, 0) if self.centre is None else self.centre
+        return self.head(inputs - self.centre)
+
+
 CLIPPINGS = {
+    "the default": None,
     "fixed": cdp.FixedClipping(1.0),
     "adaptive": cdp.AdaptiveClipping(1.0),
     "adaptive, high": cdp.AdaptiveClipping(1.0, target_quantile=0.9),
     "per layer": cdp.PerLayerFixedClipping(1.0),
     "per layer, adaptive": cdp.PerLayerAdaptiveClipping(1.0, target_quantile=0.8),
     "scheduled": cdp.ScheduledClipping([0.5, 5.0]),
-    "the user's": Greedy(),
+    "the user's": Greedy,
+    "counting": Counting,
 }
 
 
@@ -57,6 +81,8 @@ MODELS = {
     "mlp, many epochs": {"model": "mlp", "local_epochs": 50, "client_learning_rate": 1},
     "dropout": {"model": stack(lambda: layers.Dropout(0.5, seed=1)), "client_learning_rate": 100},
     "noise": {"model": stack(lambda: layers.GaussianNoise(1.0)), "client_learning_rate": 100},
+    "remembering": {"model": Remembering, "client_learning_rate": 100},
+    "whole clients": {},
     "scatter": {"model": "scatter", "client_learning_rate": 100},
 }
 
@@ -104,15 +130,31 @@ def from_table(clients, test, shape, read=Path):
         words = [f"word {x}" if abs(x) > 100 else "ab"[int(x > 0)] for x in features[:, 0]]
         cells = pd.DataFrame(features[:, :8]).astype(object)
         cells[0] = cells[0].mask(np.abs(features[:, 0]) < 1e-20, "?")
-        return cells.add_prefix("x").assign(word=words, label=labels, id=ids)
+        texts = [f"a note on {x:.1f} and {y:.0f}" for x, y in features[:, :2]]
+        return cells.add_prefix("x").assign(word=words, text=texts, label=labels, id=ids)
 
     with tempfile.TemporaryDirectory() as folder:
         table(clients).to_csv(path := Path(folder, "table.csv"), index=False)
         tests = table([([row], [label]) for row, label in zip(*test, strict=True)])
-        return cdp.from_table(read(path), client_column="id", label_column="label", test=tests)
+        columns = {"client_column": "id", "label_column": "label", "text_columns": "text"}
+        return cdp.from_table(read(path), **columns, test=tests)
+
+
+def as_parquet(path):
+    pd.read_csv(path, dtype=str).to_parquet(path.with_suffix(".parquet"))
+    return path.with_suffix(".parquet")
+
+
+def as_folder(path):
+    (folder := path.with_suffix("")).mkdir()
+    for name, rows in pd.read_csv(path, dtype=str).groupby("id"):
+        rows.to_csv(folder / f"{name}.csv.gz", index=False)
+    return folder
 
 
 LOADERS = {
+    "parquet": lambda *given: from_table(*given, read=as_parquet),
+    "folder": lambda *given: from_table(*given, read=as_folder),
     "arrays": from_arrays,
     "client data": from_client_data,
     "file": from_table,
@@ -153,7 +195,8 @@ def publish(case, kind):
         noise_multiplier=NOISE_MULTIPLIER,
         accountant="moments",
         clipping=CLIPPINGS[case.clipping],
-        batch_size=4 if case.seed % 2 else 1000,
+        # A table's own defaults apply only while no step is set.
+        batch_size=None if case.model == "whole clients" else 4 if case.seed % 2 else 1000,
         population=slots if case.after == "gone" else None,
         **MODELS[case.model],
     )
@@ -162,7 +205,7 @@ def publish(case, kind):
     identity = replace(identify(data, options), secret=Secret(bytes(32)))
     with Simulation(data, identity, cdp.Execution(engine=case.engine, workers=1)) as run:
         release, summary, model = run.run_round(), run.record("", None).summary, run.trained_model()
-    del summary["accuracy"]
+    del summary["accuracy"], summary["log_loss"]
     return release, (summary, model.classes, model.encoding, model.target_scale)
 
 
@@ -171,7 +214,7 @@ CASES = st.builds(
     Case,
     before=KINDS,
     after=st.just("empty") | KINDS,
-    model=st.sampled_from(["linear", "mlp, many epochs", "dropout", "noise"]),
+    model=st.sampled_from(["linear", "mlp, many epochs", "dropout", "noise", "whole clients"]),
     clipping=st.sampled_from(list(CLIPPINGS)),
     loader=st.sampled_from(list(LOADERS)),
     others=st.lists(
@@ -194,6 +237,10 @@ KNOWN_CASES = [
     Case("large", model="mlp, many epochs", clipping="per layer, adaptive"),
     Case("large", clipping="scheduled"),
     Case("ordinary", clipping="the user's", others=("tiny", "empty", "extreme")),
+    Case("huge", clipping="counting"),
+    Case("large", model="remembering"),
+    Case("extreme", model="whole clients", loader="file", others=("large", "empty", "one row")),
+    Case("huge", "gone", model="whole clients", clipping="the default", loader="parquet"),
     Case("large", "gone", clipping="adaptive", loader="file", place=7),
     pytest.param(
         Case("large", model="dropout", clipping="the user's", engine="tff"), marks=pytest.mark.tff

@@ -112,3 +112,13 @@ def test_products_keep_their_precision(blobs, train, monkeypatch):
     monkeypatch.setenv("ONEDNN_DEFAULT_FPMATH_MODE", "BF16")
     with pytest.raises(cdp.InputError, match="ONEDNN_DEFAULT_FPMATH_MODE"):
         train(blobs, rounds=1)
+
+
+def test_a_random_function_that_copies_share_is_refused(blobs, train):
+    drop = tf.function(lambda x: tf.nn.dropout(x, 0.5), [tf.TensorSpec([None, 6])])
+
+    def model():
+        return tf.keras.Sequential([Drawing(drop), layers.Dense(3, kernel_initializer="zeros")])
+
+    with pytest.raises(cdp.InputError, match="function that all its copies share"):
+        train(blobs, model=model, rounds=1)

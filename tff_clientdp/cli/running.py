@@ -25,7 +25,7 @@ from tff_clientdp.errors import InputError
 from tff_clientdp.report.results import load_results
 from tff_clientdp.runs.execution import Execution
 from tff_clientdp.runs.settings import Settings
-from tff_clientdp.runs.storage.folder import locked, note_page, write_atomically, write_json
+from tff_clientdp.runs.storage.folder import locked, write_atomically, write_json
 from tff_clientdp.runs.storage.records import FIGURE_FILE, FORMAT, REPORT_FILE
 
 _AUDIT_FILE, _AUDIT_FIGURE = "audit.json", "audit.png"
@@ -78,8 +78,6 @@ def _report(arguments: argparse.Namespace) -> Outcome:
     results = load_results(*arguments.folders)
     folder = Path(arguments.out or arguments.folders[0]).expanduser()
     page = results.save_report(folder if folder.suffix == ".html" else folder / REPORT_FILE)
-    for run in results.study.runs:
-        note_page(run.folder or folder, page)
     return Outcome(f"{results}\n\nReport: {page}", results.summary)
 
 

@@ -70,10 +70,15 @@ class TracedStep:
     def refuse_shared_state(self) -> None:
         """Refuses operations with a state that isn't set anew for each client."""
         own = {id(each.handle) for each in (*self._model.variables, self._stream.position)}
-        has_others = any(id(each.handle) not in own for each in self._variables_read())
+        others = [each for each in self._variables_read() if id(each.handle) not in own]
+        if any(randomness.SCOPE in each.name for each in others):
+            raise InputError(
+                "The model draws random numbers in a tf.function that all its copies share, so "
+                "one client could change another's draws. Remove that decorator."
+            )
         for scope, node, is_read in self._operations:
             if node.op.startswith(_WRITES):
-                if has_others and randomness.SCOPE not in node.name:
+                if others and randomness.SCOPE not in node.name:
                     raise InputError(
                         f"{self._layer_at(scope)} writes to a variable, and the model uses one "
                         "that isn't its own, so one client could change another's update. Make "
@@ -88,6 +93,7 @@ class TracedStep:
 
     def refuse_unlike(self, twin: "TracedStep") -> None:
         """Refuses a model whose copies differ, since other clients decide who trains in which."""
+        twin.refuse_shared_state()
         twin._model.set_weights(self._model.get_weights())
         if np.allclose(self.loss(), twin.loss(), rtol=1e-6, atol=0, equal_nan=True):
             return

@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from tff_clientdp.errors import InputError, check_number
-from tff_clientdp.learning.runtime import graph
+from tff_clientdp.learning.client_half import ClientHalf
 from tff_clientdp.privacy.clipping.rule import MAX_CLIP_NORM, MIN_CLIP_NORM, Clipping, Released
 from tff_clientdp.privacy.noise import IndependentNoise, Noise
 
@@ -86,22 +86,14 @@ class Mechanism:
         bound = self.clipping.statistic_bound(self.initial_state.clip_norm.size)
         return check_number("The clipping rule's statistic_bound", bound, at_least=0, at_most=1e10)
 
-    @functools.cached_property
+    @property
     def statistics(self) -> int:
-        """How many the rule asks for. Tracing it also shows that it keeps no state."""
-        released = [tf.TensorSpec(v.shape, v.dtype) for v in self.initial_state.released]
-        specs = Released(*released), tf.TensorSpec([self.layers], tf.float64)
-        traced: Any = graph(lambda *given: self._proposal(*given), *specs)
-        definition = traced.graph.as_graph_def()
-        functions = definition.library.function
-        nodes = [*definition.node, *(node for each in functions for node in each.node_def)]
-        stateful = [op.type for op in traced.graph.get_operations() if op.op_def.is_stateful]
-        if found := stateful + [node.op for node in nodes if "PyFunc" in node.op]:
-            raise InputError(
-                f"The clipping rule's at_client runs {found[0]}, which could carry one client's "
-                "norms to another. Compute only from its arguments, with xp."
-            )
-        return traced.output_shapes[1].num_elements()
+        """How many the rule asks for."""
+        return self._client_half.statistics
+
+    @functools.cached_property
+    def _client_half(self) -> ClientHalf:
+        return ClientHalf(self.clipping, self.initial_state.released, self.layers)
 
     def weigh(self, released: Released, norms: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the layers' scales and the statistics, for one client or for each of many.
@@ -110,7 +102,7 @@ class Mechanism:
         is zero or not finite gets zeros for both, so a client without records moves nothing.
         """
         norms = _finite_or_zero(norms)
-        proposal = functools.partial(self._proposal, released)
+        proposal = functools.partial(self._client_half, released)
         if norms.shape.rank == 1:
             scales, statistics = proposal(norms)
         else:
@@ -152,12 +144,6 @@ class Mechanism:
         next_norm = self._bounded(self.clipping.at_server(means, state.released, _XP), state)
         next_state = MechanismState(state.rounds_done + 1, next_norm, state.key)
         return next_state, Release(mean, means, measurements)
-
-    def _proposal(self, released: Released, norms: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        scales, statistics = self.clipping.at_client(norms, released, _XP)
-        scales = _XP.asarray(scales, tf.float64) * tf.ones([self.layers], tf.float64)
-        statistics = tf.reshape(_XP.asarray(statistics, tf.float64), [-1])
-        return tf.ensure_shape(scales, [self.layers]), statistics
 
     def _bounded(self, proposed: Any, state: MechanismState) -> tf.Tensor:
         proposed = tf.reshape(_XP.asarray(proposed, tf.float64), self.initial_state.clip_norm.shape)

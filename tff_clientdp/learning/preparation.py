@@ -64,6 +64,7 @@ class PreparedModel:
             objective_for(data, sample),
             shapes=tuple(tuple(weight.shape) for weight in model.trainable_weights),
             frozen=tuple(weight.numpy() for weight in model.non_trainable_weights),
+            trial=self._trial.numpy(),
             is_linear=choice.model == "linear",
             sums_losses=choice.sums_losses,
         )
@@ -74,6 +75,8 @@ class PreparedModel:
             self.task = replace(self.task, is_random=self._step.is_random)
             if isolated:
                 self._step.refuse_shared_state()
+                # Zeros among the first weights would hide what comes before them.
+                self.task.assign(model, fingerprint.probe_weights(self.task.size))
                 self._step.refuse_unlike(TracedStep(twin, self._trial_loss))
 
     def use_frozen(self, frozen: tuple[np.ndarray, ...]) -> None:

@@ -49,7 +49,7 @@ class ClientStream:
     """
 
     def __init__(self, model: tf.keras.Model) -> None:
-        self.position = tf.Variable(lambda: tf.zeros([2], tf.int64), trainable=False)
+        self.position = tf.Variable(lambda: tf.zeros([2], tf.int64), trainable=False, name=SCOPE)
         # Keras 3's layers draw from seeds that they keep in variables beside their weights.
         self._seeds = [each for each in model.variables if "seed_generator" in each.name]
         self.used = bool(self._seeds)

@@ -26,6 +26,7 @@ class Task:
     Attributes:
         shapes: Those of the trainable weights.
         frozen: The other weights. Every client starts from these, and none can change them.
+        trial: Some unprotected examples. A model may keep what it first sees, so it sees these.
         is_random: Whether training draws random numbers, as dropout does.
         is_linear: Whether the model is no more than a kernel and a bias.
         sums_losses: Whether a step follows the sum of its batch's losses, and not their mean.
@@ -38,6 +39,7 @@ class Task:
     objective: Objective
     shapes: tuple[Shape, ...]
     frozen: tuple[np.ndarray, ...]
+    trial: np.ndarray
     is_random: bool = False
     is_linear: bool = False
     sums_losses: bool = False
@@ -48,8 +50,7 @@ class Task:
 
     def new_model(self) -> tf.keras.Model:
         model = self.build()
-        if not model.built:
-            model(self.features[:1])
+        model(tf.constant(self.trial), training=False)
         self.restore_frozen(model)
         return model
 

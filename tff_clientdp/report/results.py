@@ -16,7 +16,7 @@ from tff_clientdp.errors import InputError
 from tff_clientdp.report import overview, page, statement, tables
 from tff_clientdp.report.repeats import private, shared
 from tff_clientdp.report.text import printable
-from tff_clientdp.runs.storage.folder import make_folder, write_atomically
+from tff_clientdp.runs.storage.folder import make_folder, note_page, rounds_shown, write_atomically
 from tff_clientdp.runs.storage.ownership import refuse_foreign
 from tff_clientdp.runs.storage.records import Study, as_path, read_study
 from tff_clientdp.runs.trained_model import TrainedModel, load_model
@@ -78,6 +78,7 @@ class Results:
             return self.trained
         if (folder := runs[0].folder or self.folder) is None:
             raise InputError("This run's model was not kept. Give out, to save it in a folder.")
+        self._refuse_if_outdated()
         return load_model(folder)
 
     @property
@@ -101,9 +102,21 @@ class Results:
         if path.is_dir():
             raise InputError(f"{path} is a folder. Name a file, such as {path / 'report.html'}.")
         refuse_foreign(path.parent, path.name)
+        self._refuse_if_outdated()
         make_folder(path.parent)
         write_atomically(path, self.to_html().encode())
+        for run in self.study.runs:
+            if run.folder:
+                note_page(run.folder, path)
         return path
+
+    def _refuse_if_outdated(self) -> None:
+        for run in self.study.runs:
+            if run.folder and rounds_shown(run.folder) > run.summary["rounds"]:
+                raise InputError(
+                    f"The run in {run.folder} has gone on, so these results understate its ε. "
+                    "Read it again with load_results."
+                )
 
     def __repr__(self) -> str:
         return printable(overview.as_text(self.study))

@@ -25,6 +25,8 @@ _NOT_COVERED = (
     "The test data, and whatever the scores reveal about it.",
     "Tuning settings on these clients, and choosing among runs. Both spend privacy that ε does "
     "not count.",
+    "Errors and warnings on the terminal, and whether a run fails on a record that can't be read "
+    "or trained on. Repeating a run until it succeeds doesn't undo that.",
     "Attacks on floating-point arithmetic: ε is proved for exact Gaussian noise.",
 )
 

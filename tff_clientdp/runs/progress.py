@@ -1,6 +1,7 @@
 """Shows a run's rounds as they are saved: on a progress bar, and in TensorBoard."""
 
 import contextlib
+from decimal import ROUND_CEILING, Context
 from pathlib import Path
 
 from tqdm import tqdm
@@ -28,8 +29,8 @@ class Progress(contextlib.AbstractContextManager):
         figures = {
             "accuracy": summary["accuracy"],
             "RMSE": summary["rmse"],
-            "ε": summary["epsilon"],
-            "nominal ε": summary["nominal_epsilon"],
+            "ε": _rounded_up(summary["epsilon"]),
+            "nominal ε": _rounded_up(summary["nominal_epsilon"]),
             "clip norm": summary["clip_norm"],
         }
         known = [f"{name} {value:.3g}" for name, value in figures.items() if value is not None]
@@ -43,3 +44,7 @@ class Progress(contextlib.AbstractContextManager):
         self._bar.close()
         if self._board is not None:
             self._board.close()
+
+
+def _rounded_up(epsilon: float | None) -> float | None:
+    return epsilon and float(Context(3, ROUND_CEILING).create_decimal(repr(epsilon)))

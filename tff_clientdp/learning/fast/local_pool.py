@@ -81,7 +81,7 @@ class LocalPool:
     def _of_empty_clients(self, work: Work, released: Released) -> Totals:
         count, mechanism = np.sum(work.cohort.sizes == 0), self._mechanism
         statistics = np.zeros(mechanism.statistics)
-        if count:
+        if count and not mechanism.clipping.bounds_updates:
             _, each = mechanism.weigh(released, tf.zeros([mechanism.layers], tf.float64))
             statistics += count * each.numpy()
         updates = np.zeros([1 + self._diagnostics, self._task.size], np.float32)

@@ -36,6 +36,7 @@ class CustomClipping(Clipping):
     """Passes on only those four methods, so that a rule has no say in anything else."""
 
     rule: Clipping
+    description: str
 
     name = "custom"
     sentence = (
@@ -58,7 +59,7 @@ class CustomClipping(Clipping):
                 "clipping must be a rule such as AdaptiveClipping() or FixedClipping(1.0), or one "
                 f"of your own that subclasses ClippingRule, not {given!r}."
             )
-        return given if type(given) is cls else cls(given)
+        return given if type(given) is cls else cls(given, _describe(given))
 
     def first_clip_norm(self, layers: int) -> float | list[float]:
         first = np.array(self.rule.first_clip_norm(layers))
@@ -85,17 +86,19 @@ class CustomClipping(Clipping):
         return self.rule.at_server(means, released, xp)
 
     def as_settings(self) -> dict[str, Any]:
-        """The rule's values and code count as a setting, so that an edit is noticed."""
-        kind = type(self.rule)
-        members = inspect.getmembers(self.rule, lambda m: _is_plain(m) or inspect.ismethod(m))
-        own = {n: m for n, m in members if n[0] != "_" or n in vars(self.rule)}
-        parts = [
-            (name, _code_of(member) if callable(member) else member)
-            for name, member in own.items()
-            if not callable(member) or not member.__module__.startswith("tff_clientdp.")
-        ]
-        digest = hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
-        return {"clipping": self.name, "clipping_rule": f"{kind.__name__}, {digest}"}
+        return {"clipping": self.name, "clipping_rule": self.description}
+
+
+def _describe(rule: Clipping) -> str:
+    """The rule's values and code count as a setting, so that an edit is noticed."""
+    members = inspect.getmembers(rule, lambda m: _is_plain(m) or inspect.ismethod(m))
+    own = {n: m for n, m in members if n[0] != "_" or n in vars(rule)}
+    parts = [
+        (name, _code_of(member) if callable(member) else member)
+        for name, member in own.items()
+        if not callable(member) or not member.__module__.startswith("tff_clientdp.")
+    ]
+    return f"{type(rule).__name__}, {hashlib.sha256(repr(parts).encode()).hexdigest()[:16]}"
 
 
 def _is_set(statistics: Array) -> bool:

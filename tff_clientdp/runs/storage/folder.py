@@ -125,7 +125,7 @@ def _discard_pages(folder: Path) -> None:
     (folder / _PAGES).unlink(missing_ok=True)
 
 
-def _rounds_shown(folder: Path) -> int:
+def rounds_shown(folder: Path) -> int:
     path = folder / SUMMARY_FILE
     return read_json(path, rounds=int)["rounds"] if path.exists() else 0
 
@@ -143,7 +143,7 @@ def save_run(folder: Path, checkpoint: Checkpoint, record: RunRecord) -> None:
 
     So either copy holds every round that anyone has seen, and losing one forgets no privacy.
     """
-    if checkpoint.rounds_done > _rounds_shown(folder):
+    if checkpoint.rounds_done > rounds_shown(folder):
         _discard_pages(folder)
     make_private_folder(folder)
     if checkpoint.frozen_file:
@@ -171,7 +171,7 @@ def load_checkpoint(folder: Path) -> Checkpoint | None:
             else "It has no copy, so the run can't go on. Its summary and model are untouched."
         )
         raise InputError(f"{error} {remedy}") from error
-    if (shown := _rounds_shown(folder)) > (checkpoint.rounds_done if checkpoint else 0):
+    if (shown := rounds_shown(folder)) > (checkpoint.rounds_done if checkpoint else 0):
         raise InputError(
             f"{folder} has spent {shown} rounds, but no checkpoint in its private/ folder "
             "reaches that far. Going on would forget spent privacy. Restore the newest "

@@ -1,0 +1,106 @@
+"""Scores the defaults on real tables, between a constant guess and a central model.
+
+Skill is (the constant's loss − ours) / (the constant's loss − the central model's). Each seed keeps
+another fifth of the clients from the run altogether, and scores on those.
+"""
+
+import contextlib
+import io
+import warnings
+
+import common
+import numpy as np
+import pandas as pd
+from sklearn.compose import make_column_transformer
+from sklearn.dummy import DummyClassifier, DummyRegressor
+from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.metrics import log_loss, mean_squared_error
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from table_sources import FITTED, UNFITTED, Source
+
+import tff_clientdp as cdp
+
+BUDGETS = {"0.5": 0.5, "1": 1, "3": 3, "8": 8, "no privacy": None}
+# Hints for the central model alone.
+IDS, TEXTS = {"movieId"}, {"title"}
+
+
+def central_model(table: pd.DataFrame, source: Source):
+    features = source.features.split()
+    numbers = [name for name in table[features].select_dtypes("number") if name not in IDS]
+    texts = [name for name in features if name in TEXTS]
+    encoder = make_column_transformer(
+        (make_pipeline(SimpleImputer(add_indicator=True), StandardScaler()), numbers),
+        (OneHotEncoder(handle_unknown="ignore"), sorted({*features} - {*numbers, *texts})),
+        *((CountVectorizer(binary=True), name) for name in texts),
+    )
+    head = Ridge() if source.is_regression else LogisticRegression(max_iter=2000)
+    return make_pipeline(encoder, head)
+
+
+def score(model, rows: pd.DataFrame, classes: np.ndarray | None) -> tuple[float, float]:
+    """Returns the loss, and the mean prediction of the value or of the last class."""
+    if classes is None:
+        values = model.predict(rows)
+        return mean_squared_error(rows["label"], values), values.mean()
+    probabilities = model.predict_proba(rows)
+    return log_loss(rows["label"], probabilities, labels=classes), probabilities[:, -1].mean()
+
+
+def trials(source: Source, seed: int, budgets: dict) -> list[dict]:
+    table = source.read()
+    table = table.fillna(dict.fromkeys(table.select_dtypes(object), ""))
+    clients = table["client"].unique()
+    is_new = table["client"].isin(clients[np.random.default_rng(seed).random(len(clients)) < 0.2])
+    seen, new = table[~is_new], table[is_new]
+    classes = None if source.is_regression else np.unique(table["label"])
+    dummy = DummyRegressor() if source.is_regression else DummyClassifier()
+    (constant, _), (central, central_mean) = (
+        score(model.fit(seen, seen["label"]), new, classes)
+        for model in (dummy, central_model(seen, source))
+    )
+    task = {"task": "regression"} if classes is None else {"classes": classes}
+    with contextlib.redirect_stderr(io.StringIO()):
+        data = cdp.from_table(seen, client_column="client", label_column="label", **task)
+    rows = []
+    for budget, epsilon in budgets.items():
+        privacy = {"epsilon": epsilon} if epsilon else {"clipping": "none"}
+        settings = cdp.Settings(seed=seed, **privacy)
+        run = cdp.train(data, settings, execution=cdp.Execution(progress=False))
+        loss, mean = score(run.model, new, classes)
+        rows.append(
+            {"clients": len(clients), "epsilon": budget, "loss": loss, "constant": constant}
+            | {"central": central, "mean": mean, "central_mean": central_mean}
+        )
+    return rows
+
+
+def main() -> None:
+    options = common.parser(__doc__)
+    options.add_argument("--tables", nargs="+", default=[*FITTED, *UNFITTED])
+    arguments = common.parse(options)
+    names, seeds, budgets = arguments.tables, range(3), BUDGETS
+    if arguments.quick:
+        names, seeds, budgets = ["rwm5yr", "ScotsSec"], [0], {"3": 3}
+    warnings.simplefilter("ignore")
+    runs = pd.DataFrame(
+        {"table": name, "fitted_on": name in FITTED, **row}
+        for name in names
+        for seed in seeds
+        for row in trials((FITTED | UNFITTED)[name], seed, budgets)
+    )
+    means = runs.groupby(["table", "fitted_on", "clients", "epsilon"], sort=False).mean()
+    gain, possible = (means["constant"] - means[name] for name in ("loss", "central"))
+    means = means.assign(
+        skill=(gain / possible).where(possible > 0),
+        over_constant=means["loss"] / means["constant"],
+        over_central_mean=means["mean"] / means["central_mean"],
+    )
+    common.save_table(means.reset_index(), arguments.results / "real_tables.csv")
+
+
+if __name__ == "__main__":
+    main()
