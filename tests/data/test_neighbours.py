@@ -154,15 +154,6 @@ def test_without_ids_test_rows_are_counted_and_that_is_said(frame):
     assert "each of its rows counts as a client" in data.notices[0]
 
 
-def test_rare_and_unseen_categories_share_a_fixed_number_of_buckets(frame):
-    few, many = (load(frame.assign(note=(frame["id"] % n).map("ward {}".format))) for n in (40, 99))
-    assert few.encoding["columns"][0] == many.encoding["columns"][0]
-    assert few.encoding["version"] == 2
-    buckets = many.features[:, :16]
-    assert (buckets.sum(axis=1) == 1).all() and buckets.any(axis=0).all()
-    np.testing.assert_array_equal(buckets[::2], buckets[1::2])
-
-
 @pytest.mark.parametrize("others", [np.nan, 0])
 def test_one_test_clients_number_cannot_be_worked_out(frame, others):
     test = wards(5).assign(x=[123456789] * 10 + [others] * 190)
@@ -175,7 +166,7 @@ def test_the_terminal_alone_says_how_many_are_unprotected(frame, capsys):
     data = load(frame)
     assert f"{150 - data.clients} of the 150 clients are held out" in data.notices[0]
     assert "--test-data" in data.notices[0]
-    assert capsys.readouterr() == ("", f"note: {data.notices[0]}\n")
+    assert capsys.readouterr() == ("", "".join(f"note: {each}\n" for each in data.notices))
 
 
 def test_only_the_first_fact_depends_on_the_number_of_clients(frame):

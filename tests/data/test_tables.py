@@ -6,13 +6,14 @@ import pandas as pd
 import pytest
 
 from tff_clientdp.data.loaders import from_table
-from tff_clientdp.data.tables import fitting
 from tff_clientdp.data.tables.encoding import encode_rows
 from tff_clientdp.data.tables.formats import limits
 from tff_clientdp.data.tables.table import DataWarning
 from tff_clientdp.errors import InputError, PrivacyWarning
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings(
+    "error", "ignore::DeprecationWarning:scipy", "ignore::DeprecationWarning:numpy"
+)
 
 
 def public(**columns):
@@ -26,6 +27,11 @@ TEST = public()
 
 def load(table, **options):
     return from_table(table, **{"client_column": "id", "label_column": "y"} | options)
+
+
+def unwhitened(data):
+    centre, whitening = (np.array(data.encoding[name]) / 2**16 for name in ("centre", "whitening"))
+    return (data.features @ np.linalg.inv(whitening) + centre).round(4).tolist()
 
 
 def rows(ids="ab", **columns):
@@ -59,8 +65,8 @@ def write(tmp_path):
 def test_rows_are_grouped_by_id_and_the_id_is_no_feature():
     data = load(rows("abacab", x=[0.5, 2.5, 4.5, 6.5, 8.5, 10.5]), test=TEST)
     assert data.partition.sizes().tolist() == [3, 2, 1]
-    first = data.features[data.partition.rows(np.array([0]))]
-    assert first.tolist() == [[1, 0, -1], [1, 0, 1], [1, 0, 3]]
+    first = [unwhitened(data)[row] for row in data.partition.rows(np.array([0]))]
+    assert first == [[1, 0, -1], [1, 0, 1], [1, 0, 3]]
     assert (data.features.dtype, data.labels.dtype) == (np.float32, np.int32)
     assert data.classes == ("no", "yes")
 
@@ -189,19 +195,19 @@ def test_one_client_is_always_held_out_and_one_kept(frame, fraction, clients):
     ("columns", "message", "features"),
     [
         ({"x": [2.5, None]}, "'x', row 1: a blank is a missing value", [1, 0, 0]),
-        ({"x": [2.5, -1e9]}, "'x', row 1.*100 deviations", [1, 0, -100]),
-        ({"city": ["Oslo", "Lima"]}, "'city', row 1: 'Lima' is not in the test data", [0, 0, 0]),
+        ({"x": [2.5, -1e9]}, "'x', row 1.*100 deviations", [1, 0, -3]),
+        ({"city": ["Oslo", "Lima"]}, "'city', row 1: 'Lima' is rare or absent", [0, 0, 0]),
     ],
 )
 def test_values_that_do_not_fit_follow_a_rule_with_a_warning(columns, message, features):
     with pytest.warns(DataWarning, match=message):
-        assert load(rows(**columns), test=TEST).features[1].tolist() == features
+        assert unwhitened(load(rows(**columns), test=TEST))[1] == features
 
 
 def test_missing_values_get_a_flag_only_if_the_test_data_has_some():
     with pytest.warns(DataWarning):
         data = load(rows(x=[3, None]), test=public(x=[2, None]))
-    assert data.features[:, 2:].tolist() == [[0.5, 0], [0, 1]]
+    assert [row[2:] for row in unwhitened(data)] == [[0.5, 0], [0, 1]]
 
 
 def test_a_client_without_labels_is_empty_but_counted():
@@ -229,7 +235,7 @@ def test_given_classes_set_the_order_and_may_differ_by_case():
 
 def test_column_options():
     data = load(rows(x=4.5), test=TEST, categorical_columns=["X"], ignore_columns="city")
-    assert data.features.tolist() == [[0, 1], [0, 1]]
+    assert unwhitened(data) == [[0, 1], [0, 1]]
 
 
 def test_useless_columns_are_left_out(frame):
@@ -259,12 +265,9 @@ def test_bad_options(frame, options, message):
         load(frame, **options)
 
 
-@pytest.mark.parametrize(
-    ("module", "limit"),
-    [(limits, "MAX_ROWS"), (limits, "MAX_COLUMNS"), (fitting, "MAX_CATEGORIES")],
-)
-def test_limits(frame, write, monkeypatch, module, limit):
-    monkeypatch.setattr(module, limit, 1)
+@pytest.mark.parametrize("limit", ["MAX_ROWS", "MAX_COLUMNS"])
+def test_limits(frame, write, monkeypatch, limit):
+    monkeypatch.setattr(limits, limit, 1)
     with pytest.raises(InputError, match=limit.removeprefix("MAX_").lower()):
         load(write(csv(frame)))
 

@@ -1,6 +1,7 @@
 """With one seed, the fast engine and TFF end in the same place."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 
@@ -86,3 +87,16 @@ def test_the_server_optimiser_is_that_of_tff(name):
 def test_diagnostics_need_the_fast_engine(blobs, train):
     with pytest.raises(cdp.InputError, match="fast engine"):
         train(blobs, execution={"engine": "tff"}, rounds=1, diagnostics=True)
+
+
+@pytest.mark.parametrize("label", ["liked", "stars"])
+def test_engines_agree_on_a_tables_sparse_rows_and_defaults(train, label):
+    rng = np.random.default_rng(0)
+    users, films = rng.integers(12, size=300), rng.integers(30, size=300)
+    table = pd.DataFrame({"user": users, "film": [f"f{film}" for film in films], "age": users / 2})
+    table[label] = films % 2 if label == "liked" else films % 5 + rng.random(300)
+    data = cdp.from_table(table, client_column="user", label_column=label)
+    settings = {"rounds": 3, "noise_multiplier": 0.1, "test_tuning": "none", "seed": 0}
+    fast, tff = (train(data, None, {"engine": name}, **settings)[1] for name in ("fast", "tff"))
+    assert not isinstance(data.features, np.ndarray) and np.abs(fast).max() > 1e-2
+    np.testing.assert_allclose(fast, tff, atol=1e-5)

@@ -19,12 +19,6 @@ def network(function):
     return tf.keras.Sequential([tf.keras.Input((6,)), layers.Lambda(function), layers.Dense(3)])
 
 
-def test_a_named_function_in_a_lambda_layer_can_be_passed(tmp_path):
-    TrainedModel(keras := network(twice), ("a", "b", "c"), None, (0.0, 1.0), 1).save(tmp_path)
-    rows = np.eye(6, dtype=np.float32)
-    assert np.array_equal(cdp.load_model(tmp_path, {"twice": twice}).keras(rows), keras(rows))
-
-
 def test_repeating_the_run_returns_a_model_with_a_lambda(blobs, train, tmp_path):
     settings = {"model": lambda: network(lambda x: 2 * x), "rounds": 1, "noise_multiplier": 2}
     first, weights = train(blobs, tmp_path, **settings)

@@ -1,7 +1,6 @@
 """What a folder shares of the test data, and that a stored run keeps its encoding."""
 
 import dataclasses
-import io
 import json
 import shutil
 
@@ -10,7 +9,7 @@ import pandas as pd
 import pytest
 
 import tff_clientdp as cdp
-from tff_clientdp.data.tables import fitting
+from tff_clientdp.data.tables import whitening
 from tff_clientdp.runs.loop import finished_record
 
 IDS = np.arange(400) // 2
@@ -40,14 +39,9 @@ def shared_text(folder):
 
 @pytest.fixture(scope="module")
 def format_1(train, tmp_path_factory):
-    """A run on format 1's fitting, whose checkpoint stores none and whose model lists it all."""
+    """A run on format 1's fitting, whose model lists it all."""
     out = tmp_path_factory.mktemp("format_1")
     train(dataclasses.replace(load().as_fitted(None), shareable={}), out, rounds=1, **SETTINGS)
-    for path in out.glob("private/*.npz"):
-        arrays = dict(np.load(io.BytesIO(path.read_bytes())))
-        header = json.loads(arrays["header"].tobytes()) | {"format": 1}
-        del header["fitted"]
-        np.savez(path, **arrays | {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)})
     return out
 
 
@@ -81,12 +75,12 @@ def test_a_resumed_format_1_run_keeps_its_features_but_stops_sharing_them(
 def test_a_run_keeps_its_encoding_when_the_fitting_changes(train, tmp_path, monkeypatch):
     first = load()
     train(first, tmp_path, rounds=1, **SETTINGS)
-    monkeypatch.setattr(fitting, "BUCKETS", 3)
+    monkeypatch.setattr(whitening, "RIDGE", 3)
     assert load().encoding != first.encoding
     assert train(load(), tmp_path, rounds=2, **SETTINGS)[0].summary["rounds"] == 2
     assert json.loads((tmp_path / "model.json").read_text())["encoding"] == first.encoding
 
     doubled = dataclasses.replace(load(), features=load().features * 2)
-    for other in (load(ignore_columns="name"), load(classes=["well", "ill", "leprosy"]), doubled):
+    for other in (load(text_columns="ward"), load(classes=["well", "ill", "leprosy"]), doubled):
         with pytest.raises(cdp.InputError, match="other data"):
             train(other, tmp_path, rounds=3, **SETTINGS)

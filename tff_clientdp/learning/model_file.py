@@ -68,8 +68,8 @@ def load_keras(path: Path, custom_objects: dict[str, Any]) -> tf.keras.Model:
         ) from problem
     cause = f" safely: it holds {found[0]}, which could run code" if found else f": {problem}"
     raise InputError(
-        f"Keras can't load {path}{cause}. Pass your own layers and named functions in "
-        f"custom_objects; a `lambda` can't be passed. {_REPEAT}"
+        f"Keras can't load {path}{cause}. Pass your own layers and functions in "
+        f"custom_objects; a Lambda layer can't be passed. {_REPEAT}"
     ) from problem
 
 

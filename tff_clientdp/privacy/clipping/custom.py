@@ -96,7 +96,7 @@ def _describe(rule: Clipping) -> str:
     parts = [
         (name, _code_of(member) if callable(member) else member)
         for name, member in own.items()
-        if not callable(member) or not member.__module__.startswith("tff_clientdp.")
+        if not callable(member) or not str(member.__module__).startswith("tff_clientdp.")
     ]
     return f"{type(rule).__name__}, {hashlib.sha256(repr(parts).encode()).hexdigest()[:16]}"
 

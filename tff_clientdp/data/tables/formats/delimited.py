@@ -23,7 +23,11 @@ _Rows = Iterator[tuple[int, list[str]]]
 
 
 def read_delimited(file: IO[bytes], name: str, request: Request) -> Table:
-    lines = _lines(request.as_text(file), name)
+    with request.as_text(file) as text:
+        return _read_lines(_lines(text, name), name, request)
+
+
+def _read_lines(lines: Iterator[str], name: str, request: Request) -> Table:
     head = list(itertools.islice(lines, ROWS_ABOVE_HEADER + 1))
     skipped, separator = _find_header(head, request.columns)
     long_rows: list[int] = []

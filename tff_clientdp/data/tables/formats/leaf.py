@@ -44,7 +44,8 @@ def read_leaf(file: IO[bytes], name: str, request: Request) -> Table:
 
 def _users(file: IO[bytes], name: str, request: Request) -> dict[str, Any]:
     try:
-        content = json.load(request.as_text(file))
+        with request.as_text(file) as text:
+            content = json.load(text)
     except (json.JSONDecodeError, RecursionError) as error:
         raise InputError(f"{name} can't be read as LEAF's JSON: {error}.") from None
     try:
