@@ -290,7 +290,7 @@ def test_spellings_of_yes_and_no_are_two_classes():
 def test_a_run_of_format_1_keeps_its_spellings_apart():
     labels = ["yes", "no", "TRUE", "0"]
     data = from_arrays(range(4), labels, list("abcd"), test=(range(4), labels))
-    assert data.as_fitted(None).classes == ("0", "TRUE", "no", "yes")
+    assert data.as_fitted(None).classes == ("0", "no", "TRUE", "yes")
 
 
 def test_further_classes_are_not_merged():
