@@ -16,7 +16,7 @@ from pfl.metrics import Metrics
 from pfl.model.pytorch import PyTorchModel
 from pfl.privacy import CentrallyAppliedPrivacyMechanism, GaussianMechanism
 from torch import nn
-from workloads import CLIP_NORM, LEARNING_RATE, NOISE_MULTIPLIER, WORKLOADS, Workload, images
+from workloads import CLIP_NORM, LEARNING_RATE, NOISE_MULTIPLIER, WORKLOADS, Workload
 
 ROUNDS = 4  # the first is warm-up
 
@@ -38,11 +38,11 @@ class Stopwatch(TrainingProcessCallback):
         return False, Metrics()
 
 
-def network(hidden: tuple[int, ...] | None) -> Network:
-    if hidden is None:
-        first = nn.Conv2d(1, 16, 5, stride=2, padding=2), nn.ReLU(), nn.MaxPool2d(2)
-        second = nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2, ceil_mode=True)
-        head = nn.Flatten(), nn.Linear(512, 32), nn.ReLU(), nn.Linear(32, 10)
+def network(hidden: tuple[int, ...]) -> Network:
+    if not hidden:
+        first = nn.Conv2d(1, 8, 3), nn.ReLU(), nn.MaxPool2d(2)
+        second = nn.Conv2d(8, 16, 3), nn.ReLU(), nn.MaxPool2d(2)
+        head = nn.Flatten(), nn.Linear(400, 32), nn.ReLU(), nn.Linear(32, 10)
         # This layout makes PyTorch's CPU convolutions and pooling faster.
         return Network(*first, *second, *head).to(memory_format=torch.channels_last)
     layers: list[nn.Module] = [nn.Flatten()]
@@ -51,7 +51,10 @@ def network(hidden: tuple[int, ...] | None) -> Network:
     return Network(*layers, nn.Linear(hidden[-1], 10))
 
 
-def seconds_a_round(workload: Workload, inputs: torch.Tensor, labels: torch.Tensor) -> float:
+def seconds_a_round(workload: Workload) -> float:
+    images, labels = map(torch.from_numpy, workload.data())
+    inputs, labels = images.permute(0, 3, 1, 2), labels.long()
+
     def client(index: int) -> Dataset:
         rows = slice(index * workload.examples, (index + 1) * workload.examples)
         return Dataset((inputs[rows], labels[rows]))
@@ -77,6 +80,4 @@ def seconds_a_round(workload: Workload, inputs: torch.Tensor, labels: torch.Tens
 
 if __name__ == "__main__":
     torch.set_num_threads(int(sys.argv[1]))
-    features, labels = map(torch.from_numpy, images())
-    data = features.permute(0, 3, 1, 2), labels.long()
-    print(json.dumps({name: seconds_a_round(load, *data) for name, load in WORKLOADS.items()}))
+    print(json.dumps({name: seconds_a_round(WORKLOADS[name]) for name in sys.argv[2:]}))

@@ -18,7 +18,7 @@ from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import log_loss, mean_squared_error
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.preprocessing import MinMaxScaler, OneHotEncoder, StandardScaler
 from table_sources import FITTED, UNFITTED, Source
 
 import tff_clientdp as cdp
@@ -32,8 +32,12 @@ def central_model(table: pd.DataFrame, source: Source):
     features = source.features.split()
     numbers = [name for name in table[features].select_dtypes("number") if name not in IDS]
     texts = [name for name in features if name in TEXTS]
+    # One of covid's times is so far out that, left uncut, it would ruin the central model.
+    scaler = make_pipeline(
+        SimpleImputer(add_indicator=True), MinMaxScaler(clip=True), StandardScaler()
+    )
     encoder = make_column_transformer(
-        (make_pipeline(SimpleImputer(add_indicator=True), StandardScaler()), numbers),
+        (scaler, numbers),
         (OneHotEncoder(handle_unknown="ignore"), sorted({*features} - {*numbers, *texts})),
         *((CountVectorizer(binary=True), name) for name in texts),
     )

@@ -1,4 +1,4 @@
-"""The benchmark's workloads. It imports only NumPy, since pfl runs in another environment."""
+"""The benchmark's workloads. It imports only NumPy, since the peers run in other environments."""
 
 import time
 from collections.abc import Callable
@@ -6,44 +6,46 @@ from typing import NamedTuple
 
 import numpy as np
 
-IMAGES = 60_000
+EXAMPLES, CLASSES = 60_000, 10
 CLIP_NORM, NOISE_MULTIPLIER, LEARNING_RATE = 1.0, 1.0, 0.1
+# The transformer's.
+BLOCKS, WIDTH, HEADS, INNER_WIDTH = 2, 64, 4, 128
 
 
 class Workload(NamedTuple):
-    hidden: tuple[int, ...] | None  # None is the small CNN
+    """Examples are images, unless they have `tokens` from a `vocabulary`."""
+
     cohort: int
     examples: int
     batch_size: int
-    epochs: int
+    epochs: int = 1
+    hidden: tuple[int, ...] = ()
+    tokens: int = 0
+    vocabulary: int = 0
 
     @property
     def clients(self) -> int:
-        return IMAGES // self.examples
+        return EXAMPLES // self.examples
 
-    def flops(self) -> float:
-        """Returns the matrix work in one client's plain backpropagation; NaN for the CNN."""
-        if self.hidden is None:
-            return float("nan")
-        widths = np.array([784, *self.hidden, 10])
-        weights = widths[:-1] * widths[1:]
-        # The first layer needs no gradient for its inputs.
-        return 2.0 * self.examples * self.epochs * (3 * weights.sum() - weights[0])
+    def data(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns random examples and labels. Speed doesn't depend on what they show."""
+        rng = np.random.default_rng(0)
+        labels = rng.integers(CLASSES, size=EXAMPLES, dtype=np.int32)
+        if self.tokens:
+            return rng.integers(
+                self.vocabulary, size=(EXAMPLES, self.tokens), dtype=np.int32
+            ), labels
+        return rng.random((EXAMPLES, 28, 28, 1), np.float32), labels
 
 
 WORKLOADS = {
-    "paper": Workload((600, 100), cohort=30, examples=600, batch_size=60, epochs=4),
-    "cross-device": Workload((64,), cohort=300, examples=20, batch_size=10, epochs=1),
-    "cnn": Workload(None, cohort=100, examples=100, batch_size=20, epochs=1),
+    "paper": Workload(cohort=30, examples=600, batch_size=60, epochs=4, hidden=(600, 100)),
+    "cross-device": Workload(cohort=300, examples=20, batch_size=10, hidden=(64,)),
+    "CNN": Workload(cohort=100, examples=100, batch_size=20),
+    "GRU": Workload(cohort=100, examples=16, batch_size=8, tokens=40, vocabulary=64),
+    "embedding": Workload(cohort=300, examples=8, batch_size=8, tokens=20, vocabulary=10_000),
+    "transformer": Workload(cohort=100, examples=16, batch_size=8, tokens=40, vocabulary=64),
 }
-
-
-def images() -> tuple[np.ndarray, np.ndarray]:
-    """Returns noise in MNIST's shape. Speed doesn't depend on what the images show."""
-    rng = np.random.default_rng(0)
-    return rng.random((IMAGES, 28, 28, 1), np.float32), rng.integers(
-        10, size=IMAGES, dtype=np.int32
-    )
 
 
 def median_seconds(run_round: Callable[[], object], seconds: float) -> float:

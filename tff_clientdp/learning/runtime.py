@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import joblib
+import threadpoolctl
 
 from tff_clientdp.errors import InputError
 
@@ -91,6 +92,8 @@ class Cores(contextlib.AbstractContextManager):
         _use_one_thread_per_operation()
         self.count: int = count or joblib.cpu_count()
         self._pool = ThreadPoolExecutor(self.count)
+        # NumPy's own threads would spin beside ours.
+        self._limits = threadpoolctl.threadpool_limits(1, "blas")
 
     def submit(self, function: Callable[..., Result], *arguments: Any) -> Future[Result]:
         return self._pool.submit(function, *arguments)
@@ -107,3 +110,4 @@ class Cores(contextlib.AbstractContextManager):
 
     def __exit__(self, *error: object) -> None:
         self._pool.shutdown(cancel_futures=True)
+        self._limits.restore_original_limits()
