@@ -30,7 +30,10 @@ def _is_plain_dense(layer: tf.keras.layers.Layer) -> bool:
         type(layer) is tf.keras.layers.Dense
         and layer.compute_dtype == "float32"
         and not (layer.kernel_regularizer or layer.bias_regularizer or layer.activity_regularizer)
-        # A user's own activation might mix examples, and so, in a batch of clients, mix clients.
-        and getattr(tf.keras.activations, getattr(layer.activation, "__name__", ""), None)
-        is layer.activation
+        and is_keras_activation(layer.activation)
     )
+
+
+def is_keras_activation(function: Callable[[tf.Tensor], tf.Tensor]) -> bool:
+    """A user's own might mix examples, and so, in a batch of clients, mix clients."""
+    return getattr(tf.keras.activations, getattr(function, "__name__", ""), None) is function

@@ -12,6 +12,7 @@ from tff_clientdp.learning import randomness
 from tff_clientdp.learning.models import all_layers
 from tff_clientdp.learning.randomness import ClientStream
 from tff_clientdp.learning.runtime import graph
+from tff_clientdp.learning.task import Traits
 
 BatchLoss = Callable[[tf.keras.Model], tf.Tensor]
 
@@ -22,6 +23,7 @@ _HARMLESS = (
     *("Assert", "CheckNumerics", "Print", "CudnnRNN"),
 )
 _WRITES = ("Assign", "ResourceScatter", "ResourceStridedSliceAssign")
+_LARGE_TABLE = 2**14
 
 
 class _Operation(NamedTuple):
@@ -46,11 +48,7 @@ def refuse_leaky_layers(model: tf.keras.Model) -> None:
 
 
 class TracedStep:
-    """A training step's graph, to be inspected. `loss` gives a model's loss on unprotected data.
-
-    Attributes:
-        is_random: Whether the model draws random numbers.
-    """
+    """A training step's graph, to be inspected. `loss` gives a model's loss on unprotected data."""
 
     def __init__(self, model: tf.keras.Model, loss: BatchLoss) -> None:
         self._model, self._stream = model, ClientStream(model)
@@ -62,10 +60,26 @@ class TracedStep:
             return value, tape.gradient(value, model.trainable_weights)
 
         self._step: Any = graph(step, users_code=True)
-        self.is_random = self._stream.used
         definition = self._step.graph.as_graph_def()
         library = {each.signature.name: each for each in definition.library.function}
         self._operations = list(_operations(definition.node, [], library))
+        kinds = {node.op for _, node, _ in self._operations if randomness.SCOPE not in node.name}
+        writes = any(kind.startswith(_WRITES) for kind in kinds)
+        slopes = enumerate(
+            zip(self._step.structured_outputs[1], model.trainable_weights, strict=True)
+        )
+        self.traits = Traits(
+            is_random=self._stream.used,
+            writes_variables=writes,
+            has_calls=bool(library),
+            tables=tuple(
+                number
+                for number, (slope, weight) in slopes
+                if isinstance(slope, tf.IndexedSlices) and len(weight.shape) == 2
+                # A write could change rows that are never put back.
+                if np.prod(weight.shape) >= _LARGE_TABLE and not writes
+            ),
+        )
 
     def refuse_shared_state(self) -> None:
         """Refuses operations with a state that isn't set anew for each client."""

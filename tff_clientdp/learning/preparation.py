@@ -72,7 +72,7 @@ class PreparedModel:
         self._model, self._given = model, fingerprint.given_weights(model, twin)
         self._step = None if choice.is_built_in else TracedStep(model, self._trial_loss)
         if self._step is not None:
-            self.task = replace(self.task, is_random=self._step.is_random)
+            self.task = replace(self.task, traits=self._step.traits)
             if isolated:
                 self._step.refuse_shared_state()
                 # Zeros among the first weights would hide what comes before them.

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -19,6 +20,22 @@ from tff_clientdp.learning.vectors import Shape, unflatten
 _MOST_DENSE_VALUES = 2**26
 
 
+class Traits(NamedTuple):
+    """What tracing a training step showed. The defaults are those of the built-in models.
+
+    Attributes:
+        is_random: Whether it draws random numbers, as dropout does.
+        writes_variables: Whether it assigns to any, as a counter does.
+        has_calls: Whether its graph holds functions, as a loop does.
+        tables: The numbers of the large trainable weights of which it reads only some rows.
+    """
+
+    is_random: bool = False
+    writes_variables: bool = False
+    has_calls: bool = False
+    tables: tuple[int, ...] = ()
+
+
 @dataclass(frozen=True, eq=False)
 class Task:
     """What a client needs in order to train.
@@ -27,7 +44,6 @@ class Task:
         shapes: Those of the trainable weights.
         frozen: The other weights. Every client starts from these, and none can change them.
         trial: Some unprotected examples. A model may keep what it first sees, so it sees these.
-        is_random: Whether training draws random numbers, as dropout does.
         is_linear: Whether the model is no more than a kernel and a bias.
         sums_losses: Whether a step follows the sum of its batch's losses, and not their mean.
     """
@@ -40,7 +56,7 @@ class Task:
     shapes: tuple[Shape, ...]
     frozen: tuple[np.ndarray, ...]
     trial: np.ndarray
-    is_random: bool = False
+    traits: Traits = field(default_factory=Traits)
     is_linear: bool = False
     sums_losses: bool = False
 

@@ -191,7 +191,9 @@ class Simulation(contextlib.ExitStack):
         clients = slots[slots < len(task.partition)]
         cohort = Cohort.of(task.partition, clients, secret.generator(f"clients {index}"))
         # A seed's batches are the same in every release, and come from one stream for the cohort.
-        draws = rng.random(len(cohort.rows)) if secret.seeded and not task.is_random else None
+        draws = (
+            rng.random(len(cohort.rows)) if secret.seeded and not task.traits.is_random else None
+        )
         return cohort.shuffled(self.algorithm.batch_size, draws)
 
     def _history_so_far(self) -> dict[str, np.ndarray]:

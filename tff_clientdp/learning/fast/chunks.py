@@ -17,7 +17,7 @@ from tff_clientdp.learning.fast.dense_clients import DenseClients
 from tff_clientdp.learning.task import Task
 
 _CHUNK_ROWS = 1500
-_CHUNK_CLIENTS = 12
+_LEAST_CHUNK_ROWS = 100
 _CHUNK_VALUES = 2**22
 _SMALL_CLIENT = 128
 # Vector instructions round the values left over at an array's end in another way. With clients
@@ -51,7 +51,9 @@ class Chunking:
             waiting = np.flatnonzero(np.isin(cohort.sizes, list(group)))
             waiting = waiting[np.argsort(-cohort.sizes[waiting], kind="stable")]
             while len(waiting):
-                clients, waiting = np.split(waiting, [self._chunk_clients(method, len(waiting))])
+                clients, waiting = np.split(
+                    waiting, [self._chunk_clients(method, cohort.sizes[waiting[0]], len(waiting))]
+                )
                 count = len(clients)
                 clients = np.resize(clients, count + (-count % PACK if method.padded_size else 0))
                 sizes = cohort.sizes[clients].astype(np.int32)
@@ -71,17 +73,20 @@ class Chunking:
         return Method(None, self.dense.factoring_pays(size))
 
     def _room_for(self, method: Method) -> int:
-        values = self.task.size
+        values = self.task.size - sum(
+            math.prod(self.task.shapes[n]) for n in self.task.traits.tables
+        )
         if method.padded_size and method.factored:
             inputs, units = self.task.shapes[0]
             values += method.padded_size * (inputs + units) - inputs * units
         elif method.padded_size:
             values += min(method.padded_size, self.batch_size) * self.task.shapes[0][0]
-        return _CHUNK_VALUES // values
+        return _CHUNK_VALUES // max(values, 1)
 
-    def _chunk_clients(self, method: Method, waiting: int) -> int:
+    def _chunk_clients(self, method: Method, largest: int, waiting: int) -> int:
         if method.padded_size:
             wanted = min(_CHUNK_ROWS // method.padded_size, self._room_for(method))
             return max(1, round(wanted / PACK)) * PACK
         # Slow chunks shrink towards the round's end, so that no core waits long for another.
-        return max(1, min(_CHUNK_CLIENTS, waiting // 4, self._room_for(method)))
+        wanted = min(max(waiting // 4, _LEAST_CHUNK_ROWS // largest), 4 * _CHUNK_ROWS // largest)
+        return max(1, min(wanted, self._room_for(method)))

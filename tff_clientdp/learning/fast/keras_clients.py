@@ -1,18 +1,25 @@
 """Local training for any Keras model."""
 
+import math
 from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 
 from tff_clientdp.learning.algorithm import Algorithm
+from tff_clientdp.learning.fast.recurrence import compile_recurrences
+from tff_clientdp.learning.fast.updates import Formed, TouchedRows, Updates
 from tff_clientdp.learning.randomness import ClientStream, step_key
-from tff_clientdp.learning.runtime import graph
 from tff_clientdp.learning.task import Task
 from tff_clientdp.learning.vectors import unflatten
 
 
-class KerasClient:
-    """Trains one client at a time in a copy of the model, so each thread needs its own."""
+class KerasClients:
+    """Trains one client after another in a copy of the model, so each thread needs its own.
+
+    Of a large table, such as an embedding, only the rows that a client reads are stepped, kept
+    and put back.
+    """
 
     def __init__(
         self,
@@ -24,35 +31,101 @@ class KerasClient:
         self._task, self._algorithm = task, algorithm
         self._features_at, self._labels = features_at, labels
         self._model = task.new_model()
+        compile_recurrences(self._model)
+        self._variables, self._tables = self._model.trainable_weights, task.traits.tables
         self._stream = ClientStream(self._model)
-        specs = tf.TensorSpec([None], tf.int32), tf.TensorSpec([]), tf.TensorSpec([2], tf.int64)
-        self._descend = graph(self._sgd_step, *specs, users_code=True)
+        # Keras then converts any `if` on a tensor in the user's layers.
+        self._batch_loss = tf.autograph.to_graph(Task.batch_loss, recursive=False)
 
-    def update(
-        self, weights: tf.Tensor, learning_rate: tf.Tensor, rows: tf.Tensor, key: tf.Tensor
-    ) -> list[tf.Tensor]:
+    def updates(
+        self,
+        weights: tf.Tensor,
+        rate: tf.Tensor,
+        rows: tf.Tensor,
+        sizes: tf.Tensor,
+        keys: tf.Tensor,
+    ) -> Updates:
+        first = unflatten(weights, self._task.shapes)
+        for table in self._tables:
+            self._variables[table].assign(first[table])
+
+        def train(client: tf.Tensor, found: Any) -> tuple[tf.Tensor, Any]:
+            update = self._update(first, rate, rows[client, : sizes[client]], keys[client], client)
+            return client + 1, tf.nest.map_structure(lambda a, u: a.write(client, u), found, update)
+
+        count = tf.size(sizes)
+        blank = [
+            (_array(tf.int32), _array(tf.int32), _array(tf.float32, shape[1]))
+            if number in self._tables
+            else _array(tf.float32, math.prod(shape))
+            for number, shape in enumerate(self._task.shapes)
+        ]
+        _, found = tf.while_loop(lambda n, _: n < count, train, (0, blank), parallel_iterations=1)
+        layers = [
+            TouchedRows(*parts, tf.shape(weight)[0]) if isinstance(parts, tuple) else Formed(parts)
+            for parts, weight in zip(
+                tf.nest.map_structure(lambda array: array.concat(), found), first, strict=True
+            )
+        ]
+        return Updates.of(layers, count)
+
+    def _update(
+        self, first: list[tf.Tensor], rate: tf.Tensor, rows: tf.Tensor, key: tf.Tensor, client: Any
+    ) -> list[Any]:
+        """Returns how far each weight fell, as the parts of `Formed` or of `TouchedRows`."""
         # Resetting every weight leaves nothing of the last client in the model.
-        self._task.assign(self._model, weights)
-        self._task.restore_frozen(self._model)
+        for number, variable in enumerate(self._variables):
+            if number not in self._tables:
+                variable.assign(first[number])
+        if self._task.traits.writes_variables:
+            self._task.restore_frozen(self._model)
         batch_size = self._algorithm.batch_size
         batches = (tf.size(rows) + batch_size - 1) // batch_size
-        total_steps = self._algorithm.local_epochs * batches
+        steps = self._algorithm.local_epochs * batches
 
-        def descend(step: tf.Tensor) -> list[tf.Tensor]:
+        def descend(step: tf.Tensor, read: list[tf.TensorArray]) -> tuple[tf.Tensor, Any]:
             start = step % batches * batch_size
-            self._descend(rows[start : start + batch_size], learning_rate, step_key(key, step))
-            return [step + 1]
+            now = self._sgd_step(rows[start : start + batch_size], rate, step_key(key, step))
+            return step + 1, [array.write(step, at) for array, at in zip(read, now, strict=True)]
 
-        tf.while_loop(lambda step: step < total_steps, descend, [0], parallel_iterations=1)
-        first = unflatten(weights, self._task.shapes)
-        return list(map(tf.subtract, first, self._model.trainable_weights))
+        blank = [_array(tf.int32) for _ in self._tables]
+        _, read = tf.while_loop(lambda n, _: n < steps, descend, (0, blank), parallel_iterations=1)
+        update = {}
+        for number, array in zip(self._tables, read, strict=True):
+            table, places = _resource(self._variables[number]), tf.unique(array.concat()).y
+            before = tf.gather(first[number], places)
+            update[number] = (
+                tf.fill(tf.shape(places), client),
+                places,
+                before - tf.gather(table, places),
+            )
+            table.scatter_update(tf.IndexedSlices(before, places))
+        return [
+            update.get(number) or tf.reshape(first[number] - variable, [1, -1])
+            for number, variable in enumerate(self._variables)
+        ]
 
-    def _sgd_step(self, batch: tf.Tensor, learning_rate: tf.Tensor, key: tf.Tensor) -> None:
-        self._stream.start(key)
+    def _sgd_step(self, batch: tf.Tensor, rate: tf.Tensor, key: tf.Tensor) -> list[tf.Tensor]:
+        """Returns the rows of each table that it read."""
+        if self._task.traits.is_random:
+            self._stream.start(key)
         examples = self._features_at(batch), tf.gather(self._labels, batch)
         with tf.GradientTape() as tape, self._stream.capturing():
-            scaled_loss = learning_rate * self._task.batch_loss(self._model, *examples)
-        variables = self._model.trainable_weights
-        for variable, step in zip(variables, tape.gradient(scaled_loss, variables), strict=True):
-            if step is not None:
+            scaled_loss = rate * self._batch_loss(self._task, self._model, *examples)
+        steps = tape.gradient(scaled_loss, self._variables)
+        for number, (variable, step) in enumerate(zip(self._variables, steps, strict=True)):
+            if number in self._tables:
+                _resource(variable).scatter_sub(step)
+            elif step is not None:
                 variable.assign_sub(tf.convert_to_tensor(step))
+        return [tf.cast(steps[number].indices, tf.int32) for number in self._tables]
+
+
+def _array(dtype: tf.DType, *width: int) -> tf.TensorArray:
+    shape = [None, *width]
+    return tf.TensorArray(dtype, 0, dynamic_size=True, infer_shape=False, element_shape=shape)
+
+
+def _resource(variable: Any) -> tf.Variable:
+    """Keras 3 wraps TensorFlow's variables."""
+    return variable if isinstance(variable, tf.Variable) else variable.value

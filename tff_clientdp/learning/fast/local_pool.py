@@ -12,7 +12,7 @@ from tff_clientdp.learning.algorithm import Algorithm
 from tff_clientdp.learning.dense_stack import dense_layers
 from tff_clientdp.learning.fast.chunks import Chunk, Chunking, Method
 from tff_clientdp.learning.fast.dense_clients import DenseClients
-from tff_clientdp.learning.fast.keras_clients import KerasClient
+from tff_clientdp.learning.fast.keras_clients import KerasClients
 from tff_clientdp.learning.fast.linear_pool import LinearPool
 from tff_clientdp.learning.fast.pool import Pool, Totals, Work
 from tff_clientdp.learning.fast.updates import Updates
@@ -40,11 +40,11 @@ class LocalPool:
         parts = task, algorithm, task.gatherer(), tf.constant(task.labels)
         layers = dense_layers(task.new_model())
         self._dense = DenseClients(*parts, layers) if layers else None
-        self._new_keras_client = functools.partial(KerasClient, *parts)
+        self._new_keras_clients = functools.partial(KerasClients, *parts)
         self._chunks = Chunking(task, algorithm.batch_size, self._dense).chunks
         # The sequential executor keeps a chunk in one core's cache. It serves only CPUs, and it
-        # deadlocks on the nested functions that any other model may hold.
-        sequential = layers and not tf.config.get_visible_devices("GPU")
+        # deadlocks on the nested functions that a model may hold.
+        sequential = not task.traits.has_calls and not tf.config.get_visible_devices("GPU")
         self._executor = "SINGLE_THREADED_EXECUTOR" if sequential else "DEFAULT"
         self._trainers: dict[object, Callable[..., Updates]] = {}
         self._graphs: dict[object, Callable[..., Any]] = {}
@@ -114,7 +114,7 @@ class LocalPool:
 
     def _trainer(self, together: bool, factored: bool) -> Callable[..., Updates]:
         if self._dense is None:
-            return self._one_by_one(self._new_keras_client().update)
+            return self._new_keras_clients().updates
         if together:
             return functools.partial(self._dense.updates, factored=factored)
         return self._one_by_one(functools.partial(self._dense.update, factored=factored))

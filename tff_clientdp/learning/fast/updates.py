@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -46,21 +46,61 @@ class Factors(NamedTuple):
         return self.inputs.shape[-1] * self.coefficients.shape[-1]
 
 
+class Formed(NamedTuple):
+    """Client c's layer is `rows[c]`."""
+
+    rows: tf.Tensor
+
+    @classmethod
+    def of(cls, layers: tf.Tensor) -> Formed:
+        return cls(tf.reshape(layers, [tf.shape(layers)[0], layers.shape[1:].num_elements()]))
+
+    def norms(self, clients: tf.Tensor) -> tf.Tensor:
+        return norm(self.rows)
+
+    def scaled_sum(self, scales: tf.Tensor, finite: tf.Tensor) -> tf.Tensor:
+        return (scales[None] @ tf.where(finite[:, None], self.rows, 0))[0]
+
+
+class TouchedRows(NamedTuple):
+    """A table of `length` rows, of which `owners[i]` moved row `places[i]` by `values[i]`.
+
+    No client lists a row twice, so its squares add up to its squared norm.
+    """
+
+    owners: tf.Tensor
+    places: tf.Tensor
+    values: tf.Tensor
+    length: tf.Tensor
+
+    def norms(self, clients: tf.Tensor) -> tf.Tensor:
+        squares = tf.square(norm(self.values))
+        return tf.sqrt(tf.math.unsorted_segment_sum(squares, self.owners, clients))
+
+    def scaled_sum(self, scales: tf.Tensor, finite: tf.Tensor) -> tf.Tensor:
+        scales, finite = (tf.gather(each, self.owners)[:, None] for each in (scales, finite))
+        scaled = tf.where(finite, scales * self.values, 0)
+        return tf.reshape(tf.math.unsorted_segment_sum(scaled, self.places, self.length), [-1])
+
+
 class Updates(NamedTuple):
-    """Each client's layers: those that are `factored`, then those that are `formed` as rows.
+    """Some clients' updates, layer by layer.
 
     Attributes:
         norms: Client × layer. None is below the true norm.
     """
 
     norms: tf.Tensor
-    factored: tuple[Factors, ...]
-    formed: tuple[tf.Tensor, ...]
+    layers: tuple[Factors | Formed | TouchedRows, ...]
+
+    @classmethod
+    def of(cls, layers: Iterable[Formed | TouchedRows], clients: tf.Tensor) -> Updates:
+        layers = tuple(layers)
+        return cls(tf.stack([layer.norms(clients) for layer in layers], axis=1), layers)
 
     @classmethod
     def from_layers(cls, layers: Sequence[tf.Tensor]) -> Updates:
-        formed = tuple(map(_as_rows, layers))
-        return cls(tf.stack([norm(layer) for layer in formed], axis=1), (), formed)
+        return cls.of(map(Formed.of, layers), tf.shape(layers[0])[0])
 
     @classmethod
     def from_factors(
@@ -77,22 +117,23 @@ class Updates(NamedTuple):
             parallel_iterations=1,
         )
         first = tf.tensor_scatter_nd_update(tf.sqrt(squared + slack), loose, exact)
-        formed = tuple(map(_as_rows, rest))
-        return cls(tf.stack([first, *map(norm, formed)], axis=1), (factors,), formed)
+        formed = tuple(map(Formed.of, rest))
+        norms = [first, *(norm(layer.rows) for layer in formed)]
+        return cls(tf.stack(norms, axis=1), (factors, *formed))
 
     def scaled_sum(self, scales: tf.Tensor) -> tf.Tensor:
         """Returns one vector. `scales` are client × layer. What isn't finite counts as zero."""
         finite = tf.math.is_finite(norm(self.norms))
-        by_layer = iter(tf.unstack(tf.cast(scales, tf.float32), self.norms.shape[1], axis=1))
-        sums = [layer.scaled_sum(next(by_layer), finite) for layer in self.factored]
-        for layer in self.formed:
-            sums.append((next(by_layer)[None] @ tf.where(finite[:, None], layer, 0))[0])
-        return tf.concat(sums, axis=0)
+        by_layer = tf.unstack(tf.cast(scales, tf.float32), len(self.layers), axis=1)
+        pairs = zip(self.layers, by_layer, strict=True)
+        return tf.concat([layer.scaled_sum(scale, finite) for layer, scale in pairs], axis=0)
 
     def spec(self) -> Updates:
         def for_any_chunk(part: tf.Tensor) -> tf.TensorSpec:
-            width = part.shape[-1] if part.ndim > 1 else None
-            return tf.TensorSpec([*[None] * (part.ndim - 1), width], part.dtype)
+            shape = [None] * part.ndim
+            return tf.TensorSpec(
+                [*shape[1:], part.shape[-1]] if part.ndim > 1 else shape, part.dtype
+            )
 
         return tf.nest.map_structure(for_any_chunk, self)
 
@@ -117,10 +158,6 @@ def _squared_norms(
     operations = inputs.shape[-1] + 2 * tf.cast(tf.shape(gram)[-1], tf.float64)
     slack = 1.02 * operations * _ROUNDING * tf.square(tf.reduce_sum(sizes, axis=-1))
     return tf.reduce_sum(gram * products, axis=[1, 2]), slack
-
-
-def _as_rows(layer: tf.Tensor) -> tf.Tensor:
-    return tf.reshape(layer, [tf.shape(layer)[0], layer.shape[1:].num_elements()])
 
 
 def as_matrix(tensor: tf.Tensor) -> tf.Tensor:

@@ -70,7 +70,7 @@ class TffEngine:
         batch_size, epochs = self._algorithm.batch_size, self._algorithm.local_epochs
         examples = self._task.features[rows], self._task.labels[rows]
         batches = tf.data.Dataset.from_tensor_slices(examples).batch(batch_size).repeat(epochs)
-        if not self._task.is_random:
+        if not self._task.traits.is_random:
             return batches
         keys = step_key(tf.constant(key), tf.range(epochs * -(-len(rows) // batch_size)))
         return tf.data.Dataset.zip((batches, tf.data.Dataset.from_tensor_slices(keys)))
@@ -130,7 +130,7 @@ class _Model(tff.learning.models.VariableModel):
         return self._batch
 
     def forward_pass(self, batch_input: Any, training: bool = True) -> Any:
-        if self._task.is_random:
+        if self._task.traits.is_random:
             batch_input, key = batch_input
             self._stream.start(key)
         with self._stream.capturing():
