@@ -40,7 +40,7 @@ def open_engine(
         from tff_clientdp.learning.tff.tff_engine import TffEngine
         from tff_clientdp.learning.tff.worker import tff_worker
 
-        with tff_worker():
+        with tff_worker(workers):
             yield TffEngine(task, algorithm)
     elif ray:
         from tff_clientdp.learning.fast.ray_pool import ray_pool

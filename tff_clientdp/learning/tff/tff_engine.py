@@ -1,7 +1,6 @@
 """The TFF engine: each round is one step of a real `tff.learning` process."""
 
 import collections
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -20,8 +19,7 @@ from tff_clientdp.learning.tff.factory import ClientDPFactory
 from tff_clientdp.learning.tff.process import federated_averaging
 from tff_clientdp.learning.vectors import flatten, unflatten
 
-# TFF's own limits on what it serialises.
-_MAX_CLIENT_BYTES = 100 * 2**20
+# TFF's own limit on what it serialises.
 _MAX_COHORT_BYTES = 1_900_000_000
 
 
@@ -30,11 +28,22 @@ class TffEngine:
 
     def __init__(self, task: Task, algorithm: Algorithm) -> None:
         self._task, self._algorithm = task, algorithm
-        batch = self._dataset(np.zeros(0, int), np.zeros(2, np.int64)).element_spec
-        self._process = federated_averaging(
+        parts = task.trial, task.labels
+        specs = [tf.TensorSpec([None, *part.shape[1:]], part.dtype) for part in parts]
+        # Datasets are slow to send, so the worker makes them from arrays.
+        to_dataset = tff.tensorflow.computation(
+            lambda features, labels, key: self._dataset(features, labels, key),
+            *specs,
+            tf.TensorSpec([2], tf.int64),
+        )
+        batch = self._dataset(*(part[:0] for part in parts), np.zeros(2, np.int64)).element_spec
+        averaging = federated_averaging(
             lambda: _Model(task, batch),
             _Transparent(algorithm.mechanism),
             server_optimizer=_ServerOptimizer(algorithm.server, task),
+        )
+        self._process = tff.simulation.compose_dataset_computation_with_learning_process(
+            to_dataset, averaging
         )
         self._blank = self._process.initialize()
         # Building in TFF's graphs has switched the layers' classes to Keras's legacy base, under
@@ -45,8 +54,11 @@ class TffEngine:
         self, state: State, cohort: Cohort, draws: Callable[[], tf.Tensor]
     ) -> tuple[State, Release]:
         self._check_size(cohort)
-        datasets = list(map(self._dataset, cohort.rows_by_client(), cohort.keys))
-        moved, metrics = self._process.next(self._to_tff(state, draws()), datasets)
+        clients = [
+            (self._task.features[rows], self._task.labels[rows], key)
+            for rows, key in zip(cohort.rows_by_client(), cohort.keys, strict=True)
+        ]
+        moved, metrics = self._process.next(self._to_tff(state, draws()), clients)
         weights = flatten(moved.global_model_weights.trainable)
         state = State(weights, moved.finalizer, moved.aggregator.mechanism._replace(key=()))
         return tf.nest.map_structure(np.asarray, (state, metrics["aggregator"]))
@@ -65,22 +77,22 @@ class TffEngine:
             finalizer=state.optimizer,
         )
 
-    def _dataset(self, rows: np.ndarray, key: np.ndarray) -> tf.data.Dataset:
+    def _dataset(self, features: Any, labels: Any, key: Any) -> tf.data.Dataset:
         """Returns a client's batches, each with its step's key if the model needs one."""
-        batch_size, epochs = self._algorithm.batch_size, self._algorithm.local_epochs
-        examples = self._task.features[rows], self._task.labels[rows]
-        batches = tf.data.Dataset.from_tensor_slices(examples).batch(batch_size).repeat(epochs)
-        if not self._task.traits.is_random:
-            return batches
-        keys = step_key(tf.constant(key), tf.range(epochs * -(-len(rows) // batch_size)))
-        return tf.data.Dataset.zip((batches, tf.data.Dataset.from_tensor_slices(keys)))
+        examples = tf.data.Dataset.from_tensor_slices((features, labels))
+        batches = examples.batch(self._algorithm.batch_size).repeat(self._algorithm.local_epochs)
+        if self._task.traits.is_random:
+            batches = batches.enumerate().map(lambda step, batch: (batch, step_key(key, step)))
+        # Tuning so short a pipeline takes longer than running it.
+        plain = tf.data.Options()
+        plain.autotune.enabled = plain.experimental_optimization.apply_default_optimizations = False
+        return batches.with_options(plain)
 
     def _check_size(self, cohort: Cohort) -> None:
-        sizes = cohort.sizes * (4 * math.prod(self._task.features.shape[1:]) + 4)
-        if sizes.max(initial=0) > _MAX_CLIENT_BYTES or sizes.sum() > _MAX_COHORT_BYTES:
+        if len(cohort.rows) * (self._task.trial[0].nbytes + 4) > _MAX_COHORT_BYTES:
             raise InputError(
-                "TFF takes at most 100 MiB of examples for a client and 1.9 GB for a cohort. "
-                "Use the fast engine, which has neither limit."
+                "TFF takes at most 1.9 GB of examples for a cohort. Use the fast engine, which "
+                "has no such limit."
             )
 
 

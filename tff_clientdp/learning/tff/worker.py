@@ -8,8 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import grpc
+import joblib
 import portpicker
 import tensorflow_federated as tff
+
+from tff_clientdp.errors import check_count
 
 MAX_MESSAGE_BYTES = 2_000_000_000
 _STARTUP_SECONDS = 120
@@ -25,17 +28,22 @@ if os.getppid() == int(sys.argv[1]):
 
 
 @contextlib.contextmanager
-def tff_worker() -> Iterator[None]:
+def tff_worker(workers: int | None = None) -> Iterator[None]:
     """Runs the TFF computations inside the block on a worker that ends with it.
 
     It also runs secure sums, as plain ones: it is a simulation. Like TFF's default worker, it
     listens on every network interface, without authentication, for as long as it runs.
+
+    Args:
+        workers: How many computations run at once. By default one for each core.
     """
+    # Each further one would build a TensorFlow session of its own, and wait for a core.
+    at_once = check_count("workers", joblib.cpu_count() if workers is None else workers)
     port = portpicker.pick_unused_port()
     binary = Path(tff.__file__).parent / "data" / "worker_binary"
     launcher = [sys.executable, "-I", "-S", "-c", _DIE_WITH_PARENT, str(os.getpid())]
     worker = subprocess.Popen(
-        [*launcher, str(binary), f"--port={port}", "--max_concurrent_computation_calls=-1"],
+        [*launcher, str(binary), f"--port={port}", f"--max_concurrent_computation_calls={at_once}"],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
