@@ -1,7 +1,9 @@
-"""Measures the CPU time and peak memory of loading a CSV of 100,000 and of 1,000,000 rows."""
+"""Times `train` on large made-up tables, from the file to the report, and takes its peak memory."""
 
-import multiprocessing
-import resource
+import json
+import os
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -9,43 +11,36 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from tff_clientdp.data.loaders import from_table
 
-
-def write_table(path: Path, rows: int) -> None:
+def table(rows: int, numbers: int, categories: list[int], clients: int) -> pd.DataFrame:
     rng = np.random.default_rng(0)
-    columns = {
-        "client": rng.integers(0, rows // 20, rows),
-        "day": np.datetime64("2020-01-01") + rng.integers(0, 1500, rows),
-        "age": rng.integers(18, 90, rows),
-        "income": rng.uniform(0, 90_000, rows).round(2),
-        "score": rng.normal(size=rows).round(6),
-        "city": rng.choice([f"city {number}" for number in range(12)], rows),
-        "smoker": rng.choice(["yes", "no"], rows),
-        "outcome": rng.choice(["ill", "well"], rows),
-    }
-    pd.DataFrame(columns).to_csv(path, index=False)
+    columns = {f"x{n}": rng.normal(size=rows).round(3) for n in range(numbers)}
+    risk = sum(columns.values()) / max(numbers, 1) ** 0.5
+    for number, count in enumerate(categories):
+        codes = rng.integers(count, size=rows)
+        columns[f"c{number}"], risk = pd.Series(codes).map("v{}".format), risk + np.sin(codes) / 2
+    label = (risk > rng.logistic(size=rows)).astype(int)
+    return pd.DataFrame({"id": rng.integers(clients, size=rows), **columns, "y": label})
 
 
-def peak_megabytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000  # Linux counts kilobytes.
-
-
-def measure(path: Path) -> tuple[float, float]:
-    seconds, megabytes = time.process_time(), peak_megabytes()
-    from_table(path, client_column="client", label_column="outcome")
-    return time.process_time() - seconds, peak_megabytes() - megabytes
+TABLES = {
+    "1,000,000 rows of 20 numbers and 8 columns of 10 categories": (10**6, 20, [10] * 8, 50_000),
+    "600,000 rows of one column of 1,000 categories": (600_000, 0, [1000], 5000),
+    "1,000,000 rows of a number and 100,000 ids": (10**6, 1, [100_000], 50_000),
+}
 
 
 def main() -> None:
-    # A fresh process for each step, so that each peak is its own.
-    processes = multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1)
-    with tempfile.TemporaryDirectory() as folder, processes:
-        path = Path(folder) / "table.csv"
-        for rows in (100_000, 1_000_000):
-            processes.apply(write_table, (path, rows))
-            seconds, megabytes = processes.apply(measure, (path,))
-            print(f"{rows:>9,} rows: {seconds:4.1f} s of CPU, {megabytes:4.0f} MB above start-up")
+    for name, shape in TABLES.items():
+        with tempfile.TemporaryDirectory() as folder:
+            table(*shape).to_csv(path := Path(folder, "table.csv"), index=False)
+            flags = f"--data {path} --client-column id --label-column y --out {folder}/run --json"
+            command = [sys.executable, "-m", "tff_clientdp", "train", "--quiet", *flags.split()]
+            began = time.perf_counter()
+            process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+            summary, (*_, usage) = json.load(process.stdout), os.wait4(process.pid, 0)
+            seconds, gigabytes = time.perf_counter() - began, usage.ru_maxrss * 1024 / 1e9
+            print(f"{name}: {seconds:.0f} s, {gigabytes:.2f} GB, AUC {summary['auc']:.3f}")
 
 
 if __name__ == "__main__":

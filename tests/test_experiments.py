@@ -38,6 +38,7 @@ def idx_folder(tmp_path_factory):
         ("schedule_search", "schedules", "accuracy"),
         ("beat_the_paper", "scatter", "accuracy"),
         ("clipping_study", "clipping", "accuracy"),
+        ("real_tables", "real_tables", "skill"),
         ("differential_attack", "attack", "auc"),
         ("audit_the_audit", "audit_power", "estimate"),
     ],
@@ -50,7 +51,7 @@ def test_quick_form(script, result, column, idx_folder, tmp_path, monkeypatch):
     runpy.run_path(str(EXPERIMENTS / f"{script}.py"), run_name="__main__")
     results = tmp_path / "runs/quick/results"
     assert pd.read_csv(results / f"{result}.csv")[column].ge(0).all()
-    assert script == "schedule_search" or list(results.glob("*.png"))
+    assert script in ("schedule_search", "real_tables") or list(results.glob("*.png"))
 
 
 def test_a_killed_run_ends_exactly_as_an_unbroken_one():
