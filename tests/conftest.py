@@ -1,5 +1,6 @@
 """Small populations that train in a moment."""
 
+import gc
 import importlib.util
 import os
 
@@ -13,6 +14,14 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 HAS_TFF = importlib.util.find_spec("tensorflow_federated") is not None
 collect_ignore = [] if HAS_TFF else ["learning/tff"]
+
+
+gc.set_threshold(100_000)
+
+
+def pytest_collection_finish():
+    # Otherwise each full collection would search all that TensorFlow's import has made.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

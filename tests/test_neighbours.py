@@ -59,6 +59,12 @@ class Remembering(tf.keras.Model):
         return self.head(inputs - self.centre)
 
 
+def reading_words():
+    """Makes a token of each value, for a large table and a recurrence to read."""
+    tokens = layers.Lambda(lambda x: tf.math.floormod(tf.floor(3 * x[:, :8]), 9000.0))
+    return tf.keras.Sequential([tokens, layers.Embedding(9001, 2), layers.GRU(4), layers.Dense(2)])
+
+
 CLIPPINGS = {
     "the default": None,
     "fixed": cdp.FixedClipping(1.0),
@@ -82,6 +88,7 @@ MODELS = {
     "dropout": {"model": stack(lambda: layers.Dropout(0.5, seed=1)), "client_learning_rate": 100},
     "noise": {"model": stack(lambda: layers.GaussianNoise(1.0)), "client_learning_rate": 100},
     "remembering": {"model": Remembering, "client_learning_rate": 100},
+    "words": {"model": reading_words, "client_learning_rate": 100, "local_epochs": 3},
     "whole clients": {},
     "scatter": {"model": "scatter", "client_learning_rate": 100},
 }
@@ -238,6 +245,7 @@ KNOWN_CASES = [
     Case("large", clipping="scheduled"),
     Case("ordinary", clipping="the user's", others=("tiny", "empty", "extreme")),
     Case("huge", clipping="counting"),
+    Case("huge", model="words", clipping="per layer", others=("ordinary", "extreme"), seed=1),
     Case("large", model="remembering"),
     Case("extreme", model="whole clients", loader="file", others=("large", "empty", "one row")),
     Case("huge", "gone", model="whole clients", clipping="the default", loader="parquet"),

@@ -45,6 +45,13 @@ def unusual():
     return tf.keras.Model(inputs, outputs)
 
 
+def reading_words():
+    layers = tf.keras.layers
+    tokens = [layers.Flatten(), layers.Lambda(lambda x: tf.floor(9 * tf.abs(x[:, :7])))]
+    words = [layers.Embedding(5000, 4, mask_zero=True), layers.LSTM(4)]
+    return tf.keras.Sequential([*tokens, *words, layers.Dense(3)])
+
+
 @pytest.mark.parametrize(
     "settings",
     [
@@ -52,7 +59,7 @@ def unusual():
         {"clipping": "fixed", "clip_norm": 0.3, "model": "cnn", "server_optimizer": "adam"},
         {"clipping": "median", "model": unusual},
         {"clipping": "none", "model": "linear"},
-        {"clipping": "per-layer-adaptive", "model": "mlp"},
+        {"clipping": "per-layer-adaptive", "model": reading_words},
         {"clipping": "scheduled", "clip_norm": [0.3, 0.1, 0.2]},
         {"clipping": Normalising},
     ],

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import io
 import json
 import os
@@ -19,7 +20,10 @@ _INTERRUPTED = 130
 
 
 def run_and_exit() -> NoReturn:
+    # TensorFlow makes millions of lasting objects, and searching them for garbage takes seconds.
+    gc.set_threshold(100_000)
     status = main()
+    gc.freeze()
     if status == _INTERRUPTED:
         # All is cleaned up. But a TFF thread may be mid-call, and would abort a normal shutdown.
         sys.stderr.flush()

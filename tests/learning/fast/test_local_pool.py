@@ -7,8 +7,8 @@ import tensorflow as tf
 import tff_clientdp as cdp
 from tff_clientdp.learning.algorithm import Algorithm
 from tff_clientdp.learning.cohort import Cohort
+from tff_clientdp.learning.dense_stack import dense_layers
 from tff_clientdp.learning.fast import local_pool
-from tff_clientdp.learning.fast.dense_clients import dense_layers
 from tff_clientdp.learning.fast.local_pool import LocalPool
 from tff_clientdp.learning.fast.pool import Work
 from tff_clientdp.learning.mechanism import Mechanism

@@ -29,7 +29,8 @@ def compile_recurrences(model: tf.keras.Model) -> None:
     """Changes how the model's plain recurrent layers compute, but not what."""
     for layer in all_layers(model):
         if type(layer) in _CELLS and _is_plain(layer):
-            vars(layer)["call"] = functools.partial(_call, layer, layer.call)
+            call = functools.partial(_call, layer, layer.call)
+            vars(layer)["call"] = tf.autograph.experimental.do_not_convert(call)
 
 
 def _is_plain(layer: Any) -> bool:
@@ -90,7 +91,7 @@ class _Loops:
     def __init__(self, cell: Cell, states: int) -> None:
         self._cell, self._states = cell, states
         self._forwards, self._backwards = (
-            tf.function(loop, jit_compile=True, autograph=False, reduce_retracing=True)
+            tf.function(loop, jit_compile=True, autograph=False)
             for loop in (self._run_forwards, self._run_backwards)
         )
 
