@@ -21,18 +21,18 @@ _MOST_DENSE_VALUES = 2**26
 
 
 class Traits(NamedTuple):
-    """What tracing a training step showed. The defaults are those of the built-in models.
+    """What tracing a training step showed.
 
     Attributes:
         is_random: Whether it draws random numbers, as dropout does.
         writes_variables: Whether it assigns to any, as a counter does.
-        has_calls: Whether its graph holds functions, as a loop does.
+        is_plain: Whether its graph holds neither functions, as a loop does, nor convolutions.
         tables: The numbers of the large trainable weights of which it reads only some rows.
     """
 
     is_random: bool = False
     writes_variables: bool = False
-    has_calls: bool = False
+    is_plain: bool = True
     tables: tuple[int, ...] = ()
 
 

@@ -17,7 +17,7 @@ from tff_clientdp.learning.fast.dense_clients import DenseClients
 from tff_clientdp.learning.task import Task
 
 _CHUNK_ROWS = 1500
-_LEAST_CHUNK_ROWS = 100
+_LEAST_ROWS, _MOST_ROWS = 100, 6000
 _CHUNK_VALUES = 2**22
 _SMALL_CLIENT = 128
 # Vector instructions round the values left over at an array's end in another way. With clients
@@ -50,11 +50,11 @@ class Chunking:
         for method, group in itertools.groupby(distinct[::-1].tolist(), self._method):
             waiting = np.flatnonzero(np.isin(cohort.sizes, list(group)))
             waiting = waiting[np.argsort(-cohort.sizes[waiting], kind="stable")]
+            left = cohort.sizes[waiting].sum()
             while len(waiting):
-                clients, waiting = np.split(
-                    waiting, [self._chunk_clients(method, cohort.sizes[waiting[0]], len(waiting))]
-                )
-                count = len(clients)
+                count = self._chunk_clients(method, cohort.sizes[waiting[:_MOST_ROWS]], left)
+                clients, waiting = waiting[:count], waiting[count:]
+                count, left = len(clients), left - cohort.sizes[clients].sum()
                 clients = np.resize(clients, count + (-count % PACK if method.padded_size else 0))
                 sizes = cohort.sizes[clients].astype(np.int32)
                 columns = np.arange(method.padded_size or sizes[0])
@@ -83,10 +83,10 @@ class Chunking:
             values += min(method.padded_size, self.batch_size) * self.task.shapes[0][0]
         return _CHUNK_VALUES // max(values, 1)
 
-    def _chunk_clients(self, method: Method, largest: int, waiting: int) -> int:
+    def _chunk_clients(self, method: Method, next_sizes: np.ndarray, rows_left: int) -> int:
         if method.padded_size:
             wanted = min(_CHUNK_ROWS // method.padded_size, self._room_for(method))
             return max(1, round(wanted / PACK)) * PACK
         # Slow chunks shrink towards the round's end, so that no core waits long for another.
-        wanted = min(max(waiting // 4, _LEAST_CHUNK_ROWS // largest), 4 * _CHUNK_ROWS // largest)
-        return max(1, min(wanted, self._room_for(method)))
+        rows = np.clip(rows_left // 4, _LEAST_ROWS, _MOST_ROWS)
+        return max(1, min(np.sum(np.cumsum(next_sizes) <= rows), self._room_for(method)))

@@ -42,9 +42,9 @@ class LocalPool:
         self._dense = DenseClients(*parts, layers) if layers else None
         self._new_keras_clients = functools.partial(KerasClients, *parts)
         self._chunks = Chunking(task, algorithm.batch_size, self._dense).chunks
-        # The sequential executor keeps a chunk in one core's cache. It serves only CPUs, and it
-        # deadlocks on the nested functions that a model may hold.
-        sequential = not task.traits.has_calls and not tf.config.get_visible_devices("GPU")
+        # The sequential executor keeps a chunk in one core's cache. It serves only CPUs, deadlocks
+        # on nested functions, and lacks oneDNN's convolutions.
+        sequential = task.traits.is_plain and not tf.config.get_visible_devices("GPU")
         self._executor = "SINGLE_THREADED_EXECUTOR" if sequential else "DEFAULT"
         self._trainers: dict[object, Callable[..., Updates]] = {}
         self._graphs: dict[object, Callable[..., Any]] = {}
