@@ -2,14 +2,16 @@
 
 import contextlib
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.errors import InputError
 from tff_clientdp.privacy.accounting.spending import warn_if_weak
 from tff_clientdp.runs.execution import Execution
-from tff_clientdp.runs.identity import identify
+from tff_clientdp.runs.identity import Identity, identify
 from tff_clientdp.runs.settings import MODELS, Settings
+from tff_clientdp.runs.storage.checkpoint import Checkpoint
 from tff_clientdp.runs.storage.folder import RUN_FILES, load_checkpoint, locked, save_run
 from tff_clientdp.runs.storage.records import DESCRIPTION_FILE, RunRecord, read_json, read_run
 from tff_clientdp.runs.trained_model import TrainedModel
@@ -27,19 +29,8 @@ def run(
     A round is shown only once it is saved. So whatever a crash loses, nobody has seen, and
     running those rounds again spends nothing.
     """
-    if execution.tensorboard and out is None:
-        raise InputError("tensorboard logs go into the run's folder. Give out.")
     with contextlib.ExitStack() as resources:
-        if out is not None:
-            resources.enter_context(locked(out, *RUN_FILES))
-        saved = load_checkpoint(out) if out else None
-        data = data.as_fitted(saved.fitted) if saved else data
-        if not saved and data.encoding and settings.model not in MODELS:
-            from tff_clientdp.learning.preparation import ModelChoice, encoded_for
-
-            data = encoded_for(data, ModelChoice(settings.model))
-        identity = identify(data, settings, saved)
-        warn_if_weak(identity.plan)
+        data, identity, saved = resources.enter_context(opened(data, settings, out, execution))
 
         # Only now is TensorFlow imported, so that bad settings are refused at once.
         from tff_clientdp.runs.progress import Progress
@@ -51,7 +42,7 @@ def run(
         progress = resources.enter_context(
             Progress(label, simulation.rounds_done, rounds, execution.progress, logs)
         )
-        pause = _SECONDS_BETWEEN_SAVES
+        pause = pause_after(0)
         while True:
             due = time.monotonic() + pause
             while not simulation.is_over and time.monotonic() < due:
@@ -59,7 +50,7 @@ def run(
             record, began = simulation.record(label, out), time.monotonic()
             if out is not None:
                 save_run(out, simulation.checkpoint(), record)
-            pause = max(_SECONDS_BETWEEN_SAVES, _WORK_PER_SAVE * (time.monotonic() - began))
+            pause = pause_after(time.monotonic() - began)
             progress.show(record)
             if simulation.is_over:
                 break
@@ -69,6 +60,30 @@ def run(
         if out is not None:
             model.save(out)
     return record, model
+
+
+@contextlib.contextmanager
+def opened(
+    data: FederatedData, settings: Settings, out: Path | None, execution: Execution
+) -> Iterator[tuple[FederatedData, Identity, Checkpoint | None]]:
+    """Holds the run's folder, and yields what the run starts or resumes from."""
+    if execution.tensorboard and out is None:
+        raise InputError("tensorboard logs go into the run's folder. Give out.")
+    with locked(out, *RUN_FILES) if out else contextlib.nullcontext():
+        saved = load_checkpoint(out) if out else None
+        data = data.as_fitted(saved.fitted) if saved else data
+        if not saved and data.encoding and settings.model not in MODELS:
+            from tff_clientdp.learning.preparation import ModelChoice, encoded_for
+
+            data = encoded_for(data, ModelChoice(settings.model))
+        identity = identify(data, settings, saved)
+        warn_if_weak(identity.plan)
+        yield data, identity, saved
+
+
+def pause_after(seconds_saving: float) -> float:
+    """Returns how many seconds to train before the next save."""
+    return max(_SECONDS_BETWEEN_SAVES, _WORK_PER_SAVE * seconds_saving)
 
 
 def finished_record(

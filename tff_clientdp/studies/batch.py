@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import re
 import warnings
@@ -12,9 +13,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
-from tff_clientdp.cluster import connected
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.errors import InputError
 from tff_clientdp.runs.execution import Execution
@@ -30,6 +28,7 @@ from tff_clientdp.runs.storage.records import (
     Study,
     read_listing,
 )
+from tff_clientdp.studies.ray_runs import Order, run_on_ray
 
 # The options of `load_data` that a grid sets for one run.
 Dealing = tuple[tuple[str, Any], ...]
@@ -153,17 +152,16 @@ def _attempt(
 def _on_ray(
     load: Loader, jobs: Sequence[Job], out: Path | None, execution: Execution
 ) -> Iterator[RunRecord | Exception]:
-    """Gives each run a core. Ray reruns one whose worker dies, and it resumes from its folder."""
     if execution.workers is not None:
         warnings.warn("workers is not used: Ray gives each of these runs one core.", stacklevel=2)
-    on_one_core = replace(execution, ray=None, workers=1, progress=False)
-    with connected(execution.ray or "local") as ray:
-        attempt = ray.remote(num_cpus=1, max_retries=3)(_attempt)
-        shared = {each: ray.put(load(each)) for each in {job.dealing for job in jobs}}
-        folder = out.resolve() if out else None
-        pending = [attempt.remote(shared[job.dealing], job, folder, on_one_core) for job in jobs]
-        for outcome in tqdm(pending, desc="runs", disable=not execution.progress):
-            try:
-                yield ray.get(outcome)
-            except ray.exceptions.RayError as error:
-                yield error
+    orders = [
+        Order(
+            functools.partial(load, job.dealing),
+            job.dealing,
+            job.settings,
+            out / job.name if out else None,
+            job.label,
+        )
+        for job in jobs
+    ]
+    return run_on_ray(orders, execution)

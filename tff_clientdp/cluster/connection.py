@@ -4,13 +4,25 @@ import contextlib
 import importlib.util
 import logging
 import os
+import re
 import site
+import socket
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from tff_clientdp.errors import InputError
+
+_SECONDS_TO_ANSWER = 4
+_SECONDS_TO_JOIN = 15
+_TRIAL = "import sys, ray; ray.init(sys.argv[1], logging_level='ERROR', log_to_driver=False)"
+_REMEDY = (
+    "Give the HOST:PORT that `ray start --head` printed, and run this on one of the cluster's "
+    "nodes. `ray start --address HOST:PORT --num-cpus 0` makes this machine one."
+)
 
 
 @contextlib.contextmanager
@@ -31,12 +43,40 @@ def _join(address: str, stack: contextlib.ExitStack) -> Any:
     import ray
 
     if not ray.is_initialized():
-        try:
-            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-        except (ConnectionError, ValueError) as error:
-            raise InputError(f"Can't reach Ray at {address}: {error}") from error
+        if problem := _no_answer(address) or _failed_trial(address):
+            raise InputError(f"Can't reach Ray at {address}: {problem.rstrip('.')}. {_REMEDY}")
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
         stack.callback(ray.shutdown)
     return ray
+
+
+def _no_answer(address: str) -> str | None:
+    if address == "auto" or "://" in address:
+        return None
+    parts = re.fullmatch(r"\[?(.+?)\]?:([0-9]{1,5})", address)
+    if parts is None or int(parts[2]) >= 2**16:
+        return "that is neither `local` nor HOST:PORT"
+    try:
+        socket.create_connection((parts[1], int(parts[2])), _SECONDS_TO_ANSWER).close()
+    except (OSError, UnicodeError) as error:
+        return getattr(error, "strerror", None) or str(error)
+    return None
+
+
+def _failed_trial(address: str) -> str | None:
+    """Joins from a child process, since Ray tries for minutes and can't be told to stop."""
+    command = [sys.executable, "-P", "-c", _TRIAL, address]
+    try:
+        trial = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=_SECONDS_TO_JOIN
+        )
+    except subprocess.TimeoutExpired:
+        return f"no cluster let this machine join within {_SECONDS_TO_JOIN} seconds"
+    if trial.returncode == 0:
+        return None
+    # What follows the last traceback's frames, such as Ray's account of differing versions.
+    error = re.search(r".*^(\w[\w.]*Error\b.*)", trial.stderr, re.DOTALL | re.MULTILINE)
+    return " ".join(error[1].split()) if error else "Ray failed to join it"
 
 
 def _start_local(stack: contextlib.ExitStack) -> Any:
@@ -46,6 +86,7 @@ def _start_local(stack: contextlib.ExitStack) -> Any:
 
         if ray.is_initialized():
             return ray
+        ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # if it was imported before
         # Even with telemetry off, Ray asks cloud metadata servers where it runs, unless it finds
         # this file in its home folder.
         home = stack.enter_context(tempfile.TemporaryDirectory())
