@@ -1,0 +1,2 @@
+# A user's project, which test_ray.py copies and runs as a script.
+collect_ignore = ["on_cluster"]
