@@ -17,6 +17,7 @@ from unittest import mock
 
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 import tensorflow as tf
 from namespaces import Cluster, until
@@ -83,9 +84,11 @@ def losing_a_node(cluster):
 
 
 def the_nodes_are_apart(cluster):
-    if not cluster.is_isolated:
-        pytest.skip("Namespaces can't be made here, so the nodes share loopback and one disk.")
     cluster.wait_for(*NODES)
+    if not cluster.is_isolated:
+        sockets = [s for p in psutil.Process().children(recursive=True) for s in sockets_of(p)]
+        assert all(s.laddr.ip.endswith("127.0.0.1") for s in sockets if s.status == "LISTEN")
+        pytest.skip("Namespaces can't be made here, so the nodes share loopback and one disk.")
     for node in cluster.nodes.values():
         assert not Path(f"/proc/{node.pid}/root{__file__}").exists()
         assert Path(f"/proc/{node.pid}/root{cluster.root}").exists()
@@ -198,6 +201,12 @@ def sweep_survives_a_lost_node(cluster):
 
 def spread(cluster):
     return replace(HERE, ray=cluster.address)
+
+
+def sockets_of(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.net_connections()
+    return []
 
 
 def files(folder):
