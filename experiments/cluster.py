@@ -14,7 +14,7 @@ import pandas as pd
 import psutil
 from common import save_table
 from namespaces import Cluster, launch
-from workloads import CLIP_NORM, IMAGES, LEARNING_RATE, NOISE_MULTIPLIER, WORKLOADS, images
+from workloads import CLIP_NORM, EXAMPLES, LEARNING_RATE, NOISE_MULTIPLIER, WORKLOADS
 
 import tff_clientdp as cdp
 from tff_clientdp.cluster.connection import connected
@@ -22,7 +22,7 @@ from tff_clientdp.data.population import FederatedData, Partition
 from tff_clientdp.runs.identity import identify
 
 NODES = ("a", "b")
-ROUNDS = {"paper": 6, "cross-device": 100, "cnn": 20}
+ROUNDS = {"paper": 6, "cross-device": 100, "CNN": 20}
 IDLE_SECONDS = 4
 WORKERS = (2, 4, 8, 16, 32, 64, 128)
 TIMES = (1, 100)
@@ -32,14 +32,15 @@ GIGABITS = (1, 10)
 def simulation(name: str, cohort: float, execution: cdp.Execution):
     from tff_clientdp.runs.simulation import Simulation
 
-    workload, (features, labels) = WORKLOADS[name], images()
-    starts = np.arange(0, IMAGES, workload.examples)[:, None]
-    partition = Partition(np.arange(IMAGES), starts, np.full_like(starts, workload.examples))
+    workload = WORKLOADS[name]
+    features, labels = workload.data()
+    starts = np.arange(0, EXAMPLES, workload.examples)[:, None]
+    partition = Partition(np.arange(EXAMPLES), starts, np.full_like(starts, workload.examples))
     classes = tuple("0123456789")
     data = FederatedData(name, features, labels, partition, features[:16], labels[:16], classes)
     settings = cdp.Settings(
         model="mlp" if workload.hidden else "cnn",
-        hidden=workload.hidden,
+        hidden=workload.hidden or None,
         clients_per_round=cohort,
         batch_size=workload.batch_size,
         local_epochs=workload.epochs,
@@ -94,7 +95,7 @@ def measure(cluster: Cluster, name: str) -> dict:
     return {
         "workload": name,
         "model_bytes": after_one.nbytes,
-        "examples_bytes": images()[0].nbytes,
+        "examples_bytes": alone.model.task.features.nbytes,
         "first_round_to_a_node_bytes": (warm - first)["to_a_node_bytes"],
         **(done - warm - idle).clip(lower=0) / rounds,
         "driver_cpu_s": driver,
@@ -170,7 +171,7 @@ def drive(root: Path, results: Path) -> None:
         cluster.wait_for(*NODES)
         save_table(refusals(cluster), results / "cluster_refusals.csv")
         with connected(cluster.address):
-            table = pd.DataFrame([measure(cluster, name) for name in WORKLOADS])
+            table = pd.DataFrame([measure(cluster, name) for name in ROUNDS])
     save_table(table, results / "cluster.csv")
     projection = [
         {"workload": row.workload, "cohort": times * WORKLOADS[row.workload].cohort}

@@ -69,6 +69,7 @@ class Cluster(contextlib.ExitStack):
         self.address = f"{self.host}:{port}"
         options = ["--head", f"--port={port}", "--num-cpus=0", "--include-dashboard=false"]
         options += ["--no-monitor", f"--temp-dir={root}/driver", f"--node-ip-address={self.host}"]
+        options += [f"--ray-client-server-port={self.free_port()}"]
         self.head = self._start("driver", [*_RAY, *_START, *options])
         self.wait_for("driver")
 
@@ -89,8 +90,11 @@ class Cluster(contextlib.ExitStack):
             cable = f"cable{self._added}"
             plug = f"ip link add {cable} type veth peer name eth0 netns {node.pid}"
             subprocess.run(["sh", "-ec", f"{plug}; ip link set {cable} master hub up"], check=True)
-        node.stdin.write(b"\n")
-        node.stdin.close()
+            node.stdin.write(b"\n")
+            node.stdin.close()
+        else:
+            # On one disk, nodes that start together would choose the same names for their sockets.
+            self.wait_for(name)
 
     def wait_for(self, *names: str) -> None:
         for name in names:

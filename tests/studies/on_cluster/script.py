@@ -100,6 +100,7 @@ def the_nodes_are_apart(cluster):
 def a_port_that_is_not_rays_is_refused(cluster):
     with (
         socket.create_server((cluster.host, 0)) as silent,
+        mock.patch("ray.is_initialized", lambda: False),
         mock.patch.object(connection, "_SECONDS_TO_JOIN", 1),
         pytest.raises(cdp.InputError, match="no cluster let this machine join"),
         connection.connected(f"{cluster.host}:{silent.getsockname()[1]}"),
@@ -113,8 +114,6 @@ def a_node_with_other_code_is_refused(cluster):
     code = file.read_text()
     file.write_text(code + "EDITED = True\n")
     try:
-        # The connection stays open for the other checks.
-        cluster.enter_context(connection.connected(cluster.address))
         with pytest.raises(cdp.InputError, match=r"node [\d.]+ has .* Install the same"):
             cdp.sweep(population(2), {"rounds": [1]}, execution=spread(cluster))
     finally:
@@ -227,7 +226,8 @@ def outcome(check, cluster):
 if __name__ == "__main__":
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    with Cluster(Path.cwd().parent) as cluster:
+    # It joins before the nodes do, or on loopback it might attach to one that is then lost.
+    with Cluster(Path.cwd().parent) as cluster, connection.connected(cluster.address):
         for line in sys.stdin:
             for name in {*NODES} - {*cluster.nodes}:
                 cluster.add(name)
