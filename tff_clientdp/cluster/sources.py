@@ -117,6 +117,6 @@ def _folder_of(path: str) -> Path | None:
 
 
 def _is_installed(path: str) -> bool:
-    homes = (sysconfig.get_path("stdlib"), Path(__file__).parents[1])
+    homes = (Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1])
     is_in_site = not {"site-packages", "dist-packages"}.isdisjoint(Path(path).parts)
     return is_in_site or any(map(Path(path).is_relative_to, homes))

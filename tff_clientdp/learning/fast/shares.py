@@ -34,7 +34,7 @@ class Deal:
         lowest, has_rows = np.full(len(cohort), _NO_ROW), cohort.sizes > 0
         starts = np.cumsum(cohort.sizes) - cohort.sizes
         lowest[has_rows] = np.minimum.reduceat(cohort.rows, starts[has_rows])
-        turns = self._turns(np.searchsorted(self._lowest, lowest), shares)
+        turns = self._turns(np.asarray(np.searchsorted(self._lowest, lowest)), shares)
         return [cohort.take(turns == turn) for turn in range(shares)]
 
     def _turns(self, groups: np.ndarray, shares: int) -> np.ndarray:
