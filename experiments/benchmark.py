@@ -110,8 +110,7 @@ def main(arguments: argparse.Namespace) -> None:
     times = {"fast": printed_by([*own, "fast"])}
     if arguments.fedjax_python:
         fedjax = [arguments.fedjax_python, HERE / "benchmark_fedjax.py"]
-        for backend in arguments.fedjax_backends:
-            times[f"FedJAX, {backend}"] = printed_by([*fedjax, backend, seconds, *names])
+        times["FedJAX"] = printed_by([*fedjax, seconds, *names])
     if arguments.pfl_python:
         pfl = [arguments.pfl_python, HERE / "benchmark_pfl.py"]
         images = [name for name in names if not WORKLOADS[name].tokens]
@@ -130,7 +129,6 @@ def main(arguments: argparse.Namespace) -> None:
 if __name__ == "__main__":
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("--fedjax-python", help="a Python that has fedjax")
-    options.add_argument("--fedjax-backends", nargs="+", default=["jit", "pmap"])
     options.add_argument("--pfl-python", help="a Python that has torch and pfl")
     options.add_argument("--no-tff", action="store_true", help="leave out stock TFF, which is slow")
     options.add_argument("--workloads", nargs="+", default=list(WORKLOADS))

@@ -1,10 +1,9 @@
 """Times FedJAX for benchmark.py: prints each workload's seconds a round. Needs fedjax.
 
-Usage: benchmark_fedjax.py jit|pmap SECONDS WORKLOAD...
+It takes the jit backend. The other, pmap, fails on JAX 0.10.
 """
 
 import json
-import os
 import sys
 
 import fedjax
@@ -90,8 +89,5 @@ def seconds_a_round(name: str, seconds: float) -> float:
 
 
 if __name__ == "__main__":
-    backend, seconds, *names = sys.argv[1:]
-    if backend == "pmap":
-        jax.config.update("jax_num_cpu_devices", os.cpu_count())
-    fedjax.set_for_each_client_backend(backend)
+    seconds, *names = sys.argv[1:]
     print(json.dumps({name: seconds_a_round(name, float(seconds)) for name in names}))

@@ -5,11 +5,12 @@ decide which masks the next ones get, and move their updates too.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.framework import op_callbacks
+
+from tff_clientdp.learning.rewriting import Rewrite, rewriting
 
 SCOPE = "client_stream"
 
@@ -62,26 +63,16 @@ class ClientStream:
                 draw = tf.random.stateless_uniform([2], self._next_seed(), 0, 2**30, tf.int32)
                 seed.assign(tf.cast(draw, seed.dtype))
 
-    @contextlib.contextmanager
-    def capturing(self) -> Iterator[None]:
+    def capturing(self, *others: Rewrite) -> contextlib.AbstractContextManager[None]:
         """Makes the random operations that this thread traces in the block draw from the stream."""
-        op_callbacks.add_op_callback(self._replace)
-        try:
-            yield
-        finally:
-            op_callbacks.remove_op_callback(self._replace)
+        return rewriting(self._replace, *others)
 
-    def _replace(
-        self, kind: str, inputs: Sequence[tf.Tensor], _: Any, outputs: Sequence[Any], **where: Any
-    ) -> list[tf.Tensor] | None:
-        # Outside a function, the operation is a new weight's initialiser.
-        if kind not in _STATELESS or not tf.inside_function():
+    def _replace(self, kind: str, inputs: Sequence[tf.Tensor], output: tf.Tensor) -> Any:
+        if kind not in _STATELESS:
             return None
         self.used = True
         with tf.name_scope(SCOPE):
-            draw = _STATELESS[kind](self._next_seed(), outputs[0].dtype, *inputs)
-        draw.set_shape(outputs[0].shape)
-        return [draw]
+            return _STATELESS[kind](self._next_seed(), output.dtype, *inputs)
 
     def _next_seed(self) -> tf.Tensor:
         return tf.convert_to_tensor(self.position.assign_add([0, 1]))

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tff_clientdp.learning.algorithm import Algorithm
 from tff_clientdp.learning.cohort import Cohort
 from tff_clientdp.learning.fast.dense_clients import DenseClients
 from tff_clientdp.learning.task import Task
@@ -19,7 +20,7 @@ from tff_clientdp.learning.task import Task
 _CHUNK_ROWS = 1500
 _LEAST_ROWS, _MOST_ROWS = 100, 6000
 _CHUNK_VALUES = 2**22
-_SMALL_CLIENT = 128
+_SMALL_CLIENT, _SMALL_MODEL = 128, 2**14
 # Vector instructions round the values left over at an array's end in another way. With clients
 # in whole packs there are none, so nobody's rounding depends on who else is in the chunk.
 PACK = 8
@@ -40,7 +41,7 @@ class Chunk(NamedTuple):
 @dataclass(frozen=True)
 class Chunking:
     task: Task
-    batch_size: int
+    algorithm: Algorithm
     dense: DenseClients | None
 
     def chunks(self, cohort: Cohort) -> Iterator[Chunk]:
@@ -63,9 +64,15 @@ class Chunking:
                 yield Chunk(method, rows.astype(np.int32), sizes, cohort.keys[clients])
 
     def _method(self, size: int) -> Method:
+        batch_size, traits = self.algorithm.batch_size, self.task.traits
         if self.dense is None:
-            return Method(None, False)
-        unit = self.batch_size if size >= self.batch_size else 1
+            is_one_step = (
+                size <= min(batch_size, _SMALL_CLIENT) and self.algorithm.local_epochs == 1
+            )
+            is_simple = traits.is_plain and not (traits.is_random or traits.writes_variables)
+            is_small = self._room_for(Method(None, False)) >= _CHUNK_VALUES // _SMALL_MODEL
+            return Method(size if is_one_step and is_simple and is_small else None, False)
+        unit = batch_size if size >= batch_size else 1
         padded = unit * 2 ** math.ceil(math.log2(size / unit))
         together = Method(padded, self.dense.factoring_pays(padded))
         if size <= _SMALL_CLIENT and self._room_for(together) >= PACK:
@@ -79,13 +86,14 @@ class Chunking:
         if method.padded_size and method.factored:
             inputs, units = self.task.shapes[0]
             values += method.padded_size * (inputs + units) - inputs * units
-        elif method.padded_size:
-            values += min(method.padded_size, self.batch_size) * self.task.shapes[0][0]
+        elif method.padded_size and self.dense:
+            values += min(method.padded_size, self.algorithm.batch_size) * self.task.shapes[0][0]
         return _CHUNK_VALUES // max(values, 1)
 
     def _chunk_clients(self, method: Method, next_sizes: np.ndarray, rows_left: int) -> int:
         if method.padded_size:
-            wanted = min(_CHUNK_ROWS // method.padded_size, self._room_for(method))
+            rows = _CHUNK_ROWS if self.dense else _CHUNK_ROWS // 3
+            wanted = min(rows // method.padded_size, self._room_for(method))
             return max(1, round(wanted / PACK)) * PACK
         # Slow chunks shrink towards the round's end, so that no core waits long for another.
         rows = np.clip(rows_left // 4, _LEAST_ROWS, _MOST_ROWS)

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tff_clientdp.learning.algorithm import Algorithm
-from tff_clientdp.learning.fast.recurrence import compile_recurrences
+from tff_clientdp.learning.fast.lean_layers import einsum_as_product, make_lean
 from tff_clientdp.learning.fast.updates import Formed, TouchedRows, Updates
 from tff_clientdp.learning.randomness import ClientStream, step_key
 from tff_clientdp.learning.task import Task
@@ -15,7 +15,7 @@ from tff_clientdp.learning.vectors import unflatten
 
 
 class KerasClients:
-    """Trains one client after another in a copy of the model, so each thread needs its own.
+    """Trains clients in a copy of the model, so each thread needs its own.
 
     Of a large table, such as an embedding, only the rows that a client reads are stepped, kept
     and put back.
@@ -31,7 +31,7 @@ class KerasClients:
         self._task, self._algorithm = task, algorithm
         self._features_at, self._labels = features_at, labels
         self._model = task.new_model()
-        compile_recurrences(self._model)
+        make_lean(self._model)
         self._variables, self._tables = self._model.trainable_weights, task.traits.tables
         self._stream = ClientStream(self._model)
         # Keras then converts any `if` on a tensor in the user's layers.
@@ -45,6 +45,7 @@ class KerasClients:
         sizes: tf.Tensor,
         keys: tf.Tensor,
     ) -> Updates:
+        """Trains one client after another."""
         first = unflatten(weights, self._task.shapes)
         for table in self._tables:
             self._variables[table].assign(first[table])
@@ -68,6 +69,34 @@ class KerasClients:
             )
         ]
         return Updates.of(layers, count)
+
+    def single_steps(
+        self,
+        weights: tf.Tensor,
+        rate: tf.Tensor,
+        rows: tf.Tensor,
+        sizes: tf.Tensor,
+        keys: tf.Tensor,
+    ) -> Updates:
+        """Does the same for clients of one size and one step, side by side on the same weights."""
+        self._task.assign(self._model, weights)
+
+        def step(examples: Any) -> list[Any]:
+            # It is traced on one client, so it can't look across them.
+            steps = self._steps(*examples, rate)
+            return [(s.indices, s.values) if n in self._tables else s for n, s in enumerate(steps)]
+
+        examples = self._features_at(rows), tf.gather(self._labels, rows)
+        found = tf.vectorized_map(step, examples, warn=False)
+        # The places that fill up a pack come last.
+        real, filling = tf.math.count_nonzero(sizes), sizes[:, tf.newaxis] == 0
+        layers = [
+            TouchedRows.of(part[0][:real], part[1][:real], shape[0])
+            if isinstance(part, tuple)
+            else Formed(tf.where(filling, 0.0, tf.reshape(part, [-1, math.prod(shape)])))
+            for part, shape in zip(found, self._task.shapes, strict=True)
+        ]
+        return Updates.of(layers, tf.size(sizes))
 
     def _update(
         self, first: list[tf.Tensor], rate: tf.Tensor, rows: tf.Tensor, key: tf.Tensor, client: Any
@@ -109,16 +138,20 @@ class KerasClients:
         """Returns the rows of each table that it read."""
         if self._task.traits.is_random:
             self._stream.start(key)
-        examples = self._features_at(batch), tf.gather(self._labels, batch)
-        with tf.GradientTape() as tape, self._stream.capturing():
-            scaled_loss = rate * self._batch_loss(self._task, self._model, *examples)
-        steps = tape.gradient(scaled_loss, self._variables)
+        steps = self._steps(self._features_at(batch), tf.gather(self._labels, batch), rate)
         for number, (variable, step) in enumerate(zip(self._variables, steps, strict=True)):
             if number in self._tables:
                 _resource(variable).scatter_sub(step)
-            elif step is not None:
-                variable.assign_sub(tf.convert_to_tensor(step))
+            else:
+                variable.assign_sub(step)
         return [tf.cast(steps[number].indices, tf.int32) for number in self._tables]
+
+    def _steps(self, features: Any, labels: Any, rate: tf.Tensor) -> list[Any]:
+        """Returns how far one batch lowers each weight, as slices for a table."""
+        with tf.GradientTape() as tape, self._stream.capturing(einsum_as_product):
+            scaled_loss = rate * self._batch_loss(self._task, self._model, features, labels)
+        steps = tape.gradient(scaled_loss, self._variables, unconnected_gradients="zero")
+        return [s if n in self._tables else tf.convert_to_tensor(s) for n, s in enumerate(steps)]
 
 
 def _array(dtype: tf.DType, *width: int) -> tf.TensorArray:

@@ -12,12 +12,13 @@ from tff_clientdp.learning.algorithm import Algorithm
 from tff_clientdp.learning.dense_stack import dense_layers
 from tff_clientdp.learning.fast.chunks import Chunk, Chunking, Method
 from tff_clientdp.learning.fast.dense_clients import DenseClients
+from tff_clientdp.learning.fast.executors import on_one_core
 from tff_clientdp.learning.fast.keras_clients import KerasClients
 from tff_clientdp.learning.fast.linear_pool import LinearPool
 from tff_clientdp.learning.fast.pool import Pool, Totals, Work
 from tff_clientdp.learning.fast.updates import Updates
 from tff_clientdp.learning.mechanism import norm
-from tff_clientdp.learning.runtime import Cores, graph, require_full_precision
+from tff_clientdp.learning.runtime import Cores, require_full_precision
 from tff_clientdp.learning.task import Task
 from tff_clientdp.privacy.clipping.rule import Released
 
@@ -41,11 +42,7 @@ class LocalPool:
         layers = dense_layers(task.new_model())
         self._dense = DenseClients(*parts, layers) if layers else None
         self._new_keras_clients = functools.partial(KerasClients, *parts)
-        self._chunks = Chunking(task, algorithm.batch_size, self._dense).chunks
-        # The sequential executor keeps a chunk in one core's cache. It serves only CPUs, deadlocks
-        # on nested functions, and lacks oneDNN's convolutions.
-        sequential = task.traits.is_plain and not tf.config.get_visible_devices("GPU")
-        self._executor = "SINGLE_THREADED_EXECUTOR" if sequential else "DEFAULT"
+        self._chunks = Chunking(task, algorithm, self._dense).chunks
         self._trainers: dict[object, Callable[..., Updates]] = {}
         self._graphs: dict[object, Callable[..., Any]] = {}
         self._tracing = threading.Lock()
@@ -101,20 +98,20 @@ class LocalPool:
         """Runs `step` with the method's trainer, traced only in the forms that a run needs."""
         together = method.padded_size is not None
         # A Keras model holds its client's weights in variables, so each thread has its own.
-        kind = (together, method.factored) if self._dense else threading.get_ident()
+        kind = together, method.factored, None if self._dense else threading.get_ident()
         tensors = tf.nest.map_structure(tf.convert_to_tensor, values)
-        with tf.experimental.function_executor_type(self._executor):
-            with self._tracing:
-                if kind not in self._trainers:
-                    self._trainers[kind] = self._trainer(together, method.factored)
-                if (step, kind) not in self._graphs:
-                    train, specs = self._trainers[kind], map(_spec, tensors)
-                    self._graphs[step, kind] = graph(lambda *given: step(train, *given), *specs)
-            return self._graphs[step, kind](*tensors)
+        with self._tracing:
+            if kind not in self._trainers:
+                self._trainers[kind] = self._trainer(together, method.factored)
+            if (step, kind) not in self._graphs:
+                train, specs = self._trainers[kind], map(_spec, tensors)
+                self._graphs[step, kind] = on_one_core(lambda *given: step(train, *given), *specs)
+        return self._graphs[step, kind](*tensors)
 
     def _trainer(self, together: bool, factored: bool) -> Callable[..., Updates]:
         if self._dense is None:
-            return self._new_keras_clients().updates
+            clients = self._new_keras_clients()
+            return clients.single_steps if together else clients.updates
         if together:
             return functools.partial(self._dense.updates, factored=factored)
         return self._one_by_one(functools.partial(self._dense.update, factored=factored))

@@ -9,11 +9,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tff_clientdp.learning.dense_stack import is_keras_activation
 from tff_clientdp.learning.fast.updates import as_matrix
-from tff_clientdp.learning.models import all_layers
 
 layers = tf.keras.layers
 
@@ -22,18 +22,12 @@ States = list[tf.Tensor]
 Cell = Callable[[tf.Tensor, tf.Tensor, States], States]
 
 # XLA compiles once for each shape, so a batch is filled up to 8, 16, 32, … rows.
-_LEAST_BATCH = 8
+_BATCHES = 8 * 2 ** np.arange(24, dtype=np.int32)
 
 
-def compile_recurrences(model: tf.keras.Model) -> None:
-    """Changes how the model's plain recurrent layers compute, but not what."""
-    for layer in all_layers(model):
-        if type(layer) in _CELLS and _is_plain(layer):
-            call = functools.partial(_call, layer, layer.call)
-            vars(layer)["call"] = tf.autograph.experimental.do_not_convert(call)
-
-
-def _is_plain(layer: Any) -> bool:
+def suits(layer: Any) -> bool:
+    if type(layer) not in _CELLS:
+        return False
     is_odd = layer.dropout or layer.recurrent_dropout or getattr(layer, "time_major", False)
     activations = layer.activation, getattr(layer, "recurrent_activation", layer.activation)
     is_usual = layer.compute_dtype == "float32" and getattr(layer, "reset_after", True)
@@ -59,16 +53,16 @@ def _simple(_: Any, activate: Any, given: tf.Tensor, carried: tf.Tensor, states:
 _CELLS = {layers.GRU: _gru, layers.LSTM: _lstm, layers.SimpleRNN: _simple}
 
 
-def _call(layer: Any, keras_call: Callable[..., Any], inputs: Any, *more: Any, **how: Any) -> Any:
+def call(layer: Any, keras_call: Callable[..., Any], inputs: Any, *more: Any, **how: Any) -> Any:
     mask = how.get("mask")
     is_usual = not more and isinstance(inputs, tf.Tensor) and how.get("initial_state") is None
     if not is_usual or inputs.shape[1] is None or not isinstance(mask, tf.Tensor | None):
         return keras_call(inputs, *more, **how)
-    cell, units, length = layer.cell, layer.cell.units, inputs.shape[1]
+    cell, length = layer.cell, inputs.shape[1]
     width = cell.kernel.shape[1]
     biases = tf.reshape(cell.bias if cell.use_bias else tf.zeros([width]), [-1, width])
     # Time comes first from here on.
-    inputs = tf.transpose(inputs, [1, 0, 2])
+    inputs = _swapped(inputs)
     live = None if mask is None else tf.transpose(tf.cast(mask, tf.bool))[..., tf.newaxis]
     if layer.go_backwards:
         inputs, live = (x if x is None else tf.reverse(x, [0]) for x in (inputs, live))
@@ -80,8 +74,7 @@ def _call(layer: Any, keras_call: Callable[..., Any], inputs: Any, *more: Any, *
     outputs = history[0]
     if live is not None and layer.zero_output_for_mask:
         outputs = tf.where(live, outputs, 0)
-    outputs = tf.transpose(outputs, [1, 0, 2]) if layer.return_sequences else outputs[-1]
-    outputs = tf.ensure_shape(outputs, [*[None] * (outputs.shape.rank - 1), units])
+    outputs = _swapped(outputs) if layer.return_sequences else outputs[-1]
     return [outputs, *(each[-1] for each in history)] if layer.return_state else outputs
 
 
@@ -98,9 +91,12 @@ class _Loops:
     def __call__(self, given: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor, live: Any) -> States:
         """Returns each state after each time step. The first state is the output."""
         rows = tf.shape(given)[1]
-        sizes = _LEAST_BATCH * 2 ** tf.range(24)
-        filling = [[0, 0], [0, tf.reduce_min(tf.boolean_mask(sizes, sizes >= rows)) - rows], [0, 0]]
-        live = live if live is None else tf.pad(live, filling)
+        filled = tf.reduce_min(tf.where(rows <= _BATCHES, _BATCHES, _BATCHES[-1]))
+        filling = (filled - rows) * tf.constant([[0, 0], [0, 1], [0, 0]])
+        given, live = (
+            x if x is None else tf.ensure_shape(tf.pad(x, filling), [x.shape[0], None, x.shape[2]])
+            for x in (given, live)
+        )
 
         @tf.custom_gradient
         def run(given: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor) -> tuple[Any, Any]:
@@ -116,7 +112,7 @@ class _Loops:
 
             return after, gradients
 
-        return [each[:, :rows] for each in run(tf.pad(given, filling), kernel, bias)]
+        return [each[:, :rows] for each in run(given, kernel, bias)]
 
     def _step(self, given: tf.Tensor, carried: tf.Tensor, states: States, live: Any) -> States:
         moved = self._cell(given, carried, states)
@@ -159,6 +155,14 @@ class _Loops:
 def _loops(cell: Any, gate: Any, activate: Any) -> _Loops:
     """Threads and runs share the loops, and so what XLA has compiled of them."""
     return _Loops(functools.partial(cell, gate, activate), 2 if cell is _lstm else 1)
+
+
+def _swapped(sequences: tf.Tensor) -> tf.Tensor:
+    """Swaps the first two axes. oneDNN's transposition takes longer to start than this to run."""
+    first, second = (sequences.shape[axis] or tf.shape(sequences)[axis] for axis in (0, 1))
+    rows = tf.range(second)[:, tf.newaxis] + second * tf.range(first)
+    swapped = tf.gather(as_matrix(sequences), rows)
+    return tf.ensure_shape(swapped, [sequences.shape[axis] for axis in (1, 0, 2)])
 
 
 def _at(live: tf.Tensor | None, time: tf.Tensor) -> tf.Tensor | None:
