@@ -11,6 +11,7 @@ layers = tf.keras.layers
 BODIES = {
     "gru": lambda x: layers.GRU(4)(x),
     "lstm, both ways": lambda x: layers.Bidirectional(layers.LSTM(4, return_sequences=True))(x),
+    "zeros for gaps": lambda x: layers.GRU(4, zero_output_for_mask=True)(x),
     "states": lambda x: layers.Concatenate()(layers.LSTM(4, return_state=True)(x)),
     "simple": lambda x: layers.SimpleRNN(
         4, "relu", use_bias=False, return_sequences=True, go_backwards=True

@@ -2,10 +2,11 @@
 
 Keras multiplies six matrices at each time step, and TensorFlow spends longer on starting such small
 products than on them. Here the inputs' product and both kernels' gradients are one product each
-for the whole sequence, and XLA compiles the loops that remain.
+for the whole sequence, and XLA compiles the layer.
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -54,116 +55,117 @@ _CELLS = {layers.GRU: _gru, layers.LSTM: _lstm, layers.SimpleRNN: _simple}
 
 
 def call(layer: Any, keras_call: Callable[..., Any], inputs: Any, *more: Any, **how: Any) -> Any:
-    mask = how.get("mask")
+    mask, cell = how.get("mask"), layer.cell
     is_usual = not more and isinstance(inputs, tf.Tensor) and how.get("initial_state") is None
     if not is_usual or inputs.shape[1] is None or not isinstance(mask, tf.Tensor | None):
         return keras_call(inputs, *more, **how)
-    cell, length = layer.cell, inputs.shape[1]
-    width = cell.kernel.shape[1]
-    biases = tf.reshape(cell.bias if cell.use_bias else tf.zeros([width]), [-1, width])
-    # Time comes first from here on.
-    inputs = _swapped(inputs)
-    live = None if mask is None else tf.transpose(tf.cast(mask, tf.bool))[..., tf.newaxis]
-    if layer.go_backwards:
-        inputs, live = (x if x is None else tf.reverse(x, [0]) for x in (inputs, live))
-    given = tf.reshape(as_matrix(inputs) @ cell.kernel + biases[0], [length, -1, width])
     gate = getattr(cell, "recurrent_activation", None)
-    loops = _loops(_CELLS[type(layer)], gate, cell.activation)
-    bias = biases[1] if biases.shape[0] == 2 else tf.zeros([width])
-    history = loops(given, tf.convert_to_tensor(cell.recurrent_kernel), bias, live)
-    outputs = history[0]
+    recurrence = _recurrence(_CELLS[type(layer)], gate, cell.activation, layer.return_sequences)
+    live = None if mask is None else tf.cast(mask, tf.bool)[..., tf.newaxis]
+    if layer.go_backwards:
+        inputs, live = (x if x is None else tf.reverse(x, [1]) for x in (inputs, live))
+    bias = cell.bias if cell.use_bias else tf.zeros([cell.kernel.shape[1]])
+    states = recurrence(inputs, live, [cell.kernel, cell.recurrent_kernel, bias])
+    outputs = states[0]
+    if layer.return_sequences:
+        states = [each[:, -1] for each in states] if layer.return_state else []
     if live is not None and layer.zero_output_for_mask:
-        outputs = tf.where(live, outputs, 0)
-    outputs = _swapped(outputs) if layer.return_sequences else outputs[-1]
-    return [outputs, *(each[-1] for each in history)] if layer.return_state else outputs
+        outputs = tf.where(live if layer.return_sequences else live[:, -1], outputs, 0)
+    return [outputs, *states] if layer.return_state else outputs
 
 
-class _Loops:
+class _Recurrence:
     """Runs a cell forwards and backwards through time. No row of a batch meets another."""
 
-    def __init__(self, cell: Cell, states: int) -> None:
-        self._cell, self._states = cell, states
+    def __init__(self, cell: Cell, states: int, returns_sequences: bool) -> None:
+        self._cell, self._states, self._returns_sequences = cell, states, returns_sequences
         self._forwards, self._backwards = (
-            tf.function(loop, jit_compile=True, autograph=False)
-            for loop in (self._run_forwards, self._run_backwards)
+            tf.function(half, jit_compile=True, autograph=False)
+            for half in (self._run_forwards, self._run_backwards)
         )
 
-    def __call__(self, given: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor, live: Any) -> States:
-        """Returns each state after each time step. The first state is the output."""
-        rows = tf.shape(given)[1]
+    def __call__(self, inputs: tf.Tensor, live: Any, weights: list[Any]) -> States:
+        """Returns each state, at every time step or at the last. The first is the output."""
+        rows = tf.shape(inputs)[0]
         filled = tf.reduce_min(tf.where(rows <= _BATCHES, _BATCHES, _BATCHES[-1]))
-        filling = (filled - rows) * tf.constant([[0, 0], [0, 1], [0, 0]])
-        given, live = (
-            x if x is None else tf.ensure_shape(tf.pad(x, filling), [x.shape[0], None, x.shape[2]])
-            for x in (given, live)
+        filling = (filled - rows) * tf.constant([[0, 1], [0, 0], [0, 0]])
+        inputs, live = (
+            x if x is None else tf.ensure_shape(tf.pad(x, filling), [None, *x.shape[1:]])
+            for x in (inputs, live)
         )
 
         @tf.custom_gradient
-        def run(given: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor) -> tuple[Any, Any]:
-            carried, before, after = self._forwards(
-                *map(tf.stop_gradient, (given, kernel, bias)), live
-            )
+        def run(*given: tf.Tensor) -> tuple[Any, Any]:
+            states, kept = self._forwards(live, *map(tf.stop_gradient, given))
+            return states, lambda *slopes: self._backwards(live, *given, kept, slopes)
 
-            def gradients(*slopes: tf.Tensor) -> tuple[tf.Tensor, ...]:
-                of_given, of_carried = self._backwards(given, kernel, live, carried, before, slopes)
-                flat = as_matrix(of_carried)
-                of_kernel = tf.matmul(as_matrix(before[0]), flat, transpose_a=True)
-                return of_given, of_kernel, tf.reduce_sum(flat, 0)
-
-            return after, gradients
-
-        return [each[:, :rows] for each in run(given, kernel, bias)]
+        return [each[:rows] for each in run(inputs, *map(tf.convert_to_tensor, weights))]
 
     def _step(self, given: tf.Tensor, carried: tf.Tensor, states: States, live: Any) -> States:
         moved = self._cell(given, carried, states)
-        return (
-            moved
-            if live is None
-            else [tf.where(live, *pair) for pair in zip(moved, states, strict=True)]
-        )
+        return moved if live is None else list(map(tf.where, itertools.repeat(live), moved, states))
 
-    def _run_forwards(self, given: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor, live: Any) -> Any:
+    def _run_forwards(self, live: Any, inputs: Any, kernel: Any, recurrent: Any, bias: Any) -> Any:
+        live, inputs = _swapped((live, inputs))
+        length, width = inputs.shape[0], kernel.shape[1]
+        # A GRU has a second bias, for its recurrent product.
+        own_bias, *second = tf.unstack(as_matrix(bias))
+        given = tf.reshape(as_matrix(inputs) @ kernel + own_bias, [length, -1, width])
+
         def step(last: Any, time: tf.Tensor) -> tuple[tf.Tensor, States]:
-            carried = last[1][0] @ kernel + bias
-            return carried, self._step(given[time], carried, last[1], _at(live, time))
+            carried = sum(second, last[1][0] @ recurrent)
+            return carried, self._step(_at(time, given), carried, last[1], _at(time, live))
 
-        blank = [tf.zeros([tf.shape(given)[1], kernel.shape[0]])] * self._states
-        carried, after = tf.scan(step, tf.range(given.shape[0]), (given[0], blank))
-        return carried, [tf.pad(each[:-1], [[1, 0], [0, 0], [0, 0]]) for each in after], after
+        blank = [tf.zeros([tf.shape(given)[1], recurrent.shape[0]])] * self._states
+        carried, after = tf.scan(step, tf.range(length), (given[0], blank))
+        before = [tf.pad(each[:-1], [[1, 0], [0, 0], [0, 0]]) for each in after]
+        states = _swapped(after) if self._returns_sequences else [each[-1] for each in after]
+        return states, (given, carried, before)
 
     def _run_backwards(
-        self, given: tf.Tensor, kernel: tf.Tensor, live: Any, carried: Any, before: Any, slopes: Any
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        transposed = tf.transpose(kernel)
+        self, live: Any, inputs: Any, kernel: Any, recurrent: Any, bias: Any, kept: Any, slopes: Any
+    ) -> list[tf.Tensor]:
+        live, inputs = _swapped((live, inputs))
+        (given, _, before), transposed = kept, tf.transpose(recurrent)
+        at_end = [tf.zeros_like(each[0]) for each in before] if self._returns_sequences else slopes
+        by_time = _swapped(slopes) if self._returns_sequences else None
 
         def step(later: Any, time: tf.Tensor) -> Any:
-            inputs = given[time], carried[time], [each[time] for each in before]
             with tf.GradientTape() as tape:
-                tape.watch(inputs)
-                states = self._step(*inputs, _at(live, time))
-            total = [slope[time] + each for slope, each in zip(slopes, later[2], strict=True)]
-            of_given, of_carried, (of_output, *of_others) = tape.gradient(
-                states, inputs, total, unconnected_gradients="zero"
+                tape.watch(now := _at(time, kept))
+                states = self._step(*now, _at(time, live))
+            total = list(map(tf.add, later[2], _at(time, by_time))) if by_time else later[2]
+            *of_products, (of_output, *of_others) = tape.gradient(
+                states, now, total, unconnected_gradients="zero"
             )
-            return of_given, of_carried, [of_output + of_carried @ transposed, *of_others]
+            return *of_products, [of_output + of_products[1] @ transposed, *of_others]
 
-        last = given[0], carried[0], [tf.zeros_like(each[0]) for each in before]
-        return tf.scan(step, tf.range(given.shape[0]), last, reverse=True)[:2]
+        last = given[0], given[0], list(at_end)
+        found = tf.scan(step, tf.range(inputs.shape[0]), last, reverse=True)
+        of_given, of_carried = map(as_matrix, found[:2])
+        of_biases = [tf.reduce_sum(each, 0) for each in (of_given, of_carried)]
+        return [
+            _swapped(tf.reshape(tf.matmul(of_given, kernel, transpose_b=True), tf.shape(inputs))),
+            tf.matmul(as_matrix(inputs), of_given, transpose_a=True),
+            tf.matmul(as_matrix(before[0]), of_carried, transpose_a=True),
+            tf.stack(of_biases) if bias.shape.rank == 2 else of_biases[0],
+        ]
 
 
 @functools.lru_cache(16)
-def _loops(cell: Any, gate: Any, activate: Any) -> _Loops:
-    """Threads and runs share the loops, and so what XLA has compiled of them."""
-    return _Loops(functools.partial(cell, gate, activate), 2 if cell is _lstm else 1)
+def _recurrence(cell: Any, gate: Any, activate: Any, returns_sequences: bool) -> _Recurrence:
+    """Threads and runs share these, and so what XLA has compiled of them."""
+    states = 2 if cell is _lstm else 1
+    return _Recurrence(functools.partial(cell, gate, activate), states, returns_sequences)
 
 
-def _swapped(sequences: tf.Tensor) -> tf.Tensor:
-    """Swaps the first two axes. oneDNN's transposition takes longer to start than this to run."""
-    first, second = (sequences.shape[axis] or tf.shape(sequences)[axis] for axis in (0, 1))
-    rows = tf.range(second)[:, tf.newaxis] + second * tf.range(first)
-    swapped = tf.gather(as_matrix(sequences), rows)
-    return tf.ensure_shape(swapped, [sequences.shape[axis] for axis in (1, 0, 2)])
+def _swapped(sequences: Any) -> Any:
+    """Puts time before the batch, or back after it."""
+    return tf.nest.map_structure(
+        lambda x: x if x is None else tf.transpose(x, [1, 0, 2]), sequences
+    )
 
 
-def _at(live: tf.Tensor | None, time: tf.Tensor) -> tf.Tensor | None:
-    return None if live is None else live[time]
+def _at(time: tf.Tensor, sequences: Any) -> Any:
+    # For a slice, XLA would first pad the whole sequence.
+    return tf.nest.map_structure(lambda x: x if x is None else tf.gather(x, time), sequences)
