@@ -18,7 +18,7 @@ from tff_clientdp.learning.fast.dense_clients import DenseClients
 from tff_clientdp.learning.task import Task
 
 _CHUNK_ROWS = 1500
-_LEAST_ROWS, _MOST_ROWS = 100, 6000
+_LEAST_ROWS, _MOST_ROWS = 50, 6000
 _CHUNK_VALUES = 2**22
 _SMALL_CLIENT, _SMALL_MODEL = 128, 2**14
 # Vector instructions round the values left over at an array's end in another way. With clients
@@ -96,5 +96,5 @@ class Chunking:
             wanted = min(rows // method.padded_size, self._room_for(method))
             return max(1, round(wanted / PACK)) * PACK
         # Slow chunks shrink towards the round's end, so that no core waits long for another.
-        rows = np.clip(rows_left // 4, _LEAST_ROWS, _MOST_ROWS)
+        rows = np.clip(rows_left // 3, _LEAST_ROWS, _MOST_ROWS)
         return max(1, min(np.sum(np.cumsum(next_sizes) <= rows), self._room_for(method)))
