@@ -54,6 +54,7 @@ def test_the_reference_has_each_settings_own_row(holder):
     assert rows in (ROOT / "docs/reference.md").read_text(), f"Paste these rows:\n{rows}"
 
 
+@pytest.mark.slow
 @pytest.mark.tff
 @pytest.mark.parametrize("path", sorted(ROOT.glob("docs/tutorials/*.ipynb")), ids=lambda p: p.stem)
 def test_a_tutorial_runs_in_a_real_kernel_and_draws(path, tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ import pytest
 
 import tff_clientdp as cdp
 
+pytestmark = pytest.mark.slow
 EXPERIMENTS = Path(__file__).parents[1] / "experiments"
 
 

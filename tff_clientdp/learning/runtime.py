@@ -53,6 +53,21 @@ def graph(
     return tf.function(function, autograph=users_code).get_concrete_function(*specs)
 
 
+def lightly_called(traced: Any) -> Callable[..., Any]:
+    """Returns a graph as a function of arrays or tensors that skips Python's checks of them.
+
+    Those take as long as training several small clients, and hold up every other thread.
+    """
+    import tensorflow as tf
+
+    captured = traced.captured_inputs
+
+    def call(*values: Any) -> Any:
+        return traced._call_flat(list(map(tf.convert_to_tensor, tf.nest.flatten(values))), captured)
+
+    return call
+
+
 def seed_models(seed: int) -> None:
     """Fixes the first weights of the models that are built next."""
     import tensorflow as tf

@@ -52,8 +52,9 @@ class Chunking:
             waiting = np.flatnonzero(np.isin(cohort.sizes, list(group)))
             waiting = waiting[np.argsort(-cohort.sizes[waiting], kind="stable")]
             left = cohort.sizes[waiting].sum()
+            together = method.padded_size and self._together(method, len(waiting))
             while len(waiting):
-                count = self._chunk_clients(method, cohort.sizes[waiting[:_MOST_ROWS]], left)
+                count = together or self._in_turn(method, cohort.sizes[waiting[:_MOST_ROWS]], left)
                 clients, waiting = waiting[:count], waiting[count:]
                 count, left = len(clients), left - cohort.sizes[clients].sum()
                 clients = np.resize(clients, count + (-count % PACK if method.padded_size else 0))
@@ -90,11 +91,13 @@ class Chunking:
             values += min(method.padded_size, self.algorithm.batch_size) * self.task.shapes[0][0]
         return _CHUNK_VALUES // max(values, 1)
 
-    def _chunk_clients(self, method: Method, next_sizes: np.ndarray, rows_left: int) -> int:
-        if method.padded_size:
-            rows = _CHUNK_ROWS if self.dense else _CHUNK_ROWS // 3
-            wanted = min(rows // method.padded_size, self._room_for(method))
-            return max(1, round(wanted / PACK)) * PACK
+    def _together(self, method: Method, clients: int) -> int:
+        """Returns whole packs, about as many in each chunk."""
+        rows = _CHUNK_ROWS if self.dense else _CHUNK_ROWS // 3
+        wanted = max(min(rows // (method.padded_size or 1), self._room_for(method)), PACK)
+        return math.ceil(clients / max(round(clients / wanted), 1) / PACK) * PACK
+
+    def _in_turn(self, method: Method, next_sizes: np.ndarray, rows_left: int) -> int:
         # Slow chunks shrink towards the round's end, so that no core waits long for another.
         rows = np.clip(rows_left // 3, _LEAST_ROWS, _MOST_ROWS)
         return max(1, min(np.sum(np.cumsum(next_sizes) <= rows), self._room_for(method)))

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tff_clientdp.learning.runtime import graph
+from tff_clientdp.learning.runtime import graph, lightly_called
 
 
 def on_one_core(function: Callable[..., Any], *specs: Any) -> Callable[..., Any]:
@@ -20,9 +20,11 @@ def on_one_core(function: Callable[..., Any], *specs: Any) -> Callable[..., Any]
         if all(map(_suits_sequence, (*definition.node, *inner))):
             break
 
+    call = lightly_called(traced)
+
     def run(*tensors: Any) -> Any:
         with tf.experimental.function_executor_type(executor):
-            return traced(*tensors)
+            return call(*tensors)
 
     return run
 

@@ -12,10 +12,11 @@ import tensorflow as tf
 from tff_clientdp.errors import InputError
 from tff_clientdp.learning.algorithm import Algorithm, State
 from tff_clientdp.learning.cohort import Cohort
+from tff_clientdp.learning.fast.executors import on_one_core
 from tff_clientdp.learning.fast.pool import Pool, Totals, Work
 from tff_clientdp.learning.mechanism import MechanismState, Release, Sums
 from tff_clientdp.learning.round import run_round
-from tff_clientdp.learning.runtime import Cores, graph
+from tff_clientdp.learning.runtime import Cores
 
 
 class FastEngine:
@@ -49,13 +50,13 @@ class FastEngine:
 
     def _call(self, function: Callable[..., Any], *values: Any) -> Any:
         """Runs `function` as a graph that is traced once, for arrays of any length."""
-        tensors = tf.nest.map_structure(tf.convert_to_tensor, values)
         if function not in self._graphs:
+            tensors = tf.nest.map_structure(tf.convert_to_tensor, values)
             specs = tf.nest.map_structure(
                 lambda t: tf.TensorSpec([None] * t.ndim, t.dtype), tensors
             )
-            self._graphs[function] = graph(lambda *given: function(*given), *specs)
-        return tf.nest.map_structure(np.asarray, self._graphs[function](*tensors))
+            self._graphs[function] = on_one_core(lambda *given: function(*given), *specs)
+        return tf.nest.map_structure(np.asarray, self._graphs[function](*values))
 
 
 @dataclass

@@ -99,14 +99,14 @@ class LocalPool:
         together = method.padded_size is not None
         # A Keras model holds its client's weights in variables, so each thread has its own.
         kind = together, method.factored, None if self._dense else threading.get_ident()
-        tensors = tf.nest.map_structure(tf.convert_to_tensor, values)
         with self._tracing:
             if kind not in self._trainers:
                 self._trainers[kind] = self._trainer(together, method.factored)
             if (step, kind) not in self._graphs:
+                tensors = tf.nest.map_structure(tf.convert_to_tensor, values)
                 train, specs = self._trainers[kind], map(_spec, tensors)
                 self._graphs[step, kind] = on_one_core(lambda *given: step(train, *given), *specs)
-        return self._graphs[step, kind](*tensors)
+        return self._graphs[step, kind](*values)
 
     def _trainer(self, together: bool, factored: bool) -> Callable[..., Updates]:
         if self._dense is None:
