@@ -65,6 +65,16 @@ def reading_words():
     return tf.keras.Sequential([tokens, layers.Embedding(9001, 2), layers.GRU(4), layers.Dense(2)])
 
 
+def counting_words():
+    """Vectorised over clients, a negative segment would land in another client's bag."""
+
+    def bag(rows):
+        tokens = tf.cast(tf.clip_by_value(rows[0] / 30, -200, 5), tf.int32)
+        return tf.math.unsorted_segment_sum(tf.ones_like(rows[0]), tokens, 6) + 0 * rows[:, :1]
+
+    return tf.keras.Sequential([layers.Lambda(bag), layers.Dense(2)])
+
+
 CLIPPINGS = {
     "the default": None,
     "fixed": cdp.FixedClipping(1.0),
@@ -89,6 +99,7 @@ MODELS = {
     "noise": {"model": stack(lambda: layers.GaussianNoise(1.0)), "client_learning_rate": 100},
     "remembering": {"model": Remembering, "client_learning_rate": 100},
     "words": {"model": reading_words, "client_learning_rate": 100, "local_epochs": 3},
+    "bags": {"model": counting_words, "client_learning_rate": 100},
     "whole clients": {},
     "scatter": {"model": "scatter", "client_learning_rate": 100},
 }
@@ -245,6 +256,7 @@ KNOWN_CASES = [
     Case("large", clipping="scheduled"),
     Case("ordinary", clipping="the user's", others=("tiny", "empty", "extreme")),
     Case("huge", clipping="counting"),
+    Case("large", model="bags", place=40),
     Case("huge", model="words", clipping="per layer", others=("ordinary", "extreme"), seed=1),
     Case("large", model="remembering"),
     Case("extreme", model="whole clients", loader="file", others=("large", "empty", "one row")),

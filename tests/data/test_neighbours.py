@@ -237,3 +237,10 @@ def test_no_cell_moves_a_dealt_row_and_the_facts_name_the_unit(frame):
     assert len(others) == 19
     np.testing.assert_array_equal(*(d.features[d.partition.rows(others)] for d in (before, after)))
     assert "A person with several rows" in before.public_facts[1]
+
+
+def test_one_files_format_cannot_decide_how_the_others_are_read(frame, tmp_path):
+    folder = write_sites(frame, tmp_path / "sites")
+    frame[:0].drop(columns="id").to_parquet(folder / "odd.parquet")
+    with pytest.raises(cdp.InputError, match=r"odd\.parquet has typed columns"):
+        cdp.from_table(folder, label_column="y")

@@ -28,6 +28,9 @@ class Holders:
         names, merged = _as_categories(distinct)
         return set(names[_holders(merged[codes], self.owners) < MIN_HOLDERS]) - {""}
 
+    def is_rare(self, rows: np.ndarray) -> bool:
+        return 0 < len(np.unique(self.owners[rows])) < MIN_HOLDERS
+
     def blur(self, column: Quantity, values: np.ndarray | None = None) -> Quantity:
         """Rounds a mean and a scale from which a few clients' numbers could be worked out."""
         values = column.read(self.test) if values is None else values

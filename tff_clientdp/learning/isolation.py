@@ -71,7 +71,6 @@ class TracedStep:
         self.traits = Traits(
             is_random=self._stream.used,
             writes_variables=writes,
-            is_plain=not library and not any("Conv" in kind for kind in kinds),
             tables=tuple(
                 number
                 for number, (slope, weight) in slopes

@@ -21,7 +21,7 @@ from tff_clientdp.learning.models import ModelChoice, check_size, model_builder
 from tff_clientdp.learning.objective import objective_for
 from tff_clientdp.learning.runtime import Cores
 from tff_clientdp.learning.scatter import Scattering
-from tff_clientdp.learning.task import Task, Traits
+from tff_clientdp.learning.task import Task
 from tff_clientdp.learning.vectors import flatten
 
 _TRIAL_EXAMPLES = 16
@@ -65,7 +65,6 @@ class PreparedModel:
             shapes=tuple(tuple(weight.shape) for weight in model.trainable_weights),
             frozen=tuple(weight.numpy() for weight in model.non_trainable_weights),
             trial=self._trial.numpy(),
-            traits=Traits(is_plain=choice.model != "cnn"),
             is_linear=choice.model == "linear",
             sums_losses=choice.sums_losses,
         )

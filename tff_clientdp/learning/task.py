@@ -21,18 +21,16 @@ _MOST_DENSE_VALUES = 2**26
 
 
 class Traits(NamedTuple):
-    """What tracing a training step showed.
+    """What tracing a training step showed. The defaults are those of the built-in models.
 
     Attributes:
         is_random: Whether it draws random numbers, as dropout does.
         writes_variables: Whether it assigns to any, as a counter does.
-        is_plain: Whether its graph holds neither functions, as a loop does, nor convolutions.
         tables: The numbers of the large trainable weights of which it reads only some rows.
     """
 
     is_random: bool = False
     writes_variables: bool = False
-    is_plain: bool = True
     tables: tuple[int, ...] = ()
 
 

@@ -18,6 +18,8 @@ from tff_clientdp.learning.preparation import PreparedModel
 from tff_clientdp.learning.runtime import Cores
 from tff_clientdp.learning.vectors import flatten
 from tff_clientdp.privacy.clipping.rule import Released
+from tff_clientdp.runs.identity import identify
+from tff_clientdp.runs.simulation import Simulation
 
 layers = tf.keras.layers
 
@@ -166,3 +168,22 @@ def test_nobodys_rounding_depends_on_who_else_trains(population, cores, features
     for gone in (1, 2, 5, 12, 42):
         others = work._replace(cohort=work.cohort.take(np.arange(45) >= gone))
         assert set(pool.totals(others, at(1.0)).norms) < everyone
+
+
+@pytest.mark.parametrize(("classes", "hidden", "inputs"), [(10, [50], 12), (3, [7, 13], 300)])
+def test_a_clients_update_is_the_same_to_the_bit_at_any_place(classes, hidden, inputs):
+    rng = np.random.default_rng(0)
+    features, labels = rng.normal(size=(40 * 21, inputs)), rng.integers(classes, size=40 * 21)
+    data = cdp.from_arrays(features, labels, np.arange(len(labels)) // 40, test=(features, labels))
+    options = {"batch_size": 17, "local_epochs": 20, "client_learning_rate": 3}
+    settings = cdp.Settings(model="mlp", hidden=hidden, noise_multiplier=2, **options)
+    with Simulation(data, identify(data, settings), cdp.Execution()) as run, Cores(1) as cores:
+        pool = LocalPool(run.model.task, run.algorithm, cores)
+
+        def norms(clients):
+            cohort = Cohort.of(data.partition, clients, rng)
+            return pool.norms(Work(run.model.first_weights, 3, cohort))[0]
+
+        together = norms(np.arange(21))
+        for first in (1, 2, 3, 14):
+            np.testing.assert_array_equal(norms(np.arange(first, 21)), together[first:])

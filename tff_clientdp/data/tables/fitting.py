@@ -165,10 +165,11 @@ def _fit_numeric(guess: Quantity, values: np.ndarray, holders: Holders) -> Numer
     kurtosis = np.mean(np.square(np.square((known - exact.mean) / exact.scale)))
     if kurtosis <= _TAIL_KURTOSIS or len(np.unique(known)) <= _TAIL_VALUES:
         return column
-    # A median can be one client's cell, so it keeps only the digits that the width has.
+    # A median can be one client's cell, so it keeps at most the digits that the width has.
     median = float(np.median(known))
     width = two_digits(max(np.median(np.abs(known - median)[known != median]), exact.scale / 1e100))
-    bend = Bend(round(median, 1 - math.floor(math.log10(width))) + 0.0, width)
+    centres = (round(median, n - math.floor(math.log10(width))) + 0.0 for n in range(1, -99, -1))
+    bend = Bend(next((c for c in centres if not holders.is_rare(values == c)), 0.0), width)
     bent = bend(known)
     mean, scale = round(float(bent.mean()), 2) + 0.0, two_digits(bent.std()) or 1.0
     return replace(column, bend=replace(bend, mean=mean, scale=scale))

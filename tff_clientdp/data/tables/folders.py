@@ -35,10 +35,17 @@ def joined(folder: Path, tables: Iterable[tuple[Path, Table]]) -> Table:
     parts: list[Table] = []
     frames, clients, rows = [], [], 0
     seen: dict[str, Path] = {}
+    kinds_seen: dict[bool, Path] = {}
     for path, table in tables:
         if (other := seen.setdefault(_id(path), path)) != path:
             raise InputError(
                 f"{folder} holds both {other.name} and {path.name}. Keep one, or rename it."
+            )
+        kinds_seen.setdefault(table.typed, path)
+        if len(kinds_seen) > 1:
+            raise InputError(
+                f"{kinds_seen[True].name} has typed columns and {kinds_seen[False].name} has not. "
+                f"Save all of {folder} alike, so that no one file decides how a column is read."
             )
         clients += [(_id(path), len(table))] if table.clients is None else table.clients
         rows += len(table)
@@ -58,7 +65,7 @@ def joined(folder: Path, tables: Iterable[tuple[Path, Table]]) -> Table:
     return Table(
         str(folder),
         pd.concat(frames),
-        typed=any(part.typed for part in parts),
+        typed=True in kinds_seen,
         categorical=_categorical(parts),
         clients=clients,
     )

@@ -19,8 +19,9 @@ from tff_clientdp.learning.task import Task
 
 _CHUNK_ROWS = 1500
 _LEAST_ROWS, _MOST_ROWS = 50, 6000
+_WEIGHTS_A_ROW = 600
 _CHUNK_VALUES = 2**22
-_SMALL_CLIENT, _SMALL_MODEL = 128, 2**14
+_SMALL_CLIENT = 128
 # Vector instructions round the values left over at an array's end in another way. With clients
 # in whole packs there are none, so nobody's rounding depends on who else is in the chunk.
 PACK = 8
@@ -29,6 +30,7 @@ PACK = 8
 class Method(NamedTuple):
     padded_size: int | None  # for clients that train together; None for one at a time
     factored: bool
+    one_step: bool = False
 
 
 class Chunk(NamedTuple):
@@ -67,12 +69,8 @@ class Chunking:
     def _method(self, size: int) -> Method:
         batch_size, traits = self.algorithm.batch_size, self.task.traits
         if self.dense is None:
-            is_one_step = (
-                size <= min(batch_size, _SMALL_CLIENT) and self.algorithm.local_epochs == 1
-            )
-            is_simple = traits.is_plain and not (traits.is_random or traits.writes_variables)
-            is_small = self._room_for(Method(None, False)) >= _CHUNK_VALUES // _SMALL_MODEL
-            return Method(size if is_one_step and is_simple and is_small else None, False)
+            is_one_step = size <= batch_size and self.algorithm.local_epochs == 1
+            return Method(None, False, is_one_step and not traits.writes_variables)
         unit = batch_size if size >= batch_size else 1
         padded = unit * 2 ** math.ceil(math.log2(size / unit))
         together = Method(padded, self.dense.factoring_pays(padded))
@@ -87,17 +85,20 @@ class Chunking:
         if method.padded_size and method.factored:
             inputs, units = self.task.shapes[0]
             values += method.padded_size * (inputs + units) - inputs * units
-        elif method.padded_size and self.dense:
+        elif method.padded_size:
             values += min(method.padded_size, self.algorithm.batch_size) * self.task.shapes[0][0]
         return _CHUNK_VALUES // max(values, 1)
 
     def _together(self, method: Method, clients: int) -> int:
         """Returns whole packs, about as many in each chunk."""
-        rows = _CHUNK_ROWS if self.dense else _CHUNK_ROWS // 3
-        wanted = max(min(rows // (method.padded_size or 1), self._room_for(method)), PACK)
+        wanted = max(min(_CHUNK_ROWS // (method.padded_size or 1), self._room_for(method)), PACK)
         return math.ceil(clients / max(round(clients / wanted), 1) / PACK) * PACK
 
     def _in_turn(self, method: Method, next_sizes: np.ndarray, rows_left: int) -> int:
         # Slow chunks shrink towards the round's end, so that no core waits long for another.
         rows = np.clip(rows_left // 3, _LEAST_ROWS, _MOST_ROWS)
+        # Each chunk's sum is as large as the model, however few rows of a table were read.
+        rows = max(
+            rows, min(self.task.size // _WEIGHTS_A_ROW, _MOST_ROWS) * bool(self.task.traits.tables)
+        )
         return max(1, min(np.sum(np.cumsum(next_sizes) <= rows), self._room_for(method)))

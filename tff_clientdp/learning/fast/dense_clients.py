@@ -148,9 +148,21 @@ class DenseClients:
             outputs, remaining = first_sums, iter(weights)
             for depth, layer in enumerate(self._layers):
                 outputs = outputs @ next(remaining) if depth else outputs
-                outputs = layer.activation(outputs + next(remaining) if layer.use_bias else outputs)
+                outputs = layer.activation(
+                    _biased(outputs, next(remaining)) if layer.use_bias else outputs
+                )
             losses = self._task.objective.losses(labels, outputs)
         return tape.gradient(losses, [first_sums, *weights], output_gradients=shares)
+
+
+def _biased(outputs: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
+    return outputs + bias if outputs.shape.rank == 2 else _each_biased(outputs, bias)
+
+
+@tf.custom_gradient
+def _each_biased(outputs: tf.Tensor, biases: tf.Tensor) -> tuple[tf.Tensor, Callable[..., object]]:
+    """Sums the slopes by a product, since `reduce_sum` rounds by a client's place in its pack."""
+    return outputs + biases, lambda slope: (slope, tf.ones_like(slope[:, tf.newaxis, :, 0]) @ slope)
 
 
 def _batch_shares(sizes: tf.Tensor, examples: tf.Tensor, batch_size: tf.Tensor) -> tf.Tensor:

@@ -1,5 +1,6 @@
 """Local training for any Keras model."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -44,14 +45,16 @@ class KerasClients:
         rows: tf.Tensor,
         sizes: tf.Tensor,
         keys: tf.Tensor,
+        one_step: bool,
     ) -> Updates:
-        """Trains one client after another."""
+        """Trains one client after another. Side by side, some operations would mix them."""
         first = unflatten(weights, self._task.shapes)
-        for table in self._tables:
-            self._variables[table].assign(first[table])
+        for number in range(len(first)) if one_step else self._tables:
+            self._variables[number].assign(first[number])
+        update_of = self._only_step if one_step else functools.partial(self._update, first)
 
         def train(client: tf.Tensor, found: Any) -> tuple[tf.Tensor, Any]:
-            update = self._update(first, rate, rows[client, : sizes[client]], keys[client], client)
+            update = update_of(rate, rows[client, : sizes[client]], keys[client], client)
             return client + 1, tf.nest.map_structure(lambda a, u: a.write(client, u), found, update)
 
         count = tf.size(sizes)
@@ -70,33 +73,18 @@ class KerasClients:
         ]
         return Updates.of(layers, count)
 
-    def single_steps(
-        self,
-        weights: tf.Tensor,
-        rate: tf.Tensor,
-        rows: tf.Tensor,
-        sizes: tf.Tensor,
-        keys: tf.Tensor,
-    ) -> Updates:
-        """Does the same for clients of one size and one step, side by side on the same weights."""
-        self._task.assign(self._model, weights)
-
-        def step(examples: Any) -> list[Any]:
-            # It is traced on one client, so it can't look across them.
-            steps = self._steps(*examples, rate)
-            return [(s.indices, s.values) if n in self._tables else s for n, s in enumerate(steps)]
-
-        examples = self._features_at(rows), tf.gather(self._labels, rows)
-        found = tf.vectorized_map(step, examples, warn=False)
-        # The places that fill up a pack come last.
-        real, filling = tf.math.count_nonzero(sizes), sizes[:, tf.newaxis] == 0
-        layers = [
-            TouchedRows.of(part[0][:real], part[1][:real], shape[0])
-            if isinstance(part, tuple)
-            else Formed(tf.where(filling, 0.0, tf.reshape(part, [-1, math.prod(shape)])))
-            for part, shape in zip(found, self._task.shapes, strict=True)
-        ]
-        return Updates.of(layers, tf.size(sizes))
+    def _only_step(
+        self, rate: tf.Tensor, rows: tf.Tensor, key: tf.Tensor, client: Any
+    ) -> list[Any]:
+        """Does as `_update` for a client of one step, who needs no weights of its own."""
+        if self._task.traits.is_random:
+            self._stream.start(step_key(key, tf.constant(0)))
+        update = self._steps(self._features_at(rows), tf.gather(self._labels, rows), rate)
+        for number in self._tables:
+            places, groups = tf.unique(tf.cast(update[number].indices, tf.int32))
+            values = tf.math.unsorted_segment_sum(update[number].values, groups, tf.size(places))
+            update[number] = tf.fill(tf.shape(places), client), places, values
+        return [u if n in self._tables else tf.reshape(u, [1, -1]) for n, u in enumerate(update)]
 
     def _update(
         self, first: list[tf.Tensor], rate: tf.Tensor, rows: tf.Tensor, key: tf.Tensor, client: Any

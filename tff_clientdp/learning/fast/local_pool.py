@@ -98,20 +98,19 @@ class LocalPool:
         """Runs `step` with the method's trainer, traced only in the forms that a run needs."""
         together = method.padded_size is not None
         # A Keras model holds its client's weights in variables, so each thread has its own.
-        kind = together, method.factored, None if self._dense else threading.get_ident()
+        kind = together, *method[1:], None if self._dense else threading.get_ident()
         with self._tracing:
             if kind not in self._trainers:
-                self._trainers[kind] = self._trainer(together, method.factored)
+                self._trainers[kind] = self._trainer(together, *method[1:])
             if (step, kind) not in self._graphs:
                 tensors = tf.nest.map_structure(tf.convert_to_tensor, values)
                 train, specs = self._trainers[kind], map(_spec, tensors)
                 self._graphs[step, kind] = on_one_core(lambda *given: step(train, *given), *specs)
         return self._graphs[step, kind](*values)
 
-    def _trainer(self, together: bool, factored: bool) -> Callable[..., Updates]:
+    def _trainer(self, together: bool, factored: bool, one_step: bool) -> Callable[..., Updates]:
         if self._dense is None:
-            clients = self._new_keras_clients()
-            return clients.single_steps if together else clients.updates
+            return functools.partial(self._new_keras_clients().updates, one_step=one_step)
         if together:
             return functools.partial(self._dense.updates, factored=factored)
         return self._one_by_one(functools.partial(self._dense.update, factored=factored))

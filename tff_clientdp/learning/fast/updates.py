@@ -73,14 +73,6 @@ class TouchedRows(NamedTuple):
     values: tf.Tensor
     length: tf.Tensor
 
-    @classmethod
-    def of(cls, places: tf.Tensor, values: tf.Tensor, length: int) -> TouchedRows:
-        """Takes a list of places and values for each client, in which places may repeat."""
-        owners = tf.range(tf.shape(places, tf.int64)[0])[:, tf.newaxis]
-        pairs, groups = tf.unique(tf.reshape(owners * length + tf.cast(places, tf.int64), [-1]))
-        sums = tf.math.unsorted_segment_sum(as_matrix(values), groups, tf.size(pairs))
-        return cls(pairs // length, pairs % length, sums, tf.constant(length))
-
     def norms(self, clients: tf.Tensor) -> tf.Tensor:
         squares = tf.square(norm(self.values))
         return tf.sqrt(tf.math.unsorted_segment_sum(squares, self.owners, clients))
