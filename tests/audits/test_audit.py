@@ -68,7 +68,7 @@ def with_dropout():
 
 
 def share_one_stream(patch):
-    patch.setattr(ClientStream, "capturing", lambda _: contextlib.nullcontext())
+    patch.setattr(ClientStream, "capturing", lambda *_: contextlib.nullcontext())
     patch.setattr(ClientStream, "start", lambda *_: None)
     patch.setattr(TracedStep, "refuse_shared_state", lambda _: None)
     patch.setattr(TracedStep, "refuse_unlike", lambda *_: None)

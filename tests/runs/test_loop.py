@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import tff_clientdp as cdp
+from tff_clientdp.runs.storage.records import Scores
 
 
 def test_training_stops_before_the_round_that_would_pass_the_budget(population, train):
@@ -60,7 +61,8 @@ def test_a_population_stands_in_for_the_real_number_of_clients(population, train
         record, _ = train(
             population([2] * clients), population=40_000, rounds=2, noise_multiplier=1
         )
-        return {k: v for k, v in record.summary.items() if k not in ("accuracy", "clip_norm")}
+        released = ("accuracy", "clip_norm", *Scores.__annotations__)
+        return {name: value for name, value in record.summary.items() if name not in released}
 
     assert (facts := summary(30)) == summary(31)
     assert (facts["clients"], facts["clients_per_round"], facts["delta"]) == (40_000, 600, 2.5e-6)

@@ -21,7 +21,7 @@ def isolated(build: Callable[[], _Model]) -> Callable[[], _Model]:
         # Built before the one that is inspected, so a seeded script gets the same first weights.
         model = build()
         if is_random is None:
-            is_random = _inspected(build).is_random
+            is_random = _inspected(build).traits.is_random
         if is_random:
             _key_draws_by_batch(model)
         return model
