@@ -40,7 +40,7 @@ def released(updates, noise, rounds=1, clipping=FIXED, cohort=10):
     clients = Cohort(None, np.ones(len(pool.updates.norms), int), None)
     state, releases = algorithm.initial_state(np.zeros(SIZE, np.float32)), []
     with Cores(1) as cores:
-        engine = FastEngine(pool, algorithm, cores)
+        engine = FastEngine(pool, algorithm)
         for index in range(rounds):
             draw = partial(draws.draws_for, Secret(b"0"), index, SIZE + 1)
             state, release = engine.step(state, clients, draw)

@@ -46,8 +46,6 @@ def open_engine(
         from tff_clientdp.learning.fast.ray_pool import ray_pool
 
         with ray_pool(ray, workers, task, algorithm, diagnostics) as pool:
-            yield FastEngine(pool, algorithm, cores)
+            yield FastEngine(pool, algorithm)
     else:
-        yield FastEngine(
-            pool_on_this_machine(task, algorithm, cores, diagnostics), algorithm, cores
-        )
+        yield FastEngine(pool_on_this_machine(task, algorithm, cores, diagnostics), algorithm)

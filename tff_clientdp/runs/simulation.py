@@ -16,7 +16,7 @@ from tff_clientdp.data.population import FederatedData
 from tff_clientdp.errors import InputError
 from tff_clientdp.learning.algorithm import Algorithm
 from tff_clientdp.learning.cohort import Cohort
-from tff_clientdp.learning.draws import draws_for
+from tff_clientdp.learning.draws import Drawer
 from tff_clientdp.learning.engines import Engine, open_engine
 from tff_clientdp.learning.fingerprint import digest
 from tff_clientdp.learning.mechanism import Mechanism, Release
@@ -66,6 +66,8 @@ class Simulation(contextlib.ExitStack):
         self._frozen_file = f"frozen-{digest(task.frozen)}.npz" if task.frozen else None
         self.identity = identity.for_model(task.size)
         self.algorithm = _algorithm(self.identity, len(task.shapes))
+        size = task.size + self.algorithm.mechanism.statistics
+        self._drawer = Drawer(identity.secret, size, self._cores)
         self._tuning = Tuning(data, self.identity)
         self._course = Course(self._tuning.first_weights(self.model.first_weights))
         self._server = self.algorithm.initial_state(self._course.average)
@@ -98,8 +100,8 @@ class Simulation(contextlib.ExitStack):
             self.identity.plan.rounds,
             self.rounds_done,
         )
-        size = self.model.task.size + self.algorithm.mechanism.statistics
-        draws = functools.partial(draws_for, self.identity.secret, index, size)
+        self._drawer.start(index)
+        draws = functools.partial(self._drawer.take, index)
         stepped, release = self._engine.step(self._server, self._cohort(index), draws)
         self._course, self._server = self._tuning.follow(self._course, self._server, stepped)
         eval_every = settings.eval_every or math.ceil(rounds / _DEFAULT_EVALUATIONS)

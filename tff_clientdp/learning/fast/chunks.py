@@ -17,7 +17,7 @@ from tff_clientdp.learning.cohort import Cohort
 from tff_clientdp.learning.fast.dense_clients import DenseClients
 from tff_clientdp.learning.task import Task
 
-_CHUNK_ROWS = 1500
+_CHUNK_ROWS = 3000
 _LEAST_ROWS, _MOST_ROWS = 50, 6000
 _WEIGHTS_A_ROW = 600
 _CHUNK_VALUES = 2**22

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,12 +15,11 @@ from tff_clientdp.learning.fast.executors import on_one_core
 from tff_clientdp.learning.fast.pool import Pool, Totals, Work
 from tff_clientdp.learning.mechanism import MechanismState, Release, Sums
 from tff_clientdp.learning.round import run_round
-from tff_clientdp.learning.runtime import Cores
 
 
 class FastEngine:
-    def __init__(self, pool: Pool, algorithm: Algorithm, cores: Cores) -> None:
-        self._pool, self._algorithm, self._cores = pool, algorithm, cores
+    def __init__(self, pool: Pool, algorithm: Algorithm) -> None:
+        self._pool, self._algorithm = pool, algorithm
         self._graphs: dict[Callable[..., Any], Callable[..., Any]] = {}
 
     def step(
@@ -29,7 +27,7 @@ class FastEngine:
     ) -> tuple[State, Release]:
         algorithm = self._algorithm
         work = Work(state.weights, algorithm.learning_rate_at(state), cohort)
-        here = _InProcess(self._pool, work, self._cores.submit(draws), self._call)
+        here = _InProcess(self._pool, work, draws, self._call)
         try:
             mechanism, release = run_round(algorithm.mechanism, here, state.mechanism)
         except tf.errors.InvalidArgumentError as error:
@@ -61,11 +59,11 @@ class FastEngine:
 
 @dataclass
 class _InProcess:
-    """One round's placement. The noise is drawn while the clients train."""
+    """One round's placement."""
 
     pool: Pool
     work: Work
-    drawn: Future[tf.Tensor]
+    drawn: Callable[[], tf.Tensor]
     at_server: Callable[..., Any]
     kept: Any = None
     totals: Totals | None = None
@@ -79,7 +77,7 @@ class _InProcess:
         return Sums(self.totals.updates[0], self.totals.statistics)
 
     def draws(self, state: MechanismState) -> tf.Tensor:
-        return self.drawn.result()
+        return self.drawn()
 
 
 def _diagnostics(totals: Totals, quantile: float) -> dict[str, float]:
