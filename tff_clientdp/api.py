@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tff_clientdp.audits.result import Audit
-from tff_clientdp.data.images.sources import load_data
 from tff_clientdp.data.population import FederatedData
+from tff_clientdp.data.sources import load_data
 from tff_clientdp.errors import InputError, check_count, check_number
 from tff_clientdp.report.results import Results, load_results
 from tff_clientdp.runs.defaults import warn_of_unused

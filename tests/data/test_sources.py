@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from tff_clientdp.data.images import downloads, idx, partitions
-from tff_clientdp.data.images.sources import load_data
+from tff_clientdp.data.sources import load_data
 from tff_clientdp.errors import InputError
 
 SMALL = {"clients": 5, "examples_per_client": 4}
@@ -171,7 +171,7 @@ def served(tmp_path, monkeypatch):
             checksums=tuple(hashlib.sha256(content).hexdigest() for content in CONTENTS),
         )
         monkeypatch.setitem(downloads.DOWNLOADS, "mnist", stand_in)
-        monkeypatch.setenv(downloads.CACHE_VARIABLE, str(tmp_path / "cache"))
+        monkeypatch.setenv("TFF_CLIENTDP_DATA", str(tmp_path / "cache"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         yield folder
         server.shutdown()

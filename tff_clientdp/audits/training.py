@@ -15,6 +15,7 @@ from tff_clientdp.audits.evidence import Evidence
 from tff_clientdp.audits.records import shifts_by_canary
 from tff_clientdp.data.population import FederatedData, Partition
 from tff_clientdp.data.sparse_rows import stacked, subset, with_column
+from tff_clientdp.errors import InputError
 from tff_clientdp.learning.preparation import PreparedModel
 from tff_clientdp.learning.probe import probed
 from tff_clientdp.privacy.description import describe_privacy
@@ -34,6 +35,11 @@ _TIMES_THE_CLIP_NORM = 1000
 def audit_training(
     data: FederatedData, settings: Settings, count: int | None, execution: Execution
 ) -> Evidence:
+    if not data.has_one_label or data.features.dtype != np.float32:
+        raise InputError(
+            "The audit needs one input of floats and one label an example. To check the mechanism "
+            "under these settings, audit them on other data, such as digits."
+        )
     with Simulation(data, identify(data, settings), execution) as real:
         # The canaries and their tensors must not change the defaults of the run under audit.
         identity, plan, task = real.identity, real.identity.plan, real.model.task
@@ -49,7 +55,9 @@ def audit_training(
     model = probed(task.build, task.features.shape[1:], basis, canaries.blocks)
     planted = replace(
         identity,
-        settings=replace(identity.settings, model=model, test_tuning="none"),
+        settings=replace(
+            identity.settings, model=model, test_tuning="none", client_optimizer="sgd"
+        ),
         plan=_at_same_rate(plan, plan.clients + len(canaries.present)),
     )
     with Simulation(_with_canaries(data, real.model, canaries), planted, execution) as simulation:
@@ -94,8 +102,11 @@ def _with_canaries(data: FederatedData, model: PreparedModel, canaries: Canaries
     marks, tested = np.pad(canaries.present, (len(features), 0), constant_values=-1), slice(16)
     starts, lengths = np.zeros([2, count, real.starts.shape[1]], int)
     starts[:, 0], lengths[:, 0] = len(real.order) + np.arange(count), 1
-    # Either label asks for a higher first output than the probe gives.
-    labels = np.full(count, 0 if data.classes else 2, data.labels.dtype)
+    (head,) = model.task.objective.heads.values()
+    # Each label asks for a higher first output than the probe gives.
+    labels = np.full(
+        count, {"classes": 0, "flags": 1}.get(getattr(head, "kind", ""), 2), data.labels.dtype
+    )
     return replace(
         data,
         features=with_column(examples, marks),

@@ -33,22 +33,28 @@ CLIENTS = Flag(
     "the population (digits: 1000; other images: 100), or a table's if it has no ids",
 )
 DATA = Flag(
-    "data", str, "SOURCE", "digits (default), mnist, fashion-mnist, an IDX folder or a table"
+    "data",
+    str,
+    "SOURCE",
+    "digits (default), mnist, fashion-mnist, shakespeare, a folder of theirs, or a table",
 )
 IMAGES = (
     CLIENTS,
     Flag("examples-per-client", int, "N", "digits: 20; other images: 600"),
-    Flag("partition", str, "shards|iid|dirichlet", "default: shards, two labels a client"),
+    Flag("partition", str, "shards|iid|dirichlet|writers", "default: shards, two labels a client"),
     Flag("dirichlet-alpha", float, "A", "smaller gives a client fewer labels (default: 0.5)"),
     Flag("validation", bool, "", "score on a held-out sixth of the training images, for tuning"),
 )
 ENCODING = Flag("encoding", str, "NAME", "a text file's, such as cp1252 (default: utf-8)")
+TOKENS = Flag(
+    "tokens", str, "characters|words", "what a language model reads (default: characters)"
+)
 TABLE = (
     Flag("client-column", str, "NAME", "says whose record each row is"),
     Flag("label-column", str, "NAME", "what the model predicts"),
     Flag("test-data", str, "FILE", "unprotected rows to test on and to fit the encoding to"),
     Flag("test-fraction", float, "F", "or hold out this share of clients, unprotected (0.2)"),
-    Flag("task", str, "classification|regression", "by default the test labels decide"),
+    Flag("task", str, "classification|regression|next-token", "by default the test labels decide"),
     Flag("classes", names, "A,B", "the labels, taken as public (default: those in the test data)"),
     Flag("categorical-columns", names, "A,B", "categories or ids, whatever they look like"),
     Flag("numeric-columns", names, "A,B", "quantities that look like ids"),
@@ -81,7 +87,13 @@ _JSON = Flag("json", bool, "", "print one JSON object and nothing else")
 _QUIET = Flag("quiet", bool, "", "show no progress bar")
 _REPEATS = Flag("repeats", int, "N", "runs of each setting; with --seed, it and the next seeds")
 
-_RUN = {"images": (DATA, *IMAGES), "a table": TABLE, "privacy": PRIVACY, "training": TRAINING}
+_RUN = {
+    "images": (DATA, *IMAGES),
+    "a table": TABLE,
+    "text": (TOKENS,),
+    "privacy": PRIVACY,
+    "training": TRAINING,
+}
 _RUNNING = (*EXECUTION, _OUT, _JSON, _QUIET)
 _PLANNING = {"privacy": (CLIENTS, *PRIVACY), "output": (_JSON,)}
 
@@ -122,6 +134,7 @@ COMMANDS: dict[str, tuple[str, dict[str, tuple[Flag, ...]]]] = {
                 Flag("data", str, "FILE", "the rows; they need no client and no label"),
                 ENCODING,
                 Flag("out", str, "FILE.csv", "gets one row for each row, in order"),
+                Flag("prompt", str, "TEXT", "instead, have a language model continue this"),
                 _JSON,
             )
         },

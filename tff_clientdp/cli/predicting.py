@@ -16,8 +16,11 @@ _FORMULA = re.compile(r"^(?![-+]?[\d.]+$)(?=[-+=@\t\r])")
 
 
 def predict(arguments: argparse.Namespace) -> Outcome:
+    if arguments.prompt is not None:
+        text = load_model(arguments.run).continue_text(arguments.prompt)
+        return Outcome(text, {"continuation": text})
     if not (arguments.data and arguments.out):
-        raise InputError("Give --data, the rows, and --out, the CSV file to write.")
+        raise InputError("Give --data, the rows, and --out, the CSV file to write, or a --prompt.")
     out = Path(arguments.out).expanduser()
     refuse_foreign(out.parent, out.name, kind="predictions")
     model = load_model(arguments.run)

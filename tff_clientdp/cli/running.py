@@ -14,13 +14,15 @@ from tff_clientdp.cli.arguments import (
     PRIVACY,
     TABLE,
     TENSORBOARD,
+    TOKENS,
     TRAINING,
     given,
 )
 from tff_clientdp.cli.outcome import Outcome
-from tff_clientdp.data.images.sources import SOURCES
 from tff_clientdp.data.loaders import from_table
+from tff_clientdp.data.sources import SOURCES
 from tff_clientdp.data.tables.files import table_files
+from tff_clientdp.data.text import shakespeare
 from tff_clientdp.errors import InputError
 from tff_clientdp.report.results import load_results
 from tff_clientdp.runs.execution import Execution
@@ -90,22 +92,26 @@ def _saved_audit(audit: api.Audit, out: Path) -> Outcome:
 
 def _data(arguments: argparse.Namespace) -> api.Data:
     images, table = given(arguments, *IMAGES), given(arguments, *TABLE)
-    source = arguments.data or "digits"
+    source, tokens = arguments.data or "digits", given(arguments, TOKENS)
+    if source == shakespeare.NAME or shakespeare.plays_in(Path(source).expanduser()):
+        table = {} if table == {"task": "next-token"} else table
     if not table and not _holds_table(Path(source).expanduser(), source):
-        return api.Source(source, images)
+        return api.Source(source, images | tokens)
     if arguments.data is None:
         raise InputError("A table needs --data FILE, --client-column and --label-column.")
     clients = images.pop("clients", None)
     if images:
         flag = next(iter(images)).replace("_", "-")
         raise InputError(f"--{flag} is for images. A table's clients come from --client-column.")
-    return from_table(source, test=table.pop("test_data", None), clients=clients, **table)
+    return from_table(source, test=table.pop("test_data", None), clients=clients, **table | tokens)
 
 
 def _holds_table(path: Path, name: str) -> bool:
     """A folder of images may well hold a README.txt too."""
     is_images = name in SOURCES or (path.is_dir() and any(path.glob("*[iI][dD][xX]*")))
-    return path.is_file() or (not is_images and bool(table_files(path)))
+    return path.is_file() or (
+        not (is_images or shakespeare.plays_in(path)) and bool(table_files(path))
+    )
 
 
 def _grid_values(text: str) -> tuple[str, list[Any]]:

@@ -1,9 +1,13 @@
 """Checks examples that come as arrays."""
 
+import math
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from tff_clientdp.data.fields import given_parts, packed, parts_of
 from tff_clientdp.data.tables.table import Table
 from tff_clientdp.errors import InputError
 
@@ -11,14 +15,32 @@ LABEL = "label"
 _MAX_EXACT_INTEGER = 2**24
 
 
-def as_labelled(features: ArrayLike, labels: ArrayLike, name: str) -> tuple[Table, np.ndarray]:
-    """Returns the labels as they were given, in the column LABEL, and the checked features."""
-    checked = as_features(features, name)
-    return as_column(labels, LABEL, len(checked), name), checked
+def as_labelled(
+    features: Any, labels: Any, name: str, like: np.ndarray | None = None
+) -> tuple[Table, np.ndarray, np.ndarray | None]:
+    """Returns the column LABEL, the checked features, and the labels if they aren't one a row."""
+    checked = as_features(features, name, like)
+    if given_parts(labels) is None and math.prod(_as_array(labels, "The labels").shape[1:]) == 1:
+        return as_column(labels, LABEL, len(checked), name), checked, None
+    if len(targets := as_targets(labels, name)) != len(checked):
+        raise InputError(
+            f"{name} have {len(checked):,} rows of features and {len(targets):,} of labels."
+        )
+    return Table(name, pd.DataFrame(index=range(len(checked)))), checked, targets
 
 
-def as_features(features: ArrayLike, name: str) -> np.ndarray:
-    """Returns finite float32 features with at least two axes, or names the row that isn't."""
+def as_features(features: Any, name: str, like: np.ndarray | None = None) -> np.ndarray:
+    """Returns finite features with at least two axes, or names the row that isn't.
+
+    They are float32, but for integers that are too large for it. Protected ones take the type of
+    `like`, the test data's, so that none of them decides it.
+    """
+    if (parts := given_parts(features)) is not None:
+        likes = {} if like is None else parts_of(like)
+        checked = {
+            k: as_features(part, f"{name}, {k!r}", likes.get(str(k))) for k, part in parts.items()
+        }
+        return packed(_flat(checked, name), f"The inputs of {name}")
     values = _as_array(features, f"The features of {name}")
     if values.dtype.kind not in "biuf":
         raise InputError(
@@ -29,14 +51,47 @@ def as_features(features: ArrayLike, name: str) -> np.ndarray:
         raise InputError(f"The features of {name} hold no examples.")
     values = values[:, np.newaxis] if values.ndim == 1 else values
     limit = float(np.finfo(np.float32).max) if values.dtype.kind == "f" else _MAX_EXACT_INTEGER
-    if not -limit <= float(values.min()) <= float(values.max()) <= limit:
+    fits = -limit <= float(values.min()) <= float(values.max()) <= limit
+    if np.can_cast(values.dtype, np.int64) and (
+        not fits if like is None else like.dtype == np.int64
+    ):
+        return values.astype(np.int64, copy=False)
+    if not fits:
         row, *place = np.argwhere(~(np.abs(values.astype(np.float64)) <= limit))[0].tolist()
         raise InputError(
             f"In {name}, row {row}, feature {place}: {values[row][tuple(place)]} doesn't fit "
-            f"float32. Features must be finite, and integers at most {_MAX_EXACT_INTEGER:,} in "
-            "size. Fill in missing values, and rescale or renumber large ones."
+            "float32. Features must be finite, so fill in missing values. Integers beyond "
+            f"{_MAX_EXACT_INTEGER:,} are kept as int64 only if the test data has such ones too."
         )
     return values.astype(np.float32, copy=False)
+
+
+def as_targets(labels: Any, name: str) -> np.ndarray:
+    """Returns labels of any shape as int32 or float32. They are neither renumbered nor scaled."""
+    if (parts := given_parts(labels)) is not None:
+        checked = {key: as_targets(part, f"{name}, {key!r}") for key, part in parts.items()}
+        return packed(_flat(checked, name), f"The labels of {name}")
+    values = _as_array(labels, f"The labels of {name}")
+    if values.dtype.kind not in "biuf" or not values.ndim:
+        raise InputError(
+            f"Several labels an example must be numbers, but those of {name} are {values.dtype}. "
+            "Number the classes from 0."
+        )
+    kind = np.float32 if values.dtype.kind == "f" else np.int32
+    if not (
+        fits := np.abs(values.astype(np.float64)) < (1e38 if kind is np.float32 else 2**31)
+    ).all():
+        raise InputError(
+            f"In {name}, the labels of row {np.argwhere(~fits)[0, 0]} don't fit {kind.__name__}. "
+            "They must be finite."
+        )
+    return values.astype(kind, copy=False)
+
+
+def _flat(parts: dict[Any, np.ndarray], name: str) -> dict[Any, np.ndarray]:
+    if any(part.dtype.names for part in parts.values()):
+        raise InputError(f"In {name}, a dict or tuple holds another. Flatten them into one.")
+    return parts
 
 
 def as_column(values: ArrayLike, column: str, rows: int, name: str) -> Table:

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from typing import Any
 
 import numpy as np
 
@@ -42,18 +43,20 @@ class TestOrigin:
 class Examples:
     """Rows, and whose they are: `owners` gives each row's position in `ids`.
 
-    With `features`, which need no encoding, the rows hold only the labels.
+    With `features`, which need no encoding, the rows hold only the labels. Those that aren't one
+    value a row are `targets` instead.
     """
 
     rows: Table
     ids: Sequence[object]
     owners: np.ndarray
     features: np.ndarray | None = None
+    targets: np.ndarray | None = None
 
     @classmethod
-    def without_ids(cls, rows: Table, features: np.ndarray | None = None) -> Examples:
+    def without_ids(cls, rows: Table, *arrays: Any) -> Examples:
         """Counts each row as a client."""
-        return cls(rows, range(len(rows)), np.arange(len(rows)), features)
+        return cls(rows, range(len(rows)), np.arange(len(rows)), *arrays)
 
     @classmethod
     def listed(cls, rows: Table) -> Examples:
@@ -70,6 +73,10 @@ class Examples:
     def has_ids(self) -> bool:
         return not isinstance(self.ids, range)
 
+    @property
+    def count_fact(self) -> str:
+        return f"The number of protected clients, {len(self.ids):,}, is public."
+
     def partition(self, kept: np.ndarray) -> Partition:
         """Partitions the flagged rows, renumbered. A client with none of them stays, empty."""
         owners = self.owners[kept]
@@ -83,10 +90,9 @@ class Examples:
 
     def _of(self, clients: np.ndarray) -> Examples:
         ids, kept = list(itertools.compress(self.ids, clients)), clients[self.owners]
-        features = None if self.features is None else self.features[kept]
-        return Examples(
-            self.rows.take(kept), ids, (clients.cumsum() - 1)[self.owners[kept]], features
-        )
+        arrays = (None if each is None else each[kept] for each in (self.features, self.targets))
+        owners = (clients.cumsum() - 1)[self.owners[kept]]
+        return Examples(self.rows.take(kept), ids, owners, *arrays)
 
 
 def group_rows(table: Table, column: str) -> tuple[list[str], np.ndarray]:

@@ -4,15 +4,18 @@ Whatever shapes the features, the labels or the model comes from the unprotected
 from an argument. So one client's records never change what another client trains on.
 """
 
+import itertools
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from tff_clientdp.data.arrays import LABEL, as_column, as_labelled
-from tff_clientdp.data.client_data import ClientData, ClientDataReader, ids_of
+from tff_clientdp.data.arrays import LABEL, as_column, as_features, as_labelled
+from tff_clientdp.data.client_data import ClientData, ClientDataReader, Keys, datasets_of
 from tff_clientdp.data.clients import (
     Examples,
     TestOrigin,
@@ -21,6 +24,7 @@ from tff_clientdp.data.clients import (
     hold_out,
     warn_of_overlap,
 )
+from tff_clientdp.data.fields import unpacked
 from tff_clientdp.data.labels import check_classes
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.data.records import Records
@@ -29,7 +33,9 @@ from tff_clientdp.data.tables.files import TableSource, read_table, table_files
 from tff_clientdp.data.tables.formats import leaf
 from tff_clientdp.data.tables.options import Options
 from tff_clientdp.data.tables.table import Table
-from tff_clientdp.errors import InputError, check_choice
+from tff_clientdp.data.targets import with_targets
+from tff_clientdp.data.text import corpus
+from tff_clientdp.errors import InputError, check_choice, check_count
 
 _NO_TEST_IDS = (
     "The test data has no client column, so each of its rows counts as a client in deciding which "
@@ -55,6 +61,7 @@ def from_table(
     decimal: str | None = None,
     date_order: str | None = None,
     encoding: str | None = None,
+    tokens: str | None = None,
 ) -> FederatedData:
     """Makes a client of each id in a table, and features of its other columns.
 
@@ -66,7 +73,8 @@ def from_table(
         clients: For a table with no ids, how many simulated clients its rows are dealt to.
         test: Rows that are not protected, to test on and to fit the encoding to.
         test_fraction: Without `test`, the share of clients held out, unprotected, in its place.
-        task: "classification" or "regression". By default the test labels decide.
+        task: "classification" or "regression". By default the test labels decide. "next-token"
+            models the text in `label_column`, and `classes` is then a public vocabulary.
         classes: The labels, in order. They are public. By default those in the test data.
         categorical_columns: Columns to read as categories or ids, whatever they look like.
         numeric_columns: Columns to read only as quantities, though they look like ids.
@@ -76,7 +84,12 @@ def from_table(
         decimal: "." or ",". By default the test data decides.
         date_order: "dmy" or "mdy", for dates like 01/02/2024. By default the test data decides.
         encoding: That of text files, as Python names it. By default UTF-8.
+        tokens: For "next-token", "characters" (the default) or "words".
     """
+    if task == corpus.TASK and label_column is None and len(texts := _names(text_columns)) == 1:
+        label_column = texts[0]
+    if tokens is not None and task != corpus.TASK:
+        raise InputError(f"tokens is for the task {corpus.TASK}.")
     client = None if client_column is None else cells.fold(client_column)
     label = _label(table, label_column)
     categorical, numeric, text = map(_names, (categorical_columns, numeric_columns, text_columns))
@@ -91,12 +104,16 @@ def from_table(
     train, tested, origin = _divide(rows, client, clients, test_fraction if test is None else None)
     del rows  # Splitting has copied them.
     if test is not None:
-        rows = read_table(test, [*names, label], "the test data", client, encoding=encoding)
+        wanted = [label] if task == corpus.TASK else [*names, label]
+        rows = read_table(test, wanted, "the test data", client, encoding=encoding)
         tested = _test_examples(rows, client)
         if clients is None and tested.has_ids:
             warn_of_overlap(train.ids, tested.ids)
         elif clients is None:
             origin = TestOrigin(notices=(_NO_TEST_IDS,))
+    name = "table" if isinstance(table, pd.DataFrame) else Path(table).absolute().name
+    if task == corpus.TASK:
+        return corpus.next_tokens(name, label, train, tested, origin, tokens, _classes(classes))
     if client is None and tested.has_ids:
         names = [name for name in names if not _repeats_ids(tested, name)]
     options = Options(
@@ -112,66 +129,107 @@ def from_table(
         decimal=decimal,
         date_order=date_order,
     )
-    name = "table" if isinstance(table, pd.DataFrame) else Path(table).absolute().name
     return Records(name, train, tested, origin, options, typed).load()
 
 
 def from_arrays(
-    features: ArrayLike,
-    labels: ArrayLike,
+    features: Any,
+    labels: Any,
     client_ids: ArrayLike,
     *,
-    test: tuple[ArrayLike, ArrayLike] | None = None,
+    test: tuple[Any, Any] | None = None,
     test_fraction: float = 0.2,
     task: str | None = None,
     classes: Iterable[object] | None = None,
+    padding: int | None = None,
 ) -> FederatedData:
     """Makes a client of each id. The features keep their shape, and are not scaled.
 
-    `test` is a pair of features and labels. The other options are those of `from_table`.
+    Several inputs, or several outputs' labels, are a dict or a tuple of arrays. `test` is a pair
+    of features and labels. Among labels for each token, `padding` is one that doesn't count. The
+    other options are those of `from_table`.
 
     >>> data = from_arrays([[0], [1], [2]], [0, 1, 1], ["a", "b", "a"], test=([[0], [2]], [0, 1]))
     >>> data.partition.sizes().tolist(), data.classes
     ([2, 1], ('0', '1'))
     """
-    rows, checked = as_labelled(features, labels, "the arrays")
+    if test is not None and not (isinstance(test, tuple | list) and len(test) == 2):
+        raise InputError("test must be a pair: (features, labels).")
+    rows, *arrays = as_labelled(features, labels, "the arrays")
     ids = as_column(client_ids, "client id", len(rows), "the arrays")
-    train, origin = Examples(rows, *group_rows(ids, "client id"), checked), TestOrigin()
+    train, origin = Examples(rows, *group_rows(ids, "client id"), *arrays), TestOrigin()
     if test is None:
         train, tested, origin = train.split(test_fraction)
-    elif isinstance(test, tuple | list) and len(test) == 2:
-        tested = Examples.without_ids(*as_labelled(*test, "the test data"))
+        tested = replace(tested, features=as_features(unpacked(tested.features), "the test data"))
     else:
-        raise InputError("test must be a pair: (features, labels).")
-    return Records("arrays", train, tested, origin, Options(LABEL, task, _classes(classes))).load()
+        tested = Examples.without_ids(*as_labelled(*test, "the test data"))
+    features = as_features(unpacked(train.features), "the arrays", tested.features)
+    train = replace(train, features=features)
+    return _of_arrays("arrays", train, tested, origin, task, classes, padding)
 
 
 def from_client_data(
     client_data: ClientData,
     *,
-    test: ClientData | None = None,
-    feature_key: str | int | None = None,
-    label_key: str | int | None = None,
+    test: Any = None,
+    feature_key: Keys = None,
+    label_key: Keys = None,
+    batched: bool | None = None,
     test_fraction: float = 0.2,
     task: str | None = None,
     classes: Iterable[object] | None = None,
+    padding: int | None = None,
 ) -> FederatedData:
     """Reads a `tff.simulation.datasets.ClientData` into memory. Empty clients count as clients.
 
-    Elements are (features, label) pairs or mappings, batched or not. Where a mapping leaves
-    doubt, name `feature_key` and `label_key`. The other options are those of `from_table`.
+    Elements are (features, label) pairs or mappings. The other options are those of `from_arrays`.
+
+    Args:
+        test: Another `ClientData`, or one `tf.data.Dataset`.
+        feature_key: Where a mapping leaves doubt, the name of the input, or a list of several.
+        label_key: Likewise.
+        batched: Whether an element is a batch. By default, it is if its parts' first axes agree.
     """
-    ids, reader = ids_of(client_data), ClientDataReader(feature_key, label_key)
+    datasets, reader = datasets_of(client_data), ClientDataReader(feature_key, label_key, batched)
+    origin, is_pooled = TestOrigin(), hasattr(test, "element_spec")
     if test is None:
-        held, origin = hold_out(list(ids), test_fraction)
-        test_ids = {name: ids.pop(name) for name, out in zip(list(ids), held, strict=True) if out}
+        held, origin = hold_out(list(datasets), test_fraction)
+        tests = {name: datasets.pop(name) for name in itertools.compress(list(datasets), held)}
+    elif is_pooled:
+        tests = {"test": lambda: test}
     else:
-        test_ids, origin = ids_of(test), TestOrigin()
-        warn_of_overlap(ids, test_ids)
-    tested = reader.read(client_data if test is None else test, test_ids, "the test data")
-    train = reader.read(client_data, ids, "the client data")
-    options = Options(LABEL, task, _classes(classes))
-    return Records("client data", train, tested, origin, options).load()
+        warn_of_overlap(datasets, tests := datasets_of(test))
+    tested = reader.read(tests, "the test data")
+    if is_pooled:
+        tested = Examples.without_ids(tested.rows, tested.features, tested.targets)
+    train = reader.read(datasets, "the client data", tested.features)
+    return _of_arrays("client data", train, tested, origin, task, classes, padding)
+
+
+def _of_arrays(
+    name: str,
+    train: Examples,
+    test: Examples,
+    origin: TestOrigin,
+    task: str | None,
+    classes: Iterable[object] | None,
+    padding: int | None,
+) -> FederatedData:
+    if (train.targets is None) != (test.targets is None):
+        raise InputError(
+            "Only one of the clients' data and the test data has one label an example."
+        )
+    if train.targets is None:
+        if padding is not None:
+            raise InputError("padding is for a label at each token, but each example has one.")
+        return Records(name, train, test, origin, Options(LABEL, task, _classes(classes))).load()
+    if task is not None or classes is not None:
+        raise InputError(
+            "task and classes are for one label an example. With several, the labels' type and "
+            "the shape of the model's output decide."
+        )
+    padding = None if padding is None else check_count("padding", padding, at_least=-(2**31))
+    return with_targets(name, train, test, origin, padding)
 
 
 def _classes(classes: Iterable[object] | None) -> list[str] | None:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tff_clientdp.data.clients import Examples, TestOrigin
+from tff_clientdp.data.fields import shape_of
 from tff_clientdp.data.labels import Labels, fit_labels, yes_and_no
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.data.rarity import MIN_HOLDERS, Holders
@@ -142,10 +143,10 @@ class Records:
             encoding.encode(side.rows) if encoding else np.asarray(side.features)
             for side in (self.train, self.test)
         )
-        if features.shape[1:] != test_features.shape[1:]:
+        if shape_of(features) != shape_of(test_features):
             raise InputError(
-                f"The clients' features have the shape {features.shape[1:]}, but those of the "
-                f"test data have {test_features.shape[1:]}."
+                f"The clients' features have the shape {shape_of(features)}, but those of the "
+                f"test data have {shape_of(test_features)}."
             )
         test_values, test_kept = labels.encode(self.test.rows)
         values, kept = labels.encode(self.train.rows)
@@ -192,7 +193,7 @@ class Records:
 
     def _public_facts(self, labels: Labels) -> tuple[str, ...]:
         return (
-            f"The number of protected clients, {len(self.train.ids):,}, is public.",
+            self.train.count_fact,
             self.origin.fact,
             *(_TABLE_FACTS if self._is_table else [_ARRAY_FACT]),
             *([_FRAME_FACT] if self.typed_by_pandas else []),

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from tff_clientdp.learning.client_optimizer import ClientOptimizer
 from tff_clientdp.learning.mechanism import Mechanism, MechanismState
 from tff_clientdp.learning.optimizer import OptimizerState, ServerOptimizer
 
@@ -22,7 +23,7 @@ class State(NamedTuple):
 
 @dataclass(frozen=True)
 class Algorithm:
-    """A client runs plain SGD, on the same batches each epoch."""
+    """A client takes the same batches each epoch."""
 
     mechanism: Mechanism
     server: ServerOptimizer
@@ -30,6 +31,13 @@ class Algorithm:
     local_epochs: int
     client_learning_rate: float
     client_learning_rate_decay: float = 1.0
+    client_optimizer: ClientOptimizer = field(default_factory=ClientOptimizer)
+    max_steps: int | None = None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether clients run plain SGD through all their epochs, as the shortcuts assume."""
+        return self.client_optimizer.is_plain and not (self.max_steps and self.local_epochs > 1)
 
     def learning_rate_at(self, state: State) -> float:
         rounds_done = int(state.mechanism.rounds_done)

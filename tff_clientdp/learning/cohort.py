@@ -35,9 +35,8 @@ class Cohort:
         """Orders each client's rows by its key, or by a uniform draw for each row."""
         if self.sizes.max(initial=0) <= batch_size:
             return self
-        owners = np.repeat(np.arange(len(self)), self.sizes)
+        owners, places = self._places()
         if draws is None:
-            places = np.arange(len(owners)) - (np.cumsum(self.sizes) - self.sizes)[owners]
             draws = pd.util.hash_array(self.keys[owners, 0] + places) / 2.0**64
         # Within one batch, the order would change nothing but the rounding.
         draws = np.where(self.sizes[owners] > batch_size, draws, 0)
@@ -45,9 +44,19 @@ class Cohort:
         order = np.argsort((owners << 33) + (draws * 2**32).astype(np.int64), kind="stable")
         return Cohort(self.rows[order], self.sizes, self.keys)
 
+    def capped(self, most: int | np.ndarray) -> Cohort:
+        """Keeps each client's first rows. `most` is one number, or one for each client."""
+        (owners, places), sizes = self._places(), np.minimum(self.sizes, most)
+        return Cohort(self.rows[places < sizes[owners]], sizes, self.keys)
+
     def take(self, wanted: np.ndarray) -> Cohort:
         rows = self.rows[np.repeat(wanted, self.sizes)]
         return Cohort(rows, self.sizes[wanted], self.keys[wanted])
 
     def rows_by_client(self) -> list[np.ndarray]:
         return np.split(self.rows, np.cumsum(self.sizes))[:-1]
+
+    def _places(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns each row's client, and its place among that client's rows."""
+        owners = np.repeat(np.arange(len(self)), self.sizes)
+        return owners, np.arange(len(owners)) - (np.cumsum(self.sizes) - self.sizes)[owners]

@@ -4,15 +4,18 @@ import math
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tff_clientdp.data.fields import unpacked
 from tff_clientdp.data.population import FederatedData, Partition
 from tff_clientdp.data.sparse_rows import Features, SparseRows
 from tff_clientdp.learning.dense_stack import dense_layers
 from tff_clientdp.learning.runtime import Cores, graph
 from tff_clientdp.learning.scatter import Scattering
+from tff_clientdp.learning.task import as_tensors, spec_of
 
 _BATCH = 256
 _BATCH_VALUES = 2**26
@@ -21,34 +24,35 @@ _BATCH_VALUES = 2**26
 _scattered: weakref.WeakKeyDictionary[FederatedData, dict] = weakref.WeakKeyDictionary()
 
 
-def in_batches(
-    function: Callable[[np.ndarray], tf.Tensor], examples: Features, cores: Cores
-) -> np.ndarray:
+def in_batches(function: Callable[..., Any], cores: Cores, *examples: Features) -> Any:
     """Applies `function` to `examples`, a batch at a time on each core."""
-    size = _batch_size(examples)
-    starts = range(0, len(examples), size)
-    outputs = cores.map(lambda start: function(examples[start : start + size]).numpy(), starts)
-    return np.concatenate(list(outputs))
+    size = _batch_size(examples[0])
+
+    def apply(start: int) -> Any:
+        return function(*(as_tensors(each[start : start + size]) for each in examples))
+
+    found = cores.map(apply, range(0, len(examples[0]), size))
+    return tf.nest.map_structure(lambda *parts: np.concatenate(parts), *found)
 
 
-def outputs_of(model: tf.keras.Model, examples: Features) -> np.ndarray:
+def outputs_of(model: tf.keras.Model, examples: Features) -> Any:
     if not isinstance(examples, SparseRows):
-        return model.predict(examples, batch_size=_BATCH, verbose=0)
+        return model.predict(unpacked(examples), batch_size=_BATCH, verbose=0)
     layers = dense_layers(model) or []
     if len(layers) == 1 and layers[0] == (True, tf.keras.activations.linear):
         kernel, bias = model.get_weights()
         return examples.times(kernel) + bias
     with Cores() as cores:
-        return in_batches(compiled(lambda x: model(x, training=False), examples), examples, cores)
+        return in_batches(compiled(lambda x: model(x, training=False), examples), cores, examples)
 
 
 def _batch_size(examples: Features) -> int:
     return min(_BATCH, max(1, _BATCH_VALUES // math.prod(examples.shape[1:])))
 
 
-def compiled(function: Callable[[tf.Tensor], tf.Tensor], examples: Features) -> Callable:
+def compiled(function: Callable[..., Any], *examples: Features) -> Callable[..., Any]:
     """Returns `function` as a graph for batches of any size."""
-    return graph(function, tf.TensorSpec((None, *examples.shape[1:])), users_code=True)
+    return graph(function, *map(spec_of, examples), users_code=True)
 
 
 def scattered(
@@ -57,16 +61,15 @@ def scattered(
     """Returns the images' features. A client with an image that overflows them is emptied."""
     known = _scattered.setdefault(data, {})
     if coarse not in known:
-        transform = compiled(Scattering(coarse), data.features)
+        sides = [np.reshape(x, (*x.shape[:3], -1)) for x in (data.features, data.test_features)]
+        transform, size = compiled(Scattering(coarse), sides[0]), _batch_size(sides[0])
 
-        def padded(images: np.ndarray) -> tf.Tensor:
+        def padded(images: tf.Tensor) -> tf.Tensor:
             # In batches of one shape, an image's rounding doesn't depend on the others' number.
-            whole = np.resize(images, (_batch_size(images), *images.shape[1:]))
+            whole = np.resize(images, (size, *images.shape[1:]))
             return transform(whole)[: len(images)]
 
-        features, tests = (
-            in_batches(padded, x, cores) for x in (data.features, data.test_features)
-        )
+        features, tests = (in_batches(padded, cores, side) for side in sides)
         broken = ~np.isfinite(features.sum(axis=1))
         features[broken] = 0
         known[coarse] = features, np.nan_to_num(tests), _without_holders(data.partition, broken)

@@ -1,13 +1,11 @@
 """Tells one model from another, so that a stored run goes on only with its own."""
 
-import hashlib
-from collections.abc import Iterable
-
 import numpy as np
 import tensorflow as tf
 
 from tff_clientdp.learning.isolation import TracedStep
 from tff_clientdp.learning.models import all_layers
+from tff_clientdp.learning.vectors import digest
 
 layers = tf.keras.layers
 
@@ -58,19 +56,12 @@ def responses(model: tf.keras.Model, examples: tf.Tensor, step: TracedStep) -> d
     """Returns what the model computes, which shows an edit that its layers' names don't."""
     outputs = model(examples, training=False)
     found = {
-        "outputs": np.ravel(outputs)[:64],
+        "outputs": np.concatenate([np.ravel(each)[:64] for each in tf.nest.flatten(outputs)]),
         "penalties": [sum(map(float, model.losses))],
         # Each version of Keras has random layers draw in its own way.
         f"losses in training, on TensorFlow {tf.__version__}": [step.loss()],
     }
     return {name: np.nan_to_num(np.array(values, float)).tolist() for name, values in found.items()}
-
-
-def digest(arrays: Iterable[np.ndarray]) -> str:
-    total = hashlib.sha256()
-    for array in arrays:
-        total.update(np.ravel(array).data)
-    return total.hexdigest()[:16]
 
 
 def _unseeded_initialisers(some: list[tf.keras.layers.Layer]) -> list[int]:

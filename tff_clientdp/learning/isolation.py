@@ -13,6 +13,7 @@ from tff_clientdp.learning.models import all_layers
 from tff_clientdp.learning.randomness import ClientStream
 from tff_clientdp.learning.runtime import graph
 from tff_clientdp.learning.task import Traits
+from tff_clientdp.learning.vectors import digest
 
 BatchLoss = Callable[[tf.keras.Model], tf.Tensor]
 
@@ -32,11 +33,20 @@ class _Operation(NamedTuple):
     is_read: bool
 
 
-def refuse_leaky_layers(model: tf.keras.Model) -> None:
+def refuse_leaky_layers(model: tf.keras.Model, examples: Any) -> None:
     """Refuses layers that remember clients' data outside the clipped, noised weights."""
+    normalising = [
+        x for x in all_layers(model) if isinstance(x, tf.keras.layers.BatchNormalization)
+    ]
+    before = {id(layer): digest(layer.get_weights()) for layer in normalising}
+    if normalising:
+        model(examples, training=True)
     for layer in all_layers(model):
-        if isinstance(layer, tf.keras.layers.BatchNormalization) and layer.trainable:
-            remedy = "Use GroupNormalization or LayerNormalization, or set trainable=False."
+        if id(layer) in before and before[id(layer)] != digest(layer.get_weights()):
+            remedy = (
+                "Use GroupNormalization or LayerNormalization, set trainable=False, or call its "
+                "model with training=False."
+            )
         elif isinstance(layer, tf.keras.layers.RNN) and layer.stateful:
             remedy = "Set stateful=False."
         else:

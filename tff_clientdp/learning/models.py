@@ -5,17 +5,19 @@ import inspect
 import itertools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tff_clientdp.errors import InputError
+from tff_clientdp.learning import language_models
 from tff_clientdp.learning.vectors import Shape
 from tff_clientdp.user_code import from_file
 
 layers = tf.keras.layers
 
 ModelFunction = Callable[..., tf.keras.Model]
+LANGUAGE_MODELS = ("rnn", "transformer")
 # The server holds some 60 bytes for each, between the noise, the optimiser and the checkpoint.
 MAX_WEIGHTS = 100_000_000
 
@@ -27,6 +29,8 @@ class ModelChoice(NamedTuple):
     hidden: tuple[int, ...] = ()
     coarse_features: bool = False
     sums_losses: bool = False
+    normalised_cnn: bool = False
+    takes_compiled_loss: bool = False
 
     @property
     def is_built_in(self) -> bool:
@@ -50,7 +54,7 @@ def mlp(input_shape: Shape, outputs: int, hidden: tuple[int, ...]) -> tf.keras.M
 def cnn(input_shape: Shape, outputs: int) -> tf.keras.Model:
     return tf.keras.Sequential(
         [
-            tf.keras.Input(input_shape),
+            *image_input(input_shape),
             layers.Conv2D(16, 5, strides=2, padding="same", activation="relu"),
             layers.MaxPooling2D(padding="same"),
             layers.Conv2D(32, 3, padding="same", activation="relu"),
@@ -62,8 +66,29 @@ def cnn(input_shape: Shape, outputs: int) -> tf.keras.Model:
     )
 
 
+def normalised_cnn(input_shape: Shape, outputs: int) -> tf.keras.Model:
+    """Few weights to noise, and activations that the noise can't blow up."""
+    return tf.keras.Sequential(
+        [
+            *image_input(input_shape),
+            layers.Conv2D(16, 5, strides=2, padding="same", activation="relu"),
+            layers.MaxPooling2D(padding="same"),
+            layers.LayerNormalization(axis=[1, 2, 3], center=False, scale=False),
+            layers.Conv2D(32, 3, padding="same", activation="relu"),
+            layers.MaxPooling2D(padding="same"),
+            layers.Flatten(),
+            layers.LayerNormalization(center=False, scale=False),
+            layers.Dense(outputs, kernel_initializer="zeros"),
+        ]
+    )
+
+
+def image_input(shape: Shape) -> list[Any]:
+    return [tf.keras.Input(shape), *([layers.Reshape((*shape, 1))] if len(shape) == 2 else [])]
+
+
 def model_builder(
-    choice: ModelChoice, input_shape: Shape, outputs: int
+    choice: ModelChoice, input_shape: Any, outputs: Any
 ) -> Callable[[], tf.keras.Model]:
     """Returns a function that builds the model anew. For scatter, that is the trained head.
 
@@ -72,7 +97,9 @@ def model_builder(
     built_in: dict[str, ModelFunction] = {
         "linear": linear,
         "mlp": functools.partial(mlp, hidden=choice.hidden),
-        "cnn": cnn,
+        "cnn": normalised_cnn if choice.normalised_cnn else cnn,
+        "rnn": functools.partial(language_models.rnn, hidden=choice.hidden),
+        "transformer": functools.partial(language_models.transformer, hidden=choice.hidden),
         "scatter": functools.partial(linear, use_bias=False),
     }
     model = choice.model

@@ -11,17 +11,25 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tff_clientdp.data.fields import shape_of
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.data.sparse_rows import SparseRows
 from tff_clientdp.errors import InputError
-from tff_clientdp.learning import fingerprint
+from tff_clientdp.learning import checks, fingerprint
+from tff_clientdp.learning.compiled import own_loss
 from tff_clientdp.learning.features import compiled, in_batches, scattered
 from tff_clientdp.learning.isolation import TracedStep, refuse_leaky_layers
-from tff_clientdp.learning.models import ModelChoice, check_size, model_builder
+from tff_clientdp.learning.models import (
+    LANGUAGE_MODELS,
+    ModelChoice,
+    image_input,
+    model_builder,
+)
 from tff_clientdp.learning.objective import objective_for
-from tff_clientdp.learning.runtime import Cores
+from tff_clientdp.learning.runtime import Cores, graph
 from tff_clientdp.learning.scatter import Scattering
-from tff_clientdp.learning.task import Task
+from tff_clientdp.learning.scoring import Scoring
+from tff_clientdp.learning.task import Task, as_tensors, spec_of
 from tff_clientdp.learning.vectors import flatten
 
 _TRIAL_EXAMPLES = 16
@@ -36,41 +44,43 @@ class PreparedModel:
     Attributes:
         first_weights: Freshly drawn, as one vector.
         test_features: The test examples as the model takes them.
+        twin: A second build, whose weights mean nothing.
     """
 
     def __init__(
         self, data: FederatedData, choice: ModelChoice, cores: Cores, isolated: bool = True
     ) -> None:
         self._data, self._choice, self._cores = data, choice, cores
-        if choice.model in ("cnn", "scatter") and data.features.ndim != 4:
-            raise InputError(
-                f"The {choice.model} model needs images. For this data, use linear or mlp."
-            )
+        checks.check_choice(data, choice)
         features, self.test_features, partition = data.features, data.test_features, data.partition
         if choice.model == "scatter":
             features, self.test_features, partition = scattered(data, choice.coarse_features, cores)
-        width = len(data.classes) if data.classes else 1
-        build = model_builder(choice, features.shape[1:], width)
-        self._trial = tf.constant(self.test_features[:_TRIAL_EXAMPLES])
-        model, sample = _try_out(build, self._trial)
-        refuse_leaky_layers(model)
-        _check_fit(model, sample, width)
-        twin = _twin(build, model, self._trial)
+        build = model_builder(choice, shape_of(features), data.outputs)
+        self._trial = as_tensors(self.test_features[:_TRIAL_EXAMPLES])
+        model, sample = checks.try_out(build, self._trial)
+        checks.check_weights(model)
+        checks.check_inputs(model, self._trial)
+        self.twin = twin = checks.twin_of(build, model, self._trial)
+        self._model, self._given = model, fingerprint.given_weights(model, twin)
+        refuse_leaky_layers(twin, self._trial)
+        own = own_loss(model, sample, data.target_scale) if choice.takes_compiled_loss else None
+        objective = objective_for(data, model, checks.probed(twin, self._trial), own)
         self.task = Task(
             build,
             features,
             data.labels,
             partition,
-            objective_for(data, sample),
+            objective,
             shapes=tuple(tuple(weight.shape) for weight in model.trainable_weights),
             frozen=tuple(weight.numpy() for weight in model.non_trainable_weights),
-            trial=self._trial.numpy(),
+            trial=self.test_features[:_TRIAL_EXAMPLES],
             is_linear=choice.model == "linear",
             sums_losses=choice.sums_losses,
         )
         self.first_weights: np.ndarray = flatten(model.trainable_weights).numpy()
-        self._model, self._given = model, fingerprint.given_weights(model, twin)
         self._step = None if choice.is_built_in else TracedStep(model, self._trial_loss)
+        if choice.model in LANGUAGE_MODELS:
+            self.task = replace(self.task, traits=TracedStep(model, self._trial_loss).traits)
         if self._step is not None:
             self.task = replace(self.task, traits=self._step.traits)
             if isolated:
@@ -98,22 +108,48 @@ class PreparedModel:
             kernel, bias = np.split(weights, [-self.task.shapes[1][0]])
             return self.test_features.times(kernel.reshape(self.task.shapes[0])) + bias
         self.task.assign(self._model, weights)
-        return in_batches(self._predict, self.test_features, self._cores)
+        return in_batches(self._predict, self._cores, self.test_features)
+
+    def test_tallies(self, weights: np.ndarray | None) -> dict[str, np.ndarray]:
+        """Returns each test example's sums of scores. None stands for the constant guess."""
+        if weights is not None:
+            self.task.assign(self._model, weights)
+        tally = functools.partial(self._tally, tf.constant(weights is None))
+        return in_batches(tally, self._cores, self.test_features, self._data.test_labels)
+
+    def own_scores(self, weights: np.ndarray | None) -> dict[str, float]:
+        """Returns the loss and the metrics that the model was compiled with, on the test data."""
+        if weights is not None:
+            self.task.assign(self._model, weights)
+        return self._scoring.own_scores(self.test_features, weights is None)
 
     def keras(self, weights: np.ndarray) -> tf.keras.Model:
         """Returns the model that takes the data's own features."""
         self.task.assign(self._model, weights)
         if self._choice.model != "scatter":
             return self._model
-        images = tf.keras.Input(self._data.features.shape[1:])
-        return tf.keras.Sequential([images, Scattering(self._choice.coarse_features), self._model])
+        images = image_input(self._data.features.shape[1:])
+        return tf.keras.Sequential([*images, Scattering(self._choice.coarse_features), self._model])
+
+    @functools.cached_property
+    def _scoring(self) -> Scoring:
+        return Scoring(
+            self._model, self.twin, self.task.objective, self._data.test_labels, self._trial
+        )
+
+    @functools.cached_property
+    def _tally(self) -> Callable[..., dict[str, tf.Tensor]]:
+        specs = tf.TensorSpec([], tf.bool), *map(spec_of, (self.task.trial, self.task.labels))
+        return graph(self._scoring.tally, *specs, users_code=True)
 
     @functools.cached_property
     def _predict(self) -> Callable[[np.ndarray], tf.Tensor]:
         return compiled(lambda x: self._model(x, training=False), self.test_features)
 
     def _trial_loss(self, model: tf.keras.Model) -> tf.Tensor:
-        return self.task.batch_loss(model, self._trial, self._data.test_labels[:_TRIAL_EXAMPLES])
+        return self.task.batch_loss(
+            model, self._trial, as_tensors(self._data.test_labels[:_TRIAL_EXAMPLES])
+        )
 
 
 def encoded_for(data: FederatedData, choice: ModelChoice) -> FederatedData:
@@ -122,7 +158,7 @@ def encoded_for(data: FederatedData, choice: ModelChoice) -> FederatedData:
     def fits(encoded: FederatedData) -> bool:
         build = model_builder(choice, encoded.features.shape[1:], len(data.classes or [0]))
         with warnings.catch_warnings(action="ignore"), contextlib.suppress(InputError):
-            return bool(_try_out(build, tf.constant(encoded.test_features[:1])))
+            return bool(checks.try_out(build, tf.constant(encoded.test_features[:1])))
         return False
 
     if fits(data) or not fits(plain := data.as_fitted(None)):
@@ -133,52 +169,3 @@ def encoded_for(data: FederatedData, choice: ModelChoice) -> FederatedData:
         file=sys.stderr,
     )
     return plain
-
-
-def _twin(
-    build: Callable[[], tf.keras.Model], model: tf.keras.Model, examples: tf.Tensor
-) -> tf.keras.Model:
-    twin, _ = _try_out(build, examples)
-    if set(map(id, model.weights)) & set(map(id, twin.weights)):
-        # Clients train side by side, and would then see each other's steps.
-        raise InputError(
-            "The model function returns the same weights at every call. Build all the layers "
-            "inside it; tf.keras.models.clone_model and set_weights copy an existing model."
-        )
-    return twin
-
-
-def _try_out(
-    build: Callable[[], tf.keras.Model], examples: tf.Tensor
-) -> tuple[tf.keras.Model, np.ndarray]:
-    try:
-        model = build()
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(f"The model function failed: {error!r}") from error
-    if not isinstance(model, tf.keras.Model):
-        raise InputError(f"The model function must return a Keras model, not {model!r}.")
-    try:
-        return model, model(examples, training=False).numpy()
-    except Exception as error:
-        # A sweep keeps our messages, and this one's text may quote the test data.
-        warnings.warn(f"The model failed with: {error}", stacklevel=2)
-        raise InputError(
-            f"The model must take examples of shape {tuple(examples.shape[1:])} and return one "
-            f"tensor. It raised {type(error).__name__}, whose text was shown as a warning."
-        ) from error
-
-
-def _check_fit(model: tf.keras.Model, sample: np.ndarray, width: int) -> None:
-    if sample.shape[1:] != (width,):
-        raise InputError(
-            f"The model's output has shape {sample.shape[1:]}, but this data needs ({width},): "
-            f"one value for each class, or one for regression. End it with Dense({width})."
-        )
-    if not model.trainable_weights:
-        raise InputError("The model has no trainable weights.")
-    for weight in model.trainable_weights:
-        if tf.as_dtype(weight.dtype) != tf.float32:
-            raise InputError(f"The model's weight {weight.name} must be float32.")
-    check_size(sum(int(np.prod(weight.shape)) for weight in model.trainable_weights))

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from tff_clientdp.data.fields import unpacked
 from tff_clientdp.data.population import Partition
 from tff_clientdp.data.sparse_rows import Features, SparseRows
 from tff_clientdp.learning.objective import Objective
@@ -62,9 +62,14 @@ class Task:
     def size(self) -> int:
         return sum(math.prod(shape) for shape in self.shapes)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether each example is one array with one label and one loss, as shortcuts assume."""
+        return self.objective.is_plain and self.labels.ndim == 1 and not self.trial.dtype.names
+
     def new_model(self) -> tf.keras.Model:
         model = self.build()
-        model(tf.constant(self.trial), training=False)
+        model(as_tensors(self.trial), training=False)
         self.restore_frozen(model)
         return model
 
@@ -77,21 +82,29 @@ class Task:
         for variable, value in zip(model.trainable_weights, values, strict=True):
             variable.assign(value)
 
-    def batch_loss(
-        self, model: tf.keras.Model, features: tf.Tensor, labels: tf.Tensor
-    ) -> tf.Tensor:
-        losses = self.objective.losses(labels, model(features, training=True))
-        combine = tf.reduce_sum if self.sums_losses else tf.reduce_mean
-        return tf.add_n([combine(losses), *model.losses])
+    def batch_loss(self, model: tf.keras.Model, features: Any, labels: Any) -> tf.Tensor:
+        loss = self.objective.batch_loss(labels, model(features, training=True), self.sums_losses)
+        return tf.add_n([loss, *model.losses])
 
-    def gatherer(self) -> Callable[[tf.Tensor], tf.Tensor]:
-        """Returns a function for graphs, from row numbers to dense features."""
-        features = self.features
-        if not isinstance(features, SparseRows) or math.prod(features.shape) <= _MOST_DENSE_VALUES:
-            return functools.partial(tf.gather, tf.constant(features[:]))
 
-        def gather(rows: tf.Tensor) -> tf.Tensor:
-            dense = tf.numpy_function(features.__getitem__, [rows], tf.float32, stateful=False)
-            return tf.ensure_shape(dense, [*rows.shape, features.shape[1]])
+def as_tensors(examples: Features) -> Any:
+    return tf.nest.map_structure(tf.constant, unpacked(examples[:]))
 
-        return gather
+
+def spec_of(examples: Features) -> Any:
+    """Describes a batch of any size."""
+    parts = unpacked(examples[:0])
+    return tf.nest.map_structure(lambda x: tf.TensorSpec([None, *x.shape[1:]], x.dtype), parts)
+
+
+def gatherer(examples: Features) -> Callable[[tf.Tensor], Any]:
+    """Returns a function for graphs, from row numbers to dense features or labels."""
+    if not isinstance(examples, SparseRows) or math.prod(examples.shape) <= _MOST_DENSE_VALUES:
+        tensors = as_tensors(examples)
+        return lambda rows: tf.nest.map_structure(lambda part: tf.gather(part, rows), tensors)
+
+    def gather(rows: tf.Tensor) -> tf.Tensor:
+        dense = tf.numpy_function(examples.__getitem__, [rows], tf.float32, stateful=False)
+        return tf.ensure_shape(dense, [*rows.shape, examples.shape[1]])
+
+    return gather

@@ -53,6 +53,15 @@ def _score_facts(run: RunRecord) -> dict[str, str]:
         facts[SCORE_NAMES[name]] = text
     if summary.get("mean_of"):
         facts[SCORE_NAMES["mean_prediction"]] += f", for class {summary['mean_of']}"
+    for name, each in summary.get("metrics", {}).items():
+        value, constant = map(format_number, (each["value"], each["constant"]))
+        facts[f"Metric {name}"] = f"{value}; a constant guess gets {constant}"
+    if ngrams := summary.get("ngrams"):
+        listed = (
+            f"{name} {each['accuracy']:.2%} and {each['perplexity']:.3g}"
+            for name, each in ngrams.items()
+        )
+        facts["n-grams"] = f"{'; '.join(listed)}. These are counted on half of the test data."
     if clients := summary.get("test_clients"):
         worst, loss = summary["groups"][-1], "rmse" if "rmse" in names else "log_loss"
         facts["Worst tenth"] = (

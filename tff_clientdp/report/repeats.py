@@ -15,6 +15,7 @@ from tff_clientdp.runs.storage.records import RunRecord
 METRIC_NAMES = {"accuracy": "Accuracy", "rmse": "RMSE"}
 SCORE_NAMES = METRIC_NAMES | {
     "log_loss": "Log loss",
+    "perplexity": "Perplexity",
     "auc": "AUC",
     "mean_prediction": "Mean prediction",
 }

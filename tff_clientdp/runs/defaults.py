@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from tff_clientdp.data.population import FederatedData
@@ -10,10 +11,10 @@ from tff_clientdp.privacy.accounting.calibration import make_plan
 from tff_clientdp.privacy.accounting.spending import default_delta
 from tff_clientdp.privacy.clipping import CLIPPINGS, Clipping
 from tff_clientdp.privacy.plan import Plan
-from tff_clientdp.runs import table_recipe
+from tff_clientdp.runs import network_recipe, table_recipe
 from tff_clientdp.runs.declaration import declared
 from tff_clientdp.runs.scatter_recipe import needs_coarse_features, scatter_recipe
-from tff_clientdp.runs.settings import SCHEDULES, FilledSettings, Settings
+from tff_clientdp.runs.settings import MODELS, SCHEDULES, FilledSettings, Settings
 
 DEFAULT_EPSILON = 8.0
 # The squared norm of all rounds' noise, in clip norms, beyond which momentum only hurts.
@@ -25,6 +26,18 @@ def with_defaults(
     settings: Settings, clients: int, data: FederatedData | None = None
 ) -> FilledSettings:
     """Fills the gaps, but for the one of `default_momentum`. Of `data`, it reads the test data."""
+    if data is not None and data.vocabulary and settings.model == "linear":
+        settings = replace(settings, model="rnn")
+    if network_recipe.applies(settings):
+        plan = plan_for(
+            _filled(
+                settings,
+                clients,
+                network_recipe.privacy_defaults(settings, clients, DEFAULT_EPSILON),
+            ),
+            clients,
+        )
+        return _filled(settings, clients, network_recipe.defaults(settings, plan))
     if data is None or not table_recipe.applies(settings, data):
         return _filled(settings, clients, {})
     recipe = table_recipe.privacy_defaults(settings)
@@ -102,7 +115,7 @@ def _derived(settings: Settings, rule: Clipping, clients: int) -> dict[str, Any]
         "rounds": 50,
         "delta": delta,
         "clients_per_round": min(clients, round(3 * math.sqrt(clients))),
-        "hidden": [64] if settings.model == "mlp" else None,
+        "hidden": [64] if settings.model in ("mlp", "rnn", "transformer") else None,
     }
     if settings.model == "scatter":
         facts = clients, settings.epsilon or DEFAULT_EPSILON, delta
@@ -110,6 +123,12 @@ def _derived(settings: Settings, rule: Clipping, clients: int) -> dict[str, Any]
         is_constant = settings.clipping is None or rule.is_constant
         values |= scatter_recipe(*facts, clipping="fixed" if is_constant else "adaptive")
         values |= {"clients_per_round": None, "coarse_features": needs_coarse_features(*facts)}
+    if settings.model not in MODELS:
+        values["loss"] = "compiled"
+    if settings.client_optimizer in ("adam", "nesterov"):
+        values["client_momentum"] = 0.9
+    if settings.client_optimizer in ("adam", "rmsprop"):
+        values["client_learning_rate"] = 0.001
     if settings.server_optimizer == "adam":
         values |= {"server_learning_rate": 0.03, "server_momentum": 0.9}
     return values

@@ -39,6 +39,10 @@ class Identity:
     data: str
     secret: Secret
 
+    def with_gaps_filled(self, values: dict[str, Any]) -> "Identity":
+        gaps = {name: value for name, value in values.items() if self.asked.get(name) is None}
+        return replace(self, settings=replace(self.settings, **gaps))
+
     def for_model(self, parameters: int) -> "Identity":
         """Fills in the default that depends on the model's size. A resumed run has it already."""
         if self.settings.server_momentum is not None:

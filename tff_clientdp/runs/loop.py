@@ -101,5 +101,7 @@ def finished_record(
         Simulation(data, identity, Execution(), saved).close()
     # The model is written last. One that lists what is now withheld is written again.
     expected = {"rounds": identity.plan.rounds, **data.shareable}
+    if identity.settings.loss == "compiled":
+        expected.pop("target_scale", None)
     done = model.exists() and expected.items() <= read_json(model).items()
     return read_run(out, label) if done else None

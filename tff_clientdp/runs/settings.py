@@ -23,7 +23,7 @@ from tff_clientdp.runs.declaration import (
     setting,
 )
 
-MODELS = ("linear", "mlp", "cnn", "scatter")
+MODELS = ("linear", "mlp", "cnn", "scatter", "rnn", "transformer")
 SCHEDULES = ("noise_multiplier", "clients_per_round", "sampling_rate")
 
 _RULE_NAMES = choice(CLIPPINGS, own="FILE.py:CLASS")
@@ -119,7 +119,15 @@ class _Fields(Generic[Unset]):
         preset=True,
     )
     hidden: Sequence[int] | None = setting(
-        counts("600,100", at_most=100_000), "The widths of the layers of `mlp`", rule="64"
+        counts("600,100", at_most=100_000),
+        "The widths of the layers of `mlp`, `rnn` or `transformer`",
+        rule="64",
+    )
+    loss: str | Unset = setting(
+        choice(("compiled", "standard")),
+        "Whether your model's `compile` call gives the loss, metrics and client optimiser",
+        "standard",
+        "`compiled`",
     )
 
     batch_size: int | Unset = setting(
@@ -129,7 +137,25 @@ class _Fields(Generic[Unset]):
     client_loss: str | Unset = setting(
         choice(("mean", "sum")), "How a batch's losses are combined for its step", "mean"
     )
-    client_learning_rate: float | Unset = setting(number("R"), "Clients run plain SGD", 0.1)
+    max_examples: int | None = setting(count(), "Each round, a client draws at most this many")
+    max_steps: int | None = setting(count(), "A client stops after this many steps")
+    client_optimizer: str | Unset = setting(
+        choice(("sgd", "nesterov", "adam", "rmsprop", "adagrad")),
+        "It starts afresh for each client and round",
+        "sgd",
+    )
+    client_momentum: float | Unset = setting(
+        _SHARE, "For Adam, β₁", 0.0, "0; 0.9 for Adam and Nesterov"
+    )
+    fedprox: float | Unset = setting(
+        number("MU", at_least=0), "FedProx's μ, which keeps a client near the round's weights", 0.0
+    )
+    client_dropout: float | Unset = setting(
+        _SHARE, "The share of a cohort that drops out, and counts as empty. ε stays the same", 0.0
+    )
+    client_learning_rate: float | Unset = setting(
+        number("R"), "A client's step", 0.1, "0.1; 0.001 for Adam and RMSprop"
+    )
     client_learning_rate_decay: float | Unset = setting(
         number("F", above=0, at_most=1), "Its factor from one round to the next", 1.0
     )
@@ -203,7 +229,7 @@ class Settings(_Fields[None]):
             raise InputError("Give only one of clients_per_round and sampling_rate.")
         if self.test_tuning not in (None, "none") and self.model != "linear":
             raise InputError("test_tuning is for the linear model. Leave it out.")
-        if self.hidden is not None and self.model != "mlp":
+        if self.hidden is not None and self.model not in ("mlp", "rnn", "transformer"):
             raise InputError("hidden sets the layers of the mlp model. Set the model to mlp.")
 
     def _take(self, rule: Clipping) -> None:
@@ -228,6 +254,7 @@ class FilledSettings(_Fields[Never]):
     """
 
     coarse_features: bool = False
+    normalised_cnn: bool = False
     model_file_hash: str | None = None
 
     @property

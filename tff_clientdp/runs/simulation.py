@@ -12,30 +12,30 @@ from typing import Any
 import numpy as np
 import tree
 
-from tff_clientdp.data.population import FederatedData
+from tff_clientdp.data.population import WHOLE_CLIENT, FederatedData
 from tff_clientdp.errors import InputError
 from tff_clientdp.learning.algorithm import Algorithm
+from tff_clientdp.learning.client_optimizer import ClientOptimizer
 from tff_clientdp.learning.cohort import Cohort
+from tff_clientdp.learning.compiled import client_settings
 from tff_clientdp.learning.draws import Drawer
 from tff_clientdp.learning.engines import Engine, open_engine
-from tff_clientdp.learning.fingerprint import digest
 from tff_clientdp.learning.mechanism import Mechanism, Release
 from tff_clientdp.learning.models import ModelChoice
 from tff_clientdp.learning.optimizer import ServerOptimizer
 from tff_clientdp.learning.preparation import PreparedModel
 from tff_clientdp.learning.runtime import Cores, seed_models
+from tff_clientdp.learning.vectors import digest
 from tff_clientdp.runs.execution import Execution
 from tff_clientdp.runs.identity import Identity, check_model
 from tff_clientdp.runs.recording import Subject, rounds_table, summarise
-from tff_clientdp.runs.scoring.appraisal import appraise, as_json
-from tff_clientdp.runs.scoring.predictions import Predictions, predictions_for
+from tff_clientdp.runs.scoring.scorer import Scorer
 from tff_clientdp.runs.storage.checkpoint import Checkpoint
 from tff_clientdp.runs.storage.records import RunRecord
 from tff_clientdp.runs.trained_model import TrainedModel
 from tff_clientdp.runs.tuning import Course, Tuning
 
 _DEFAULT_EVALUATIONS = 50
-_WILD_OUTPUT = 1e5
 
 
 class Simulation(contextlib.ExitStack):
@@ -58,13 +58,20 @@ class Simulation(contextlib.ExitStack):
             tuple(settings.hidden or ()),
             settings.coarse_features,
             settings.client_loss == "sum",
+            settings.normalised_cnn,
+            settings.loss == "compiled",
         )
         self.model = PreparedModel(data, choice, self._cores, identity.plan.clipping.bounds_updates)
         if saved is not None:
             self.model.use_frozen(saved.frozen)
         task, self._fingerprint = self.model.task, self.model.fingerprint()
         self._frozen_file = f"frozen-{digest(task.frozen)}.npz" if task.frozen else None
+        if choice.takes_compiled_loss and identity.asked.get("client_optimizer") is None:
+            compiled = client_settings(self.model.twin)
+            self._fingerprint["layers"] += [f"{name}={value}" for name, value in compiled.items()]
+            identity = identity.with_gaps_filled(compiled)
         self.identity = identity.for_model(task.size)
+        self._scorer = Scorer(data, self.model)
         self.algorithm = _algorithm(self.identity, len(task.shapes))
         size = task.size + self.algorithm.mechanism.statistics
         self._drawer = Drawer(identity.secret, size, self._cores)
@@ -106,7 +113,8 @@ class Simulation(contextlib.ExitStack):
         self._course, self._server = self._tuning.follow(self._course, self._server, stepped)
         eval_every = settings.eval_every or math.ceil(rounds / _DEFAULT_EVALUATIONS)
         is_scored = (index + 1) % eval_every == 0 or index + 1 == rounds
-        scores = self._scores() if is_scored or not np.isfinite(self._server.weights).all() else {}
+        is_scored |= not np.isfinite(self._server.weights).all()
+        scores = self._scorer.in_training(self.weights) if is_scored else {}
         for name, value in (release.measurements | scores).items():
             self._history[name][index] = value
         return release
@@ -138,16 +146,33 @@ class Simulation(contextlib.ExitStack):
         rounds = rounds_table(self.identity, self.rounds_done, self._history_so_far())
         scores: dict[str, Any] = {"diverged": self.has_diverged}
         if self.is_over and not self.has_diverged:
-            scores |= appraise(self._predictions(self.weights), self._data.test_owners)
+            scores |= self._scorer.at_the_end(self.weights)
         else:
-            scores["constant"] = as_json(self._constant.scores())
+            scores |= self._scorer.before_the_end
         subject = Subject(self._data.name, facts, task.size, bound)
         return RunRecord(label, summarise(self.identity, subject, rounds, scores), rounds, folder)
 
     def trained_model(self) -> TrainedModel:
-        data, keras = self._data, self.model.keras(self.weights)
+        data, keras, objective = (
+            self._data,
+            self.model.keras(self.weights),
+            self.model.task.objective,
+        )
+        scale = (0.0, 1.0) if objective.own else data.target_scale
+        shareable = data.shareable | ({"target_scale": list(scale)} if objective.own else {})
+        heads = [
+            [name, head and head.kind, bool(head and head.has_probabilities)]
+            for name, head in objective.heads.items()
+        ]
         return TrainedModel(
-            keras, data.classes, data.encoding, data.target_scale, self.rounds_done, data.shareable
+            keras,
+            data.classes,
+            data.encoding,
+            scale,
+            self.rounds_done,
+            shareable,
+            heads,
+            data.vocabulary,
         )
 
     @functools.cached_property
@@ -163,27 +188,6 @@ class Simulation(contextlib.ExitStack):
         )
         return self.enter_context(engine)
 
-    @functools.cached_property
-    def _constant(self) -> Predictions:
-        blank = np.zeros((len(self._data.test_labels), len(self._data.classes or [0])), np.float32)
-        return predictions_for(self._data, blank).constant()
-
-    def _predictions(self, weights: np.ndarray) -> Predictions:
-        return predictions_for(self._data, self.model.test_outputs(weights))
-
-    def _scores(self) -> dict[str, float]:
-        outputs = self.model.test_outputs(self.weights)
-        if not self._is_tame(outputs):
-            return {"diverged": 1}
-        return predictions_for(self._data, outputs).scores()
-
-    def _is_tame(self, outputs: np.ndarray) -> bool:
-        """Outputs are logits, or values in units of the test labels' deviation."""
-        size = _typical_size(outputs) if np.isfinite(self._server.weights).all() else math.inf
-        return size < _WILD_OUTPUT or (
-            size < _WILD_OUTPUT * _typical_size(self.model.test_outputs(self.model.first_weights))
-        )
-
     def _cohort(self, index: int) -> Cohort:
         """Returns a round's cohort and batches. They depend on the secret and the round alone."""
         plan, secret, task = self.identity.plan, self.identity.secret, self.model.task
@@ -196,7 +200,18 @@ class Simulation(contextlib.ExitStack):
         draws = (
             rng.random(len(cohort.rows)) if secret.seeded and not task.traits.is_random else None
         )
-        return cohort.shuffled(self.algorithm.batch_size, draws)
+        settings = self.identity.settings
+        reached = (settings.max_steps or WHOLE_CLIENT) * settings.batch_size
+        most = min(settings.max_examples or WHOLE_CLIENT, reached)
+        cohort = cohort.shuffled(min(settings.batch_size, most), draws)
+        if most < WHOLE_CLIENT:
+            cohort = cohort.capped(most)
+        if settings.client_dropout:
+            stays = (
+                secret.generator(f"dropouts {index}").random(len(cohort)) >= settings.client_dropout
+            )
+            cohort = cohort.capped(stays * cohort.sizes)
+        return cohort
 
     def _history_so_far(self) -> dict[str, np.ndarray]:
         return {name: values[: self.rounds_done] for name, values in self._history.items()}
@@ -218,10 +233,6 @@ class Simulation(contextlib.ExitStack):
                 self._history[path.removeprefix("history/")][: len(values)] = values
 
 
-def _typical_size(outputs: np.ndarray) -> float:
-    return float(np.abs(outputs).mean(dtype=float))
-
-
 def _algorithm(identity: Identity, layers: int) -> Algorithm:
     plan, settings = identity.plan, identity.settings
     return Algorithm(
@@ -235,4 +246,6 @@ def _algorithm(identity: Identity, layers: int) -> Algorithm:
         settings.local_epochs,
         settings.client_learning_rate,
         settings.client_learning_rate_decay,
+        ClientOptimizer(settings.client_optimizer, settings.client_momentum, settings.fedprox),
+        settings.max_steps,
     )

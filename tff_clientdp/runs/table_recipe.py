@@ -18,6 +18,7 @@ from tff_clientdp.runs.settings import Settings
 
 # These say how to step, so with any of them the recipe's other steps would be wrong.
 _OWN_STEPS = (
+    *("client_optimizer", "client_momentum", "max_steps", "max_examples"),
     *("batch_size", "local_epochs", "client_loss", "client_learning_rate"),
     *("client_learning_rate_decay", "server_learning_rate"),
 )
@@ -33,9 +34,12 @@ _WHITENED_SCALE = 10
 def applies(settings: Settings, data: FederatedData) -> bool:
     """A run that was stored under an earlier encoding keeps the defaults of its time."""
     is_whitened = data.encoding is not None and data.encoding["version"] > 1
-    has_own_steps = any(getattr(settings, name) is not None for name in _OWN_STEPS)
     is_plain = settings.model == "linear" and settings.server_optimizer in (None, "sgd")
-    return is_whitened and is_plain and not has_own_steps
+    return is_whitened and is_plain and not has_own_steps(settings)
+
+
+def has_own_steps(settings: Settings) -> bool:
+    return any(getattr(settings, name) is not None for name in _OWN_STEPS)
 
 
 def privacy_defaults(settings: Settings) -> dict[str, Any]:

@@ -5,16 +5,21 @@ from __future__ import annotations
 import os
 import tempfile
 import zipfile
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, get_type_hints
 
 import numpy as np
 import pandas as pd
+import tree
 
+from tff_clientdp.data.arrays import as_features
 from tff_clientdp.data.tables.encoding import encode_rows, from_json
+from tff_clientdp.data.text.vocabulary import Vocabulary
 from tff_clientdp.errors import InputError
-from tff_clientdp.runs.scoring.predictions import as_probabilities
+from tff_clientdp.runs import decoding
+from tff_clientdp.runs.scoring.predictions import as_probabilities, two_sided
 from tff_clientdp.runs.storage import folder as storage
 from tff_clientdp.runs.storage import records
 from tff_clientdp.runs.storage.ownership import MARK, refuse_foreign
@@ -34,6 +39,8 @@ class TrainedModel:
         target_scale: For regression, the mean and deviation that undo the targets' scaling.
         rounds: Those it was trained for. While a run is being extended, its summary is ahead.
         shareable: What stands for the classes, encoding and target scale in `model.json`.
+        heads: For each output: its labels' name, its kind, and whether it is a probability.
+        vocabulary: A language model's.
     """
 
     keras: Any
@@ -42,32 +49,38 @@ class TrainedModel:
     target_scale: tuple[float, float]
     rounds: int
     shareable: dict[str, Any] = field(default_factory=dict, repr=False)
+    heads: list[list[Any]] = field(default_factory=list, repr=False)
+    vocabulary: Vocabulary | None = field(default=None, repr=False)
 
     def predict(self, examples: Examples, *, encoding: str | None = None) -> np.ndarray:
         """Returns a label name, or a value for regression, for each row or image.
 
+        Where an example has several labels, they come in the form that they were given in.
+
         Args:
             encoding: That of a text file. By default UTF-8.
         """
+        if not self._has_one_label:
+            return self._by_head(examples, decoding.labels)
         return self.predict_table(examples, encoding=encoding)["prediction"].to_numpy(
             str if self.classes else None
         )
 
     def predict_proba(self, examples: Examples, *, encoding: str | None = None) -> np.ndarray:
         """Returns each example's probabilities, in the order of `classes`."""
+        if not self._has_one_label:
+            return self._by_head(examples, decoding.probabilities)
         if self.classes is None:
             raise InputError("A regression model has no probabilities. Use predict.")
         return self.predict_table(examples, encoding=encoding).iloc[:, 1:].to_numpy()
 
     def predict_table(self, examples: Examples, *, encoding: str | None = None) -> pd.DataFrame:
         """Returns a row for each example: `prediction` and, for classes, `probability_CLASS`."""
-        from tff_clientdp.learning.features import outputs_of
-
-        if self.encoding is not None:
-            features = encode_rows(self.encoding, examples, encoding)
-        else:
-            features = np.asarray(examples, np.float32)
-        outputs = outputs_of(self.keras, features)
+        if not self._has_one_label:
+            raise InputError("This model gives several labels an example. Use predict.")
+        outputs = self._outputs(examples, encoding)
+        if self.heads and self.heads[0][1] == "flags":
+            outputs = two_sided(outputs, self.heads[0][2])
         if outputs.shape[1] != len(self.classes or [0]):
             raise InputError("The classes don't match the model's outputs. Restore model.json.")
         if self.classes is None:
@@ -77,6 +90,38 @@ class TrainedModel:
         table = table.add_prefix("probability_")
         table.insert(0, "prediction", np.array(self.classes)[outputs.argmax(axis=1)])
         return table
+
+    def continue_text(
+        self, prompt: str, tokens: int = 200, temperature: float = 0.7, seed: int | None = None
+    ) -> str:
+        """Returns what a language model writes after `prompt`. A temperature of 0 draws nothing."""
+        if self.vocabulary is None:
+            raise InputError("Only a model of the task next-token can continue a text.")
+        return decoding.continuation(self.keras, self.vocabulary, prompt, tokens, temperature, seed)
+
+    @property
+    def _has_one_label(self) -> bool:
+        return (
+            not self.heads
+            or self.classes is not None
+            or self.encoding is not None
+            or self.target_scale != (0, 1)
+        )
+
+    def _outputs(self, examples: Any, encoding: str | None = None) -> Any:
+        from tff_clientdp.learning.features import outputs_of
+
+        if self.encoding is not None:
+            return outputs_of(self.keras, encode_rows(self.encoding, examples, encoding))
+        return outputs_of(self.keras, as_features(examples, "the examples"))
+
+    def _by_head(self, examples: Any, decode: Callable[..., np.ndarray]) -> Any:
+        outputs = tree.flatten(self._outputs(examples))
+        found = {
+            name: decode(each, *head)
+            for (name, *head), each in zip(self.heads, outputs, strict=True)
+        }
+        return tuple(found.values()) if "0" in found else found.get("", found)
 
     def save(self, folder: str | Path) -> None:
         """Writes the model. Whatever is too rare to share goes into the folder's private/."""
@@ -88,6 +133,8 @@ class TrainedModel:
             "encoding": self.encoding,
             "target_scale": list(self.target_scale),
             "rounds": self.rounds,
+            "heads": self.heads,
+            "vocabulary": self.vocabulary and asdict(self.vocabulary),
         }
         if withholds := full | self.shareable != full:
             refuse_foreign(folder, "private")
@@ -129,9 +176,17 @@ def load_model(folder: str | Path, custom_objects: dict[str, Any] | None = None)
     width = encoding and from_json(encoding).width
     if width and getattr(model, "input_shape", [width])[-1] != width:
         raise records.damaged(folder / records.DESCRIPTION_FILE, "its encoding is another model's")
+    words = shared.get("vocabulary")
     shareable = {name: shared[name] for name in _FITTED}
     return TrainedModel(
-        model, classes and tuple(classes), encoding, tuple(scale), shared["rounds"], shareable
+        model,
+        classes and tuple(classes),
+        encoding,
+        tuple(scale),
+        shared["rounds"],
+        shareable,
+        shared.get("heads", []),
+        words and Vocabulary(words["unit"], tuple(words["tokens"])),
     )
 
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from numbers import Real
 from typing import Any
 
-from tff_clientdp.data.images.sources import load_data
+from tff_clientdp.data.sources import load_data
 from tff_clientdp.errors import InputError
 from tff_clientdp.privacy.clipping import Clipping
 from tff_clientdp.runs.defaults import plan_for, with_defaults

@@ -1,66 +1,9 @@
-"""Fetches a public data set once, and checks its files at every use."""
+"""Where the public image data sets are, and what their files must hold."""
 
-import hashlib
-import os
-from dataclasses import dataclass
-from pathlib import Path
-
+from tff_clientdp.data.downloads import Download
 from tff_clientdp.data.images import idx
-from tff_clientdp.errors import InputError
 
-CACHE_VARIABLE = "TFF_CLIENTDP_DATA"
-
-
-@dataclass(frozen=True)
-class Download:
-    """`checksums` follow idx.FILE_NAMES, and are of unpacked content, so any gzip matches."""
-
-    name: str
-    mirrors: tuple[str, ...]
-    checksums: tuple[str, ...]
-
-    def fetch(self) -> list[Path]:
-        """Returns the four files, and downloads those that the cache lacks."""
-        import pooch  # on import it warns in notebooks that have no widgets
-
-        cache = Path(os.environ.get(CACHE_VARIABLE) or pooch.os_cache("tff-clientdp"))
-        folder, paths = cache.expanduser() / self.name, []
-        for name, checksum in zip(idx.FILE_NAMES, self.checksums, strict=True):
-            path = idx.find_file(folder, name) or self._download(folder, f"{name}.gz", checksum)
-            if not _matches(path, checksum):
-                raise InputError(
-                    f"{path} is not {self.name}'s {name}: its checksum differs. Delete it to have "
-                    "it downloaded again, or give its folder as the data to use it as it is."
-                )
-            paths.append(path)
-        return paths
-
-    def _download(self, folder: Path, file: str, checksum: str) -> Path:
-        import pooch
-
-        def checked(url: str, arrival: str, cache: pooch.Pooch) -> None:
-            pooch.HTTPDownloader(timeout=30)(url, arrival, cache)
-            if not _matches(Path(arrival), checksum):
-                raise InputError("its checksum differs")
-
-        failures = ""
-        for mirror in self.mirrors:
-            try:
-                cache = pooch.create(folder, mirror, registry={file: None})
-                return Path(cache.fetch(file, downloader=checked))
-            except (OSError, InputError) as error:
-                failures += f"  {mirror}{file}: {error}\n"
-        raise InputError(
-            f"Couldn't download {self.name}:\n{failures}"
-            f"Put {', '.join(idx.FILE_NAMES)}, gzipped or not, in {folder} (the environment "
-            f"variable {CACHE_VARIABLE} moves {folder.parent}), or give a folder that holds "
-            "them as the data. The digits data set needs no download."
-        )
-
-
-def _matches(path: Path, checksum: str) -> bool:
-    return hashlib.sha256(idx.unpack(path)).hexdigest() == checksum
-
+_FILES = tuple(f"{name}.gz" for name in idx.FILE_NAMES)
 
 MNIST = Download(
     "mnist",
@@ -74,6 +17,8 @@ MNIST = Download(
         "0fa7898d509279e482958e8ce81c8e77db3f2f8254e26661ceb7762c4d494ce7",
         "ff7bcfd416de33731a308c3f266cc351222c34898ecbeaf847f06e48f7ec33f2",
     ),
+    files=_FILES,
+    find=idx.find_file,
 )
 FASHION_MNIST = Download(
     "fashion-mnist",
@@ -87,5 +32,16 @@ FASHION_MNIST = Download(
         "5b4141f0afbad91edebe8549f8fcffe087ea10ca49f1dbef5c9a5cd8815ce37b",
         "0402a96d92fd2663957122ceb108a494c5af83dab82d92729df917d7dec38c34",
     ),
+    files=_FILES,
+    find=idx.find_file,
 )
 DOWNLOADS = {download.name: download for download in (MNIST, FASHION_MNIST)}
+WRITERS = Download(
+    "qmnist",
+    mirrors=("https://raw.githubusercontent.com/facebookresearch/qmnist/master/",),
+    checksums=(
+        "bb1b6e1ec7b04fd5696f1ed50b5f58f8ef195118edd5c93c81783df9740b8ac5",
+        "92d0ccb8c25f9c6534270fb4be7e1d24a1c6d315edfc8a638bfbd31c70f362dd",
+    ),
+    files=("qmnist-train-labels-idx2-int.gz", "qmnist-test-labels-idx2-int.gz"),
+)

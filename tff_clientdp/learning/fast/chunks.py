@@ -70,7 +70,9 @@ class Chunking:
         batch_size, traits = self.algorithm.batch_size, self.task.traits
         if self.dense is None:
             is_one_step = size <= batch_size and self.algorithm.local_epochs == 1
-            return Method(None, False, is_one_step and not traits.writes_variables)
+            return Method(
+                None, False, is_one_step and self.algorithm.is_plain and not traits.writes_variables
+            )
         unit = batch_size if size >= batch_size else 1
         padded = unit * 2 ** math.ceil(math.log2(size / unit))
         together = Method(padded, self.dense.factoring_pays(padded))

@@ -33,11 +33,11 @@ class DenseClients:
         task: Task,
         algorithm: Algorithm,
         features_at: Callable[[tf.Tensor], tf.Tensor],
-        labels: tf.Tensor,
+        labels_at: Callable[[tf.Tensor], tf.Tensor],
         layers: list[DenseLayer],
     ) -> None:
         self._task, self._algorithm, self._layers = task, algorithm, layers
-        self._features_at, self._labels = features_at, labels
+        self._features_at, self._labels_at = features_at, labels_at
 
     def factoring_pays(self, examples: int) -> bool:
         inputs, units = self._task.shapes[0]
@@ -88,7 +88,7 @@ class DenseClients:
         examples = tf.shape(rows)[-1]
         batch_size = tf.clip_by_value(examples, 1, self._algorithm.batch_size)
         first = self._per_client(unflatten(weights, self._task.shapes), sizes, factored)
-        labels = tf.gather(self._labels, rows)
+        labels = self._labels_at(rows)
         shares = _batch_shares(sizes, examples, batch_size)
         shares = learning_rate * (tf.sign(shares) if self._task.sums_losses else shares)
         inputs = gram = sums = None

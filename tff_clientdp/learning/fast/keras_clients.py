@@ -26,11 +26,11 @@ class KerasClients:
         self,
         task: Task,
         algorithm: Algorithm,
-        features_at: Callable[[tf.Tensor], tf.Tensor],
-        labels: tf.Tensor,
+        features_at: Callable[[tf.Tensor], Any],
+        labels_at: Callable[[tf.Tensor], Any],
     ) -> None:
         self._task, self._algorithm = task, algorithm
-        self._features_at, self._labels = features_at, labels
+        self._features_at, self._labels_at = features_at, labels_at
         self._model = task.new_model()
         make_lean(self._model)
         self._variables, self._tables = self._model.trainable_weights, task.traits.tables
@@ -79,7 +79,7 @@ class KerasClients:
         """Does as `_update` for a client of one step, who needs no weights of its own."""
         if self._task.traits.is_random:
             self._stream.start(step_key(key, tf.constant(0)))
-        update = self._steps(self._features_at(rows), tf.gather(self._labels, rows), rate)
+        update = self._steps(self._features_at(rows), self._labels_at(rows), rate)
         for number in self._tables:
             places, groups = tf.unique(tf.cast(update[number].indices, tf.int32))
             values = tf.math.unsorted_segment_sum(update[number].values, groups, tf.size(places))
@@ -99,14 +99,20 @@ class KerasClients:
         batch_size = self._algorithm.batch_size
         batches = (tf.size(rows) + batch_size - 1) // batch_size
         steps = self._algorithm.local_epochs * batches
+        steps = tf.minimum(steps, self._algorithm.max_steps or steps)
 
-        def descend(step: tf.Tensor, read: list[tf.TensorArray]) -> tuple[tf.Tensor, Any]:
+        def descend(step: tf.Tensor, read: list[tf.TensorArray], state: Any) -> tuple[Any, ...]:
             start = step % batches * batch_size
-            now = self._sgd_step(rows[start : start + batch_size], rate, step_key(key, step))
-            return step + 1, [array.write(step, at) for array, at in zip(read, now, strict=True)]
+            state, now = self._step(
+                rows[start : start + batch_size], rate, step_key(key, step), state
+            )
+            read = [array.write(step, at) for array, at in zip(read, now, strict=True)]
+            return step + 1, read, state
 
-        blank = [_array(tf.int32) for _ in self._tables]
-        _, read = tf.while_loop(lambda n, _: n < steps, descend, (0, blank), parallel_iterations=1)
+        optimizer = self._algorithm.client_optimizer
+        state = () if optimizer.is_plain else optimizer.initial_state(self._task.shapes)
+        start = 0, [_array(tf.int32) for _ in self._tables], state
+        _, read, _ = tf.while_loop(lambda n, *_: n < steps, descend, start, parallel_iterations=1)
         update = {}
         for number, array in zip(self._tables, read, strict=True):
             table, places = _resource(self._variables[number]), tf.unique(array.concat()).y
@@ -122,17 +128,21 @@ class KerasClients:
             for number, variable in enumerate(self._variables)
         ]
 
-    def _sgd_step(self, batch: tf.Tensor, rate: tf.Tensor, key: tf.Tensor) -> list[tf.Tensor]:
-        """Returns the rows of each table that it read."""
+    def _step(self, batch: tf.Tensor, rate: tf.Tensor, key: tf.Tensor, state: Any) -> Any:
+        """Returns the optimiser's next state, and the rows of each table that it read."""
         if self._task.traits.is_random:
             self._stream.start(key)
-        steps = self._steps(self._features_at(batch), tf.gather(self._labels, batch), rate)
+        steps = self._steps(
+            self._features_at(batch), self._labels_at(batch), 1.0 if state else rate
+        )
+        if state:
+            state, steps = self._algorithm.client_optimizer.falls(state, steps, rate)
         for number, (variable, step) in enumerate(zip(self._variables, steps, strict=True)):
             if number in self._tables:
                 _resource(variable).scatter_sub(step)
             else:
                 variable.assign_sub(step)
-        return [tf.cast(steps[number].indices, tf.int32) for number in self._tables]
+        return state, [tf.cast(steps[number].indices, tf.int32) for number in self._tables]
 
     def _steps(self, features: Any, labels: Any, rate: tf.Tensor) -> list[Any]:
         """Returns how far one batch lowers each weight, as slices for a table."""

@@ -3,6 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from tff_clientdp.learning.fast.pool import Pool, Totals, Work
 from tff_clientdp.learning.fast.updates import Updates
 from tff_clientdp.learning.mechanism import norm
 from tff_clientdp.learning.runtime import Cores, require_full_precision
-from tff_clientdp.learning.task import Task
+from tff_clientdp.learning.task import Task, gatherer
 from tff_clientdp.privacy.clipping.rule import Released
 
 # A rule that reads the norms first keeps this much of the updates, and trains the rest twice.
@@ -36,10 +37,13 @@ class LocalPool:
         self, task: Task, algorithm: Algorithm, cores: Cores, diagnostics: bool = False
     ) -> None:
         require_full_precision()
+        if not algorithm.client_optimizer.is_plain:
+            # Momentum moves rows that a step doesn't read.
+            task = replace(task, traits=task.traits._replace(tables=()))
         self._task, self._mechanism = task, algorithm.mechanism
         self._cores, self._diagnostics = cores, diagnostics
-        parts = task, algorithm, task.gatherer(), tf.constant(task.labels)
-        layers = dense_layers(task.new_model())
+        parts = task, algorithm, gatherer(task.features), gatherer(task.labels)
+        layers = dense_layers(task.new_model()) if task.is_plain and algorithm.is_plain else None
         self._dense = DenseClients(*parts, layers) if layers else None
         self._new_keras_clients = functools.partial(KerasClients, *parts)
         self._chunks = Chunking(task, algorithm, self._dense).chunks

@@ -8,13 +8,14 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from tff_clientdp.data.fields import unpacked
 from tff_clientdp.errors import InputError
 from tff_clientdp.learning.algorithm import Algorithm, State
 from tff_clientdp.learning.cohort import Cohort
 from tff_clientdp.learning.mechanism import Mechanism, MechanismState, Release
-from tff_clientdp.learning.optimizer import OptimizerState, ServerOptimizer
-from tff_clientdp.learning.randomness import ClientStream, step_key
-from tff_clientdp.learning.task import Task
+from tff_clientdp.learning.randomness import step_key
+from tff_clientdp.learning.task import Task, spec_of
+from tff_clientdp.learning.tff.adapters import AtClient, AtServer, TaskModel
 from tff_clientdp.learning.tff.factory import ClientDPFactory
 from tff_clientdp.learning.tff.process import federated_averaging
 from tff_clientdp.learning.vectors import flatten, unflatten
@@ -28,19 +29,19 @@ class TffEngine:
 
     def __init__(self, task: Task, algorithm: Algorithm) -> None:
         self._task, self._algorithm = task, algorithm
-        parts = task.trial, task.labels
-        specs = [tf.TensorSpec([None, *part.shape[1:]], part.dtype) for part in parts]
         # Datasets are slow to send, so the worker makes them from arrays.
         to_dataset = tff.tensorflow.computation(
             lambda features, labels, key: self._dataset(features, labels, key),
-            *specs,
+            *map(spec_of, (task.trial, task.labels)),
             tf.TensorSpec([2], tf.int64),
         )
-        batch = self._dataset(*(part[:0] for part in parts), np.zeros(2, np.int64)).element_spec
+        batch = self._dataset(*self._examples(slice(0)), np.zeros(2, np.int64)).element_spec
+        optimizer = algorithm.client_optimizer
         averaging = federated_averaging(
-            lambda: _Model(task, batch),
+            lambda: TaskModel(task, batch),
             _Transparent(algorithm.mechanism),
-            server_optimizer=_ServerOptimizer(algorithm.server, task),
+            None if optimizer.is_plain else AtClient(optimizer),
+            AtServer(algorithm.server, task),
         )
         self._process = tff.simulation.compose_dataset_computation_with_learning_process(
             to_dataset, averaging
@@ -55,7 +56,7 @@ class TffEngine:
     ) -> tuple[State, Release]:
         self._check_size(cohort)
         clients = [
-            (self._task.features[rows], self._task.labels[rows], key)
+            (*self._examples(rows), key)
             for rows, key in zip(cohort.rows_by_client(), cohort.keys, strict=True)
         ]
         moved, metrics = self._process.next(self._to_tff(state, draws()), clients)
@@ -77,10 +78,14 @@ class TffEngine:
             finalizer=state.optimizer,
         )
 
+    def _examples(self, rows: np.ndarray | slice) -> list[Any]:
+        return [unpacked(each[rows]) for each in (self._task.features, self._task.labels)]
+
     def _dataset(self, features: Any, labels: Any, key: Any) -> tf.data.Dataset:
         """Returns a client's batches, each with its step's key if the model needs one."""
         examples = tf.data.Dataset.from_tensor_slices((features, labels))
         batches = examples.batch(self._algorithm.batch_size).repeat(self._algorithm.local_epochs)
+        batches = batches.take(self._algorithm.max_steps or -1)
         if self._task.traits.is_random:
             batches = batches.enumerate().map(lambda step, batch: (batch, step_key(key, step)))
         # Tuning so short a pipeline takes longer than running it.
@@ -114,63 +119,3 @@ class _Transparent(ClientDPFactory):
 
     def _measurements(self, release: Release) -> Release:
         return release
-
-
-class _Model(tff.learning.models.VariableModel):
-    """The task's model and loss, with no metrics."""
-
-    def __init__(self, task: Task, batch: Any) -> None:
-        self._task, self._batch, self._keras = task, batch, task.build()
-        if not self._keras.built:
-            self._keras(tf.keras.Input(task.features.shape[1:]))
-        self._stream = ClientStream(self._keras)
-
-    @property
-    def trainable_variables(self) -> list[tf.Variable]:
-        return self._keras.trainable_weights
-
-    @property
-    def non_trainable_variables(self) -> list[tf.Variable]:
-        return self._keras.non_trainable_weights
-
-    @property
-    def local_variables(self) -> list[tf.Variable]:
-        return [self._stream.position]
-
-    @property
-    def input_spec(self) -> Any:
-        return self._batch
-
-    def forward_pass(self, batch_input: Any, training: bool = True) -> Any:
-        if self._task.traits.is_random:
-            batch_input, key = batch_input
-            self._stream.start(key)
-        with self._stream.capturing():
-            loss = self._task.batch_loss(self._keras, *batch_input)
-        return tff.learning.models.BatchOutput(loss, None, tf.size(batch_input[1]))
-
-    def predict_on_batch(self, batch_input: Any, training: bool = True) -> tf.Tensor:
-        return self._keras(batch_input, training=training)
-
-    def report_local_unfinalized_metrics(self) -> collections.OrderedDict:
-        return collections.OrderedDict()
-
-    def metric_finalizers(self) -> collections.OrderedDict:
-        return collections.OrderedDict()
-
-    def reset_metrics(self) -> None:
-        pass
-
-
-class _ServerOptimizer(tff.learning.optimizers.Optimizer):
-    """Gives TFF the fast engine's optimiser, so that both keep the same state."""
-
-    def __init__(self, optimizer: ServerOptimizer, task: Task) -> None:
-        self._optimizer, self._task = optimizer, task
-
-    def initialize(self, specs: Any) -> OptimizerState:
-        return self._optimizer.initial_state(self._task.size)
-
-    def next(self, state: OptimizerState, weights: Any, gradients: Any) -> tuple[Any, Any]:
-        state, moved = self._optimizer.step(state, flatten(weights), flatten(gradients))
-        return state, unflatten(moved, self._task.shapes)

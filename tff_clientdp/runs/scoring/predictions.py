@@ -169,6 +169,12 @@ def as_probabilities(outputs: np.ndarray) -> np.ndarray:
     return special.softmax(outputs.astype(float), axis=-1)
 
 
+def two_sided(outputs: np.ndarray, are_probabilities: bool) -> np.ndarray:
+    """Returns both classes' probabilities, from the one sigmoid unit for the second."""
+    second = outputs if are_probabilities else special.expit(outputs.astype(float))
+    return np.hstack([1 - second, second])
+
+
 def _means(weights: np.ndarray | None, **values: np.ndarray) -> Scores:
     return {name: float(np.average(each, weights=weights)) for name, each in values.items()}
 

@@ -37,6 +37,8 @@ def verdict(summary: Mapping[str, Any]) -> str | None:
 
 
 def _is_biased(summary: Mapping[str, Any]) -> bool:
+    if "mean_label" not in summary:
+        return False
     low, high = summary["intervals"]["mean_label"]
     predicted, observed = summary["mean_prediction"], summary["mean_label"]
     is_far = abs(predicted - observed) > _MOST_BIAS * abs(observed)

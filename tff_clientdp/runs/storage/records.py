@@ -51,6 +51,9 @@ class Scores(TypedDict, total=False):
 
     log_loss: float | None
     auc: float | None  # for two classes
+    perplexity: float | None  # for tokens
+    ngrams: dict[str, dict[str, float]]  # for a language model, counted on half of the test data
+    metrics: dict[str, dict[str, float | None]]  # further outputs' and the compiled ones
     mean_prediction: float | None
     mean_label: float | None
     mean_of: str | None  # the class whose share those two are

@@ -1,4 +1,4 @@
-"""Public image data sets, dealt to simulated clients."""
+"""The public data sets: images, dealt to simulated clients or by writer, and Shakespeare."""
 
 from pathlib import Path
 
@@ -7,10 +7,12 @@ import numpy as np
 from tff_clientdp.data.images import idx, partitions
 from tff_clientdp.data.images.downloads import DOWNLOADS
 from tff_clientdp.data.images.idx import LabelledImages
+from tff_clientdp.data.images.writers import by_writer
 from tff_clientdp.data.population import FederatedData, Partition
+from tff_clientdp.data.text import shakespeare
 from tff_clientdp.errors import InputError, check_choice, check_count, check_number
 
-SOURCES = ("digits", *DOWNLOADS)
+SOURCES = ("digits", *DOWNLOADS, shakespeare.NAME)
 MAX_CLIENTS = 10_000_000
 _SPLIT_SEED = 0
 
@@ -23,27 +25,42 @@ def load_data(
     partition: str = "shards",
     dirichlet_alpha: float = 0.5,
     validation: bool = False,
+    tokens: str | None = None,
 ) -> FederatedData:
-    """Deals a data set's images to simulated clients, the same way at every call.
+    """Deals a public data set to clients, the same way at every call.
 
     Args:
-        source: "digits", "mnist", "fashion-mnist", or a folder of IDX files.
+        source: "digits", "mnist", "fashion-mnist", "shakespeare", or a folder of such files.
         clients: By default 1,000 for digits and 100 otherwise. Images repeat if they run out.
         examples_per_client: By default 20 for digits and 600 otherwise.
-        partition: "shards" (about two labels a client), "iid" or "dirichlet".
+        partition: "shards" (about two labels a client), "iid", "dirichlet", or MNIST's "writers".
         dirichlet_alpha: The smaller it is, the fewer labels a client of "dirichlet" sees.
         validation: Tests on a fixed sixth of the training images, which no client then holds.
+        tokens: For Shakespeare, "characters" (the default) or "words".
 
     >>> data = load_data("digits", clients=50)
     >>> data.clients, data.features.shape[1:]
     (50, (8, 8, 1))
     """
+    is_named = not isinstance(source, str | Path) or source in SOURCES
+    folder = None if is_named else Path(source).expanduser()
+    plays = shakespeare.plays_in(folder) if folder else []
+    if source == shakespeare.NAME or plays:
+        _refuse_dealing(clients, examples_per_client, None if partition == "shards" else partition)
+        return shakespeare.by_role(plays or shakespeare.PLAYS.fetch(), tokens, validation)
+    if tokens is not None:
+        raise InputError("tokens is for text, not for images.")
+    if partition == "writers":
+        _refuse_dealing(clients, examples_per_client)
+        if is_named and source != "mnist":
+            raise InputError(f"Only MNIST has writers, not {source}.")
+        return by_writer(*_read(source), folder, validation)
     usual_clients, usual_size = (1000, 20) if source == "digits" else (100, 600)
     clients = usual_clients if clients is None else clients
     clients = check_count("clients", clients, at_most=MAX_CLIENTS)
     size = usual_size if examples_per_client is None else examples_per_client
     size = check_count("examples_per_client", size)
-    check_choice("partition", partition, partitions.PARTITIONS)
+    check_choice("partition", partition, (*partitions.PARTITIONS, "writers"))
     alpha = check_number("dirichlet_alpha", dirichlet_alpha, at_least=1e-3, at_most=1e6)
 
     name, train, test = _read(source)
@@ -61,6 +78,11 @@ def load_data(
         classes=tuple(str(label) for label in classes),
         public_facts=_public_facts(dealt, size, validation),
     )
+
+
+def _refuse_dealing(*options: object) -> None:
+    if any(option is not None for option in options):
+        raise InputError("Writers and roles are natural clients. Leave out their number and size.")
 
 
 def _read(source: str | Path) -> tuple[str, LabelledImages, LabelledImages]:
