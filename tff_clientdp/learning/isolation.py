@@ -33,16 +33,23 @@ class _Operation(NamedTuple):
     is_read: bool
 
 
-def refuse_leaky_layers(model: tf.keras.Model, examples: Any) -> None:
-    """Refuses layers that remember clients' data outside the clipped, noised weights."""
+def refuse_leaky_layers(model: tf.keras.Model, examples: Any = None) -> None:
+    """Refuses layers that remember clients' data outside the clipped, noised weights.
+
+    Running on `examples` shows whether a trainable batch normalisation really does.
+    """
     normalising = [
         x for x in all_layers(model) if isinstance(x, tf.keras.layers.BatchNormalization)
     ]
     before = {id(layer): digest(layer.get_weights()) for layer in normalising}
-    if normalising:
+    if normalising and examples is not None:
         model(examples, training=True)
     for layer in all_layers(model):
-        if id(layer) in before and before[id(layer)] != digest(layer.get_weights()):
+        if id(layer) in before and (
+            layer.trainable
+            if examples is None
+            else before[id(layer)] != digest(layer.get_weights())
+        ):
             remedy = (
                 "Use GroupNormalization or LayerNormalization, set trainable=False, or call its "
                 "model with training=False."
