@@ -75,6 +75,13 @@ def counting_words():
     return tf.keras.Sequential([layers.Lambda(bag), layers.Dense(2)])
 
 
+def with_own_loss():
+    """Its loss mixes a batch's examples, and its optimiser has a state."""
+    model = tf.keras.Sequential([layers.Dense(2)])
+    model.compile(tf.keras.optimizers.Adam(1.0), lambda _, outputs: -tf.math.reduce_std(outputs))
+    return model
+
+
 CLIPPINGS = {
     "the default": None,
     "fixed": cdp.FixedClipping(1.0),
@@ -100,6 +107,11 @@ MODELS = {
     "remembering": {"model": Remembering, "client_learning_rate": 100},
     "words": {"model": reading_words, "client_learning_rate": 100, "local_epochs": 3},
     "bags": {"model": counting_words, "client_learning_rate": 100},
+    "rnn": {"model": "rnn", "hidden": [5], "client_learning_rate": 100, "max_examples": 5},
+    "own steps": {
+        "model": with_own_loss,
+        **{"local_epochs": 9, "max_steps": 5, "fedprox": 0.1, "client_dropout": 0.2},
+    },
     "whole clients": {},
     "scatter": {"model": "scatter", "client_learning_rate": 100},
 }
@@ -170,6 +182,17 @@ def as_folder(path):
     return folder
 
 
+def from_texts(clients, test, shape):
+    def table(some):
+        features, labels, ids = as_rows(some, shape[0])
+        texts = [" ".join(f"{x:.2g}" for x in row[:9]) for row in features]
+        return pd.DataFrame({"id": ids, "text": np.where(pd.isna(labels), "", texts)})
+
+    tests = table([([row], [label]) for row, label in zip(*test, strict=True)])
+    options = {"client_column": "id", "label_column": "text", "task": "next-token"}
+    return cdp.from_table(table(clients), test=tests, **options)
+
+
 LOADERS = {
     "parquet": lambda *given: from_table(*given, read=as_parquet),
     "folder": lambda *given: from_table(*given, read=as_folder),
@@ -206,7 +229,7 @@ def publish(case, kind):
     if kind != "gone":
         clients.insert(case.place, records(kind, case.width, own_rng))
     shape = (4, 4, 1) if case.model == "scatter" else (case.width,)
-    data = LOADERS[case.loader](clients, test, shape)
+    data = (from_texts if case.model == "rnn" else LOADERS[case.loader])(clients, test, shape)
     options = cdp.Settings(
         rounds=2,
         sampling_rate=1,
@@ -224,7 +247,7 @@ def publish(case, kind):
     with Simulation(data, identity, cdp.Execution(engine=case.engine, workers=1)) as run:
         release, summary, model = run.run_round(), run.record("", None).summary, run.trained_model()
     del summary["accuracy"], summary["log_loss"]
-    return release, (summary, model.classes, model.encoding, model.target_scale)
+    return release, (summary, model.classes, model.encoding, model.target_scale, model.vocabulary)
 
 
 KINDS = st.sampled_from(["ordinary", "one row", "huge", "tiny", "large", "extreme", "cancelling"])
@@ -256,6 +279,8 @@ KNOWN_CASES = [
     Case("large", clipping="scheduled"),
     Case("ordinary", clipping="the user's", others=("tiny", "empty", "extreme")),
     Case("huge", clipping="counting"),
+    Case("huge", model="rnn", others=("ordinary", "empty", "large"), seed=1),
+    Case("huge", model="own steps", seed=1),
     Case("large", model="bags", place=40),
     Case("huge", model="words", clipping="per layer", others=("ordinary", "extreme"), seed=1),
     Case("large", model="remembering"),

@@ -219,7 +219,7 @@ def test_unlisted_fields_and_endless_datasets_are_refused():
 def test_bytes_with_no_channel_axis_train_with_a_warning(train):
     digits = cdp.load_data()
     data = cdp.from_arrays(
-        255 * digits.features[..., 0], digits.labels, np.arange(len(digits.labels)) % 20
+        255 * digits.features[..., 0], digits.labels, np.arange(len(digits.labels)) % 100
     )
     with pytest.warns(UserWarning, match="divide bytes by 255"):
-        assert train(data, model="cnn", clipping="none", rounds=8)[0].summary["accuracy"] > 0.5
+        assert train(data, model="cnn", epsilon=19, rounds=25)[0].summary["accuracy"] > 0.5

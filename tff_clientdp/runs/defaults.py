@@ -28,16 +28,6 @@ def with_defaults(
     """Fills the gaps, but for the one of `default_momentum`. Of `data`, it reads the test data."""
     if data is not None and data.vocabulary and settings.model == "linear":
         settings = replace(settings, model="rnn")
-    if network_recipe.applies(settings):
-        plan = plan_for(
-            _filled(
-                settings,
-                clients,
-                network_recipe.privacy_defaults(settings, clients, DEFAULT_EPSILON),
-            ),
-            clients,
-        )
-        return _filled(settings, clients, network_recipe.defaults(settings, plan))
     if data is None or not table_recipe.applies(settings, data):
         return _filled(settings, clients, {})
     recipe = table_recipe.privacy_defaults(settings)
@@ -123,6 +113,9 @@ def _derived(settings: Settings, rule: Clipping, clients: int) -> dict[str, Any]
         is_constant = settings.clipping is None or rule.is_constant
         values |= scatter_recipe(*facts, clipping="fixed" if is_constant else "adaptive")
         values |= {"clients_per_round": None, "coarse_features": needs_coarse_features(*facts)}
+    if network_recipe.applies(settings):
+        budget = settings.epsilon or DEFAULT_EPSILON
+        values |= network_recipe.network_recipe(settings, clients, budget, delta)
     if settings.model not in MODELS:
         values["loss"] = "compiled"
     if settings.client_optimizer in ("adam", "nesterov"):

@@ -1,21 +1,67 @@
 """Training settings for the built-in cnn, rnn and transformer, from public facts alone.
 
-The constants affect only accuracy. docs/natural_clients.md says what they were fitted on.
+Each client takes one step, so long that nearly every update is scaled to the clip norm. The server
+then moves as far as the noise allows. The constants affect only accuracy, and
+docs/natural_clients.md says what they were fitted on.
 """
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
-from tff_clientdp.privacy.plan import Plan
+from tff_clientdp.runs.scatter_recipe import signal_of
 from tff_clientdp.runs.settings import Settings
+from tff_clientdp.runs.table_recipe import has_own_steps
+
+
+class _Fit(NamedTuple):
+    """The rounds and the distance, in clip norms, are those at a signal of 1,000."""
+
+    rounds: float
+    distance: float
+    examples: int
+    client_updates: int
+
+
+_FITS = {
+    "cnn": _Fit(70, 90, 64, 40_000),
+    "rnn": _Fit(150, 500, 32, 60_000),
+    "transformer": _Fit(150, 500, 32, 60_000),
+}
 
 
 def applies(settings: Settings) -> bool:
-    return settings.model == "cnn" and settings.max_examples is not None
+    """The cnn keeps version 0.1.0's form and defaults where the user says how to step or clip."""
+    clips = (
+        settings.clipping,
+        settings.clip_norm,
+        settings.target_quantile,
+        settings.clip_learning_rate,
+    )
+    is_free = not has_own_steps(settings) and settings.server_optimizer is None
+    return settings.model in _FITS and is_free and clips == (None,) * len(clips)
 
 
-def privacy_defaults(settings: Settings, clients: int, epsilon: float) -> dict[str, Any]:
-    return {}
-
-
-def defaults(settings: Settings, plan: Plan) -> dict[str, Any]:
-    return {"normalised_cnn": True}
+def network_recipe(
+    settings: Settings, clients: int, epsilon: float, delta: float
+) -> dict[str, Any]:
+    fit, signal = _FITS[str(settings.model)], signal_of(clients, epsilon, delta) / 1000
+    rounds = settings.rounds or round(fit.rounds * min(max(signal, 0.02), 3) ** 0.55)
+    momentum = settings.server_momentum
+    momentum = min(max(1 - 8 / rounds, 0), 0.8) if momentum is None else momentum
+    # Longer steps than this are unstable, even without noise.
+    step = min(fit.distance * signal / rounds, 2 * fit.distance / fit.rounds)
+    return {
+        "rounds": rounds,
+        "clients_per_round": None,
+        "sampling_rate": min(fit.client_updates / rounds / clients, 1.0),
+        "clipping": "fixed",
+        "clip_norm": 1.0,
+        "max_examples": fit.examples,
+        "batch_size": fit.examples,
+        "client_learning_rate": 100.0,
+        "server_learning_rate": float(f"{step * (1 - momentum):.3g}"),
+        "server_momentum": momentum,
+        "averaging": max(1 - 1 / (0.1 * rounds + 1), 0),
+        "normalised_cnn": settings.model == "cnn",
+        "eval_every": math.ceil(rounds / 10),
+    }

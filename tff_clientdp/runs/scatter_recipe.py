@@ -27,7 +27,7 @@ def scatter_recipe(
     (50, 1.0, 'fixed')
     """
     check_choice("clipping", clipping, ("fixed", "adaptive"))
-    signal = _signal(clients, epsilon, delta)
+    signal = signal_of(clients, epsilon, delta)
     rounds = round(min(max(10 * signal**0.3, 10), 200))
     # Larger cohorts cost time and gain next to nothing.
     client_updates = 600 * math.sqrt(clients)
@@ -56,10 +56,10 @@ def needs_coarse_features(clients: int, epsilon: float, delta: float) -> bool:
     >>> needs_coarse_features(100, 1.0, 1e-3), needs_coarse_features(100, 8.0, 1e-3)
     (True, False)
     """
-    return _signal(clients, epsilon, delta) < 60
+    return signal_of(clients, epsilon, delta) < 60
 
 
-def _signal(clients: int, epsilon: float, delta: float) -> float:
+def signal_of(clients: int, epsilon: float, delta: float) -> float:
     """Returns about clients / z, for the z at which one Gaussian release spends the budget."""
     clients = check_count("clients", clients)
     epsilon = check_number("epsilon", epsilon, above=0)
