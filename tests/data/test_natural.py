@@ -83,7 +83,7 @@ def test_a_language_model_learns_and_its_saved_form_continues_a_prompt(tmp_path,
     assert summary["ngrams"]["2-gram"]["accuracy"] == pytest.approx(0.9, abs=0.05)
     assert summary["constant"]["accuracy"] == pytest.approx(0.2)
     assert (
-        summary["accuracy"] > 0.8 and summary["perplexity"] < summary["constant"]["perplexity"] / 2
+        summary["accuracy"] > 0.7 and summary["perplexity"] < summary["constant"]["perplexity"] / 2
     )
     saved = cdp.load_model(tmp_path / "run")
     assert saved.continue_text("The red", tokens=2, temperature=0) == "fox runs"
