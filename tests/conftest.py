@@ -68,3 +68,41 @@ def train():
         return record, np.concatenate([np.ravel(w) for w in model.keras.get_weights()])
 
     return quietly
+
+
+@pytest.fixture(scope="session")
+def make_encoder(tmp_path_factory):
+    """Returns a function that writes a tiny text encoder into a new folder.
+
+    Its tokens are characters. It scales by the largest value in its batch, as quantised encoders
+    do, so any batching or padding would show. The vector of "!" is infinite.
+    """
+
+    def build(seed=0, width=12, last="Identity", **saving):
+        import onnx
+        import tokenizers
+
+        letters = ["[UNK]", "!", *"abcdefghijklmnopqrstuvwxyz0123456789"]
+        vocabulary = {letter: number for number, letter in enumerate(letters)}
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="[UNK]"))
+        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+        tokenizer.enable_padding(length=300)
+        model = onnx.parser.parse_model(
+            f"""<ir_version: 8, opset_import: ["": 13]>
+            tiny (int64[B, T] input_ids, int64[B, T] attention_mask) => (float[B, T, D] states) {{
+                found = Gather(table, input_ids)
+                largest = ReduceMax(found)
+                scaled = Div(found, largest)
+                bent = Tanh(scaled)
+                states = {last}(bent)
+            }}"""
+        )
+        table = np.random.default_rng(seed).normal(size=(len(letters), width)).astype(np.float32)
+        table[1] = np.inf
+        model.graph.initializer.append(onnx.numpy_helper.from_array(table, "table"))
+        folder = tmp_path_factory.mktemp("encoder")
+        onnx.save(model, folder / "model.onnx", **saving)
+        tokenizer.save(str(folder / "tokenizer.json"))
+        return folder
+
+    return build

@@ -59,6 +59,7 @@ TABLE = (
     Flag("categorical-columns", names, "A,B", "categories or ids, whatever they look like"),
     Flag("numeric-columns", names, "A,B", "quantities that look like ids"),
     Flag("text-columns", names, "A,B", "free text, to be read as words"),
+    Flag("text-encoder", str, "NAME_OR_FOLDER", "a pretrained ONNX encoder for the text columns"),
     Flag("ignore-columns", names, "A,B", "columns that are not features"),
     Flag("public-columns", names, "A,B", "columns whose rare test values may be shared too"),
     Flag("decimal", str, ".|,", "the decimal mark, where the file leaves doubt"),
@@ -133,6 +134,7 @@ COMMANDS: dict[str, tuple[str, dict[str, tuple[Flag, ...]]]] = {
             "files": (
                 Flag("data", str, "FILE", "the rows; they need no client and no label"),
                 ENCODING,
+                Flag("text-encoder", str, "NAME_OR_FOLDER", "where the model's encoder is now"),
                 Flag("out", str, "FILE.csv", "gets one row for each row, in order"),
                 Flag("prompt", str, "TEXT", "instead, have a language model continue this"),
                 _JSON,

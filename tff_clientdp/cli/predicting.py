@@ -23,7 +23,7 @@ def predict(arguments: argparse.Namespace) -> Outcome:
         raise InputError("Give --data, the rows, and --out, the CSV file to write, or a --prompt.")
     out = Path(arguments.out).expanduser()
     refuse_foreign(out.parent, out.name, kind="predictions")
-    model = load_model(arguments.run)
+    model = load_model(arguments.run, text_encoder=arguments.text_encoder)
     if model.encoding is None:
         raise InputError(
             f"{arguments.run} was not trained on a table. Predict in Python, with "

@@ -29,6 +29,7 @@ from tff_clientdp.data.labels import check_classes
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.data.records import Records
 from tff_clientdp.data.tables import cells
+from tff_clientdp.data.tables.encoder import Encoder
 from tff_clientdp.data.tables.files import TableSource, read_table, table_files
 from tff_clientdp.data.tables.formats import leaf
 from tff_clientdp.data.tables.options import Options
@@ -56,6 +57,7 @@ def from_table(
     categorical_columns: Iterable[str] = (),
     numeric_columns: Iterable[str] = (),
     text_columns: Iterable[str] = (),
+    text_encoder: str | Path | None = None,
     ignore_columns: Iterable[str] = (),
     public_columns: Iterable[str] = (),
     decimal: str | None = None,
@@ -79,6 +81,8 @@ def from_table(
         categorical_columns: Columns to read as categories or ids, whatever they look like.
         numeric_columns: Columns to read only as quantities, though they look like ids.
         text_columns: Columns to read as words.
+        text_encoder: A pretrained ONNX sentence encoder for the text columns, in place of their
+            words: a name on Hugging Face, or a folder.
         ignore_columns: Columns that are not features.
         public_columns: Columns whose test values may be shared, however few clients hold them.
         decimal: "." or ",". By default the test data decides.
@@ -88,6 +92,8 @@ def from_table(
     """
     if task == corpus.TASK and label_column is None and len(texts := _names(text_columns)) == 1:
         label_column = texts[0]
+    if text_encoder is not None and task == corpus.TASK:
+        raise InputError("A language model reads its own tokens. Leave out the text encoder.")
     if tokens is not None and task != corpus.TASK:
         raise InputError(f"tokens is for the task {corpus.TASK}.")
     client = None if client_column is None else cells.fold(client_column)
@@ -129,7 +135,8 @@ def from_table(
         decimal=decimal,
         date_order=date_order,
     )
-    return Records(name, train, tested, origin, options, typed).load()
+    encoder = None if text_encoder is None else Encoder.find(text_encoder)
+    return Records(name, train, tested, origin, options, typed, encoder).load()
 
 
 def from_arrays(

@@ -19,6 +19,7 @@ from tff_clientdp.data.rarity import MIN_HOLDERS, Holders
 from tff_clientdp.data.sparse_rows import subset
 from tff_clientdp.data.tables import guessing
 from tff_clientdp.data.tables.columns import Quantity
+from tff_clientdp.data.tables.encoder import Encoder
 from tff_clientdp.data.tables.encoding import Encoding, from_json
 from tff_clientdp.data.tables.fitting import fit_encoding
 from tff_clientdp.data.tables.format_1 import OneHotEncoding
@@ -44,6 +45,14 @@ _FRAME_FACT = (
     "chooses a column's type from all its rows, so one client's cell can change how the others' "
     "ids, labels and categories are spelt, as 007 or 7. A CSV file, or dtype=str, rules that out."
 )
+_ENCODER_FACT = (
+    "Each text passes on its own through a pretrained encoder, which is taken as public. An "
+    "encoder that was trained on the clients' records is outside the guarantee."
+)
+_OTHER_ENCODER = (
+    "The stored run had another text encoder, or none. To resume it, give --text-encoder "
+    "(text_encoder=) as it was, with the same files."
+)
 _ARRAY_FACT = (
     "The features are used as given, and their shape is public. Any earlier scaling, encoding or "
     "choice of type that was fitted to the clients' records is outside the guarantee."
@@ -60,6 +69,7 @@ class Records:
     origin: TestOrigin
     options: Options
     typed_by_pandas: bool = False
+    encoder: Encoder | None = None
 
     def load(self) -> FederatedData:
         data = self._encode(*self._fit())
@@ -74,7 +84,20 @@ class Records:
         if not fitted["options"].items() <= asdict(self.options).items():
             raise InputError("The stored fitting was made with other options.")
         encoding = from_json(fitted["encoding"]) if fitted["encoding"] else None
+        if isinstance(encoding, Encoding):
+            encoding = self._with_own_encoder(encoding)
         return self._encode(encoding, Labels.from_json(fitted["labels"]))
+
+    def _with_own_encoder(self, stored: Encoding) -> Encoding:
+        """Ours has embedded every text already, and its files may lie in another place."""
+        then, now = (each and each.pin.sha256 for each in (stored.encoder, self.encoder))
+        if then != now:
+            # The run's own refusal can only say that the data differs.
+            print(f"note: {_OTHER_ENCODER}", file=sys.stderr)
+            raise InputError(_OTHER_ENCODER)
+        if stored.encoder and self.encoder:
+            return replace(stored, encoder=replace(self.encoder, pin=stored.encoder.pin))
+        return stored
 
     @functools.cached_property
     def _holders(self) -> Holders:
@@ -107,13 +130,13 @@ class Records:
             labels = replace(labels, classes=tuple(names))
         if not self._is_table:
             return None, labels, []
-        encoding, notices = fit_encoding(test, asked, guessed, labels, holders)
+        encoding, notices = fit_encoding(test, asked, guessed, labels, holders, self.encoder)
         return encoding, labels, notices
 
     def _fit_as_format_1(self) -> tuple[OneHotEncoding | None, Labels]:
         """Format 1's checkpoints hold only a hash of the result, so this must never change."""
         test, asked = self.test.rows, self.options
-        if asked.numeric or asked.text:
+        if asked.numeric or asked.text or self.encoder:
             raise InputError("Format 1 had no numeric or text columns to choose.")
         guessed = self._guess(test, asked.categorical)
         encoding = OneHotEncoding.fit(test, asked.features, guessed) if self._is_table else None
@@ -159,6 +182,8 @@ class Records:
         encoded = shared = encoding.to_json() if encoding else None
         if isinstance(encoding, OneHotEncoding):
             shared = self._holders.shareable_encoding(encoding).to_json()
+        elif encoding:
+            shared = encoding.shareable().to_json()
         return FederatedData(
             name=self.name,
             features=features if kept.all() else subset(features, kept),
@@ -196,6 +221,7 @@ class Records:
             self.train.count_fact,
             self.origin.fact,
             *(_TABLE_FACTS if self._is_table else [_ARRAY_FACT]),
+            *([_ENCODER_FACT] if self.encoder else []),
             *([_FRAME_FACT] if self.typed_by_pandas else []),
             f"The task and the {'scale of the targets' if labels.target else 'label set'} come "
             "only from the test data and the settings, and are public. A row without a label is "

@@ -15,7 +15,7 @@ import pandas as pd
 import tree
 
 from tff_clientdp.data.arrays import as_features
-from tff_clientdp.data.tables.encoding import encode_rows, from_json
+from tff_clientdp.data.tables.encoding import encode_rows, from_json, with_encoder_at
 from tff_clientdp.data.text.vocabulary import Vocabulary
 from tff_clientdp.errors import InputError
 from tff_clientdp.runs import decoding
@@ -157,11 +157,17 @@ class TrainedModel:
         storage.write_json(folder / records.DESCRIPTION_FILE, full | self.shareable)
 
 
-def load_model(folder: str | Path, custom_objects: dict[str, Any] | None = None) -> TrainedModel:
+def load_model(
+    folder: str | Path,
+    custom_objects: dict[str, Any] | None = None,
+    *,
+    text_encoder: str | Path | None = None,
+) -> TrainedModel:
     """Loads the model from a finished run's folder. A file that would run code is refused.
 
     Args:
         custom_objects: Your own layer and model classes by name, as Keras asks for them.
+        text_encoder: Where the model's text encoder is, if not where it was in training.
     """
     folder = records.as_path("folder", folder)
     if not (folder / records.DESCRIPTION_FILE).exists():
@@ -176,6 +182,8 @@ def load_model(folder: str | Path, custom_objects: dict[str, Any] | None = None)
     width = encoding and from_json(encoding).width
     if width and getattr(model, "input_shape", [width])[-1] != width:
         raise records.damaged(folder / records.DESCRIPTION_FILE, "its encoding is another model's")
+    if text_encoder is not None:
+        encoding = with_encoder_at(encoding, text_encoder)
     words = shared.get("vocabulary")
     shareable = {name: shared[name] for name in _FITTED}
     return TrainedModel(

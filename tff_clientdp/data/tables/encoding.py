@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy import sparse
+from scipy import linalg, sparse
 
 from tff_clientdp.data.sparse_rows import Features, SparseRows
+from tff_clientdp.data.tables.embedding import Embedded
+from tff_clientdp.data.tables.encoder import Encoder, Pin
 from tff_clientdp.data.tables.features import (
     STEPS,
     Bend,
-    Column,
     Lookup,
     Numeric,
     Tokens,
     id_tokens,
+    on_grid,
     read_tokens,
 )
 from tff_clientdp.data.tables.files import TableSource, read_table
@@ -28,6 +31,8 @@ from tff_clientdp.errors import InputError
 VERSION = 2
 MAX_DENSE_WIDTH = 64
 _ROWS_PER_BLOCK = 8192
+
+Column = Numeric | Tokens | Embedded
 
 
 def encode_rows(
@@ -44,37 +49,56 @@ def encode_rows(
     return fitted.encode(read_table(table, names, encoding=text_encoding, keep_empty_rows=True))
 
 
+def with_encoder_at(encoding: dict[str, Any] | None, source: str | Path) -> dict[str, Any]:
+    """Returns the encoding, with its text encoder to be found at `source`."""
+    if not (encoding and encoding.get("encoder")):
+        raise InputError(
+            "This model was trained without a text encoder. Leave out --text-encoder "
+            "(text_encoder=)."
+        )
+    return encoding | {"encoder": asdict(Pin(**encoding["encoder"]).at(source))}
+
+
 @dataclass(frozen=True)
 class Encoding:
-    """Version 2. A row is its listed tokens, then its quantities, then its buckets.
+    """Version 2. A row is its embedded texts, its listed tokens, its quantities, then its buckets.
 
     Attributes:
-        centre: What is taken from each of the first features, the head, in units of 1 / STEPS.
-        whitening: What the head is then multiplied by, in the same units.
+        centre: What is taken from each of the first features after the embedded texts, in units
+            of 1 / STEPS.
+        whitening: What those are then multiplied by, in the same units.
+        encoder: That of the embedded texts, if there are any.
     """
 
     columns: Sequence[Column]
     centre: list[int]
     whitening: list[list[int]]
+    encoder: Encoder | None = None
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Encoding:
-        return cls(list(map(_column, stored["columns"])), stored["centre"], stored["whitening"])
+        columns = list(map(_column, stored["columns"]))
+        needs_encoder = any(isinstance(column, Embedded) for column in columns)
+        encoder = Encoder(Pin(**stored["encoder"])) if needs_encoder else None
+        return cls(columns, stored["centre"], stored["whitening"], encoder)
 
     def to_json(self) -> dict[str, Any]:
-        return {"version": VERSION, **vars(self), "columns": list(map(asdict, self.columns))}
+        stored = {"version": VERSION, **vars(self), "columns": list(map(asdict, self.columns))}
+        del stored["encoder"]
+        return stored | ({"encoder": asdict(self.encoder.pin)} if self.encoder else {})
+
+    def shareable(self) -> Encoding:
+        """Returns it without the path of its encoder's folder."""
+        pin = self.encoder and replace(self.encoder.pin, folder=None)
+        return replace(self, encoder=Encoder(pin)) if pin else self
 
     @property
     def width(self) -> int:
-        numeric = [column for column in self.columns if isinstance(column, Numeric)]
-        tokens = filter(None, (c.ids if isinstance(c, Numeric) else c for c in self.columns))
-        return sum(c.width for c in numeric) + sum(len(t.listed) + t.buckets for t in tokens)
+        ids = [c.ids for c in self.columns if isinstance(c, Numeric) and c.ids]
+        return sum(column.width for column in (*self.columns, *ids))
 
     def encode(self, table: Table) -> Features:
-        raw = RawRows(self.columns, table)
-        head = np.array(self.centre) / STEPS, np.array(self.whitening, ndmin=2) / STEPS
-        if not self.centre:
-            head = np.zeros(0), np.zeros((0, 0))
+        raw, head = RawRows(self.columns, table, self.encoder), self._head()
         if raw.buckets or raw.width > MAX_DENSE_WIDTH:
             return SparseRows(raw.joined(), *head)
         features = np.empty((len(table), raw.width), np.float32)
@@ -82,6 +106,13 @@ class Encoding:
             features[rows] = SparseRows(block, *head)[:]
         features += 0  # Whether a sum is 0 or -0 can depend on its order.
         return features
+
+    def _head(self) -> tuple[np.ndarray, np.ndarray]:
+        texts = [column for column in self.columns if isinstance(column, Embedded)]
+        centre = np.concatenate([*(text.centre for text in texts), self.centre]) / STEPS
+        scales = on_grid(np.array([text.scale for text in texts for _ in text.centre]))
+        whitening = np.reshape(self.whitening, (len(self.centre),) * 2) / STEPS
+        return centre, linalg.block_diag(np.diag(scales), whitening)
 
 
 def from_json(encoding: dict[str, Any]) -> Encoding | OneHotEncoding:
@@ -99,12 +130,19 @@ def from_json(encoding: dict[str, Any]) -> Encoding | OneHotEncoding:
 class RawRows:
     """A table's features before they are centred and whitened, held column by column."""
 
-    def __init__(self, columns: Sequence[Column], table: Table) -> None:
+    def __init__(
+        self, columns: Sequence[Column], table: Table, encoder: Encoder | None = None
+    ) -> None:
+        """Without an encoder, the embedded texts are left out."""
         edges = np.cumsum([0, *(c.width for c in columns if isinstance(c, Numeric))])
         self._quantities = np.empty((len(table), edges[-1]), np.float32, order="F")
         places = map(slice, edges, edges[1:])
         tokens: list[tuple[Lookup, Lookup]] = []
+        texts: list[Lookup] = []
         for column in columns:
+            if isinstance(column, Embedded):
+                texts += [column.encode(table, encoder)] if encoder else []
+                continue
             if isinstance(column, Tokens):
                 tokens.append(column.encode(table, *read_tokens(table, column.name, column.kind)))
                 continue
@@ -112,7 +150,7 @@ class RawRows:
             self._quantities[:, next(places)] = column.encode(table, values)
             if column.ids:
                 tokens.append(column.ids.encode(table, *id_tokens(values)))
-        self._listed = [listed for listed, _ in tokens if listed.distinct.shape[1]]
+        self._listed = texts + [listed for listed, _ in tokens if listed.distinct.shape[1]]
         self._hashed = [hashed for _, hashed in tokens if hashed.distinct.shape[1]]
         self.buckets = sum(part.distinct.shape[1] for part in self._hashed)
         listed = sum(part.distinct.shape[1] for part in self._listed)
@@ -145,5 +183,7 @@ class RawRows:
 def _column(entry: dict[str, Any]) -> Column:
     if "listed" in entry:
         return Tokens(**entry)
+    if "centre" in entry:
+        return Embedded(**entry)
     bend, ids = entry["bend"], entry["ids"]
     return Numeric(**entry | {"bend": bend and Bend(**bend), "ids": ids and Tokens(**ids)})

@@ -90,6 +90,10 @@ class Tokens:
     buckets: int
     scale: float
 
+    @property
+    def width(self) -> int:
+        return len(self.listed) + self.buckets
+
     def encode(self, table: Table, rows: Lookup, tokens: list[str]) -> tuple[Lookup, Lookup]:
         """Returns the listed tokens' features, and the buckets."""
         positions = {token: position for position, token in enumerate(self.listed)}
@@ -138,6 +142,3 @@ class Numeric(Quantity):
             forms += [self.bend(values).clip(-CUT, CUT), _EXCESS_WEIGHT * (scaled - forms[0])]
         forms = [np.where(missing, 0, on_grid(form)) for form in forms]
         return np.array(forms + [missing] * self.flags_missing, np.float32).T
-
-
-Column = Numeric | Tokens

@@ -14,10 +14,11 @@ from tff_clientdp.data.labels import Labels
 from tff_clientdp.data.rarity import MIN_HOLDERS, Holders, two_digits
 from tff_clientdp.data.tables import cells
 from tff_clientdp.data.tables.columns import Quantity
-from tff_clientdp.data.tables.encoding import Encoding, RawRows
+from tff_clientdp.data.tables.embedding import Embedded
+from tff_clientdp.data.tables.encoder import Encoder
+from tff_clientdp.data.tables.encoding import Column, Encoding, RawRows
 from tff_clientdp.data.tables.features import (
     Bend,
-    Column,
     Lookup,
     Numeric,
     Tokens,
@@ -50,21 +51,30 @@ _HEADINGS = {
     "category": "categories",
     "id": "ids",
     "text": "text",
+    "embedded": "text, through the encoder",
     "": "left out",
 }
 
 
 def fit_encoding(
-    test: Table, options: Options, guessed: dict[str, Quantity], labels: Labels, holders: Holders
+    test: Table,
+    options: Options,
+    guessed: dict[str, Quantity],
+    labels: Labels,
+    holders: Holders,
+    encoder: Encoder | None,
 ) -> tuple[Encoding, list[str]]:
     """Returns the encoding, with its columns in order of name, and notices on it."""
     with warnings.catch_warnings(action="ignore", category=DataWarning):  # Encoding will warn.
         outcomes, labelled = labels.encode(holders.test)
-    numeric, seen = {}, {}
+    numeric, seen, embedded = {}, {}, {}
     for name in options.features:
         if name not in guessed:
             kind = _token_kind(test, name, options)
-            seen[name] = _Seen.of(name, kind, *read_tokens(test, name, kind), holders)
+            if encoder and kind == "text":
+                embedded[name] = Embedded.fit(name, test, holders.owners, encoder)
+            else:
+                seen[name] = _Seen.of(name, kind, *read_tokens(test, name, kind), holders)
             continue
         values = guessed[name].read(test)
         numeric[name] = _fit_numeric(guessed[name], values, holders)
@@ -72,12 +82,18 @@ def fit_encoding(
         if could_be_ids and are_ids(values[labelled], outcomes, holders.owners[labelled]):
             seen[name] = _Seen.of(name, "id", *id_tokens(values), holders)
 
+    if encoder and not embedded:
+        raise InputError(
+            "--text-encoder (text_encoder=) is given, but no column is read as text. That takes "
+            f"over {_TEXT_VALUES} different values in the test data, of {_TEXT_WORDS} words or "
+            "more on average. Name the columns with --text-columns (text_columns=)."
+        )
     least = _least_share(seen.values())
     declared = {*options.categorical, *options.text}
     tokens = {n: t for n, each in seen.items() if (t := each.fit(least, n in declared))}
-    if not (numeric or tokens):
+    if not (numeric or tokens or embedded):
         tokens = {n: t for n, each in seen.items() if (t := each.fit(least, each.repeats))}
-    found: dict[str, Column] = {**tokens}
+    found: dict[str, Column] = {**tokens, **embedded}
     found |= {name: replace(column, ids=tokens.get(name)) for name, column in numeric.items()}
     for name in sorted(seen.keys() - found.keys()):
         reason = "no two clients share a value" if seen[name].varies else "it never varies"
@@ -89,8 +105,9 @@ def fit_encoding(
         )
     columns = [found[name] for name in sorted(found)]
     with warnings.catch_warnings(action="ignore", category=DataWarning):
-        encoding = Encoding(columns, *fit_whitening(RawRows(columns, test)))
+        encoding = Encoding(columns, *fit_whitening(RawRows(columns, test)), encoder)
     kinds = {name: column.kind for name, column in (numeric | tokens).items()}
+    kinds |= dict.fromkeys(embedded, "embedded")
     return encoding, [_how_read(options.features, kinds, seen)]
 
 
