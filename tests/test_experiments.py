@@ -55,6 +55,14 @@ def test_quick_form(script, result, column, idx_folder, tmp_path, monkeypatch):
     assert script in ("schedule_search", "real_tables") or list(results.glob("*.png"))
 
 
+def test_the_text_encoders_quick_form(make_encoder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(EXPERIMENTS)
+    monkeypatch.setattr(sys, "argv", ["text_encoder", "--quick", "--encoder", str(make_encoder())])
+    runpy.run_path(str(EXPERIMENTS / "text_encoder.py"), run_name="__main__")
+    assert pd.read_csv("runs/quick/results/text_encoder.csv")["encoder"].gt(0.5).all()
+
+
 def test_a_killed_run_ends_exactly_as_an_unbroken_one():
     command = [sys.executable, EXPERIMENTS / "survive_kills.py", "--quick"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)

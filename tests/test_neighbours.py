@@ -153,7 +153,7 @@ def from_client_data(clients, test, shape):
     return cdp.from_client_data(Source(clients), test=Source([test]))
 
 
-def from_table(clients, test, shape, read=Path):
+def from_table(clients, test, shape, read=Path, **options):
     def table(some):
         features, labels, ids = as_rows(some, shape[0])
         # A large first value comes with a word of its own, and a tiny one is typed as a gap.
@@ -167,7 +167,7 @@ def from_table(clients, test, shape, read=Path):
         table(clients).to_csv(path := Path(folder, "table.csv"), index=False)
         tests = table([([row], [label]) for row, label in zip(*test, strict=True)])
         columns = {"client_column": "id", "label_column": "label", "text_columns": "text"}
-        return cdp.from_table(read(path), **columns, test=tests)
+        return cdp.from_table(read(path), **columns, test=tests, **options)
 
 
 def as_parquet(path):
@@ -193,6 +193,14 @@ def from_texts(clients, test, shape):
     return cdp.from_table(table(clients), test=tests, **options)
 
 
+ENCODER = {}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _encoder(make_encoder):
+    ENCODER["text_encoder"] = make_encoder(width=80)
+
+
 LOADERS = {
     "parquet": lambda *given: from_table(*given, read=as_parquet),
     "folder": lambda *given: from_table(*given, read=as_folder),
@@ -200,6 +208,7 @@ LOADERS = {
     "client data": from_client_data,
     "file": from_table,
     "data frame": lambda *given: from_table(*given, read=pd.read_csv),
+    "text encoder": lambda *given: from_table(*given, **ENCODER),
 }
 
 
@@ -287,6 +296,8 @@ KNOWN_CASES = [
     Case("extreme", model="whole clients", loader="file", others=("large", "empty", "one row")),
     Case("huge", "gone", model="whole clients", clipping="the default", loader="parquet"),
     Case("large", "gone", clipping="adaptive", loader="file", place=7),
+    Case("extreme", model="whole clients", clipping="the default", loader="text encoder"),
+    Case("huge", model="mlp, many epochs", loader="text encoder", others=("one row", "large")),
     pytest.param(
         Case("large", model="dropout", clipping="the user's", engine="tff"), marks=pytest.mark.tff
     ),

@@ -19,7 +19,7 @@ from tff_clientdp.data.tables.features import STEPS, Lookup, on_grid
 from tff_clientdp.data.tables.table import Table
 
 # The variance of a column's features, added up. See experiments/text_encoder.py --validation.
-TOTAL_VARIANCE = 64
+TOTAL_VARIANCE = 16
 _LEAST_VARIANCE = 0.01
 _FINEST_STEPS = 128
 
