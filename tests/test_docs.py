@@ -16,7 +16,7 @@ from tff_clientdp.runs.declaration import declared
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # These need a download, a cluster or minutes, so they are only parsed.
-NOT_RUN = re.compile(r"mnist|--ray|audit|compare$")
+NOT_RUN = re.compile(r"mnist|shakespeare|--ray|audit|compare$")
 
 
 @pytest.mark.tff

@@ -14,7 +14,6 @@ from tff_clientdp.learning.fast.fast_engine import FastEngine
 from tff_clientdp.learning.fast.pool import Totals
 from tff_clientdp.learning.fast.updates import Updates
 from tff_clientdp.learning.optimizer import ServerOptimizer
-from tff_clientdp.learning.runtime import Cores
 from tff_clientdp.privacy.secret import Secret
 
 SIZE = 20_000  # two tensors of half this
@@ -39,12 +38,11 @@ def released(updates, noise, rounds=1, clipping=FIXED, cohort=10):
     algorithm, pool = Algorithm(rules, ServerOptimizer(), 1, 1, 1.0), GivenUpdates(updates, rules)
     clients = Cohort(None, np.ones(len(pool.updates.norms), int), None)
     state, releases = algorithm.initial_state(np.zeros(SIZE, np.float32)), []
-    with Cores(1) as cores:
-        engine = FastEngine(pool, algorithm)
-        for index in range(rounds):
-            draw = partial(draws.draws_for, Secret(b"0"), index, SIZE + 1)
-            state, release = engine.step(state, clients, draw)
-            releases.append(release)
+    engine = FastEngine(pool, algorithm)
+    for index in range(rounds):
+        draw = partial(draws.draws_for, Secret(b"0"), index, SIZE + 1)
+        state, release = engine.step(state, clients, draw)
+        releases.append(release)
     return [each.mean for each in releases], [each.measurements for each in releases]
 
 

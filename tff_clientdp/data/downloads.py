@@ -14,7 +14,8 @@ CACHE_VARIABLE = "TFF_CLIENTDP_DATA"
 
 def find_as_named(folder: Path, file: str) -> Path | None:
     """The file may have been unpacked."""
-    return next(filter(Path.is_file, (folder / file, folder / file.removesuffix(".gz"))), None)
+    paths = folder / file, folder / file.removesuffix(".gz")
+    return next((path for path in paths if path.is_file()), None)
 
 
 @dataclass(frozen=True)

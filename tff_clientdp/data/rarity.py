@@ -47,7 +47,7 @@ class Holders:
 
     def shareable_encoding(self, encoding: OneHotEncoding) -> OneHotEncoding:
         """Later versions never list what is rare."""
-        columns = [
+        columns: list[Quantity | Categories] = [
             replace(column, categories=self._masked(column.name, column.categories))
             if isinstance(column, Categories)
             else self.blur(column)

@@ -53,6 +53,10 @@ class SparseRows(np.lib.mixins.NDArrayOperatorsMixin):
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.asarray(self[:], dtype)
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        dense = (each[:] if isinstance(each, SparseRows) else each for each in inputs)
+        return getattr(ufunc, method)(*dense, **options)
+
     def __getattr__(self, name: str) -> Any:
         """Whatever else an array offers, such as `mean`, works on the dense rows."""
         if name.startswith("_") or not hasattr(np.ndarray, name):

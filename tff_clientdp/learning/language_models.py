@@ -39,7 +39,7 @@ def transformer(input_shape: Shape, outputs: int, hidden: tuple[int, ...]) -> tf
 
 
 @tf.keras.utils.register_keras_serializable("tff_clientdp")
-class RecentTokens(layers.Layer):
+class RecentTokens(tf.keras.layers.Layer):
     """Joins each token to the three before it. That gives their order, with nothing to learn."""
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:

@@ -37,7 +37,8 @@ class Scoring:
 
     def tally(self, is_constant: tf.Tensor, features: Any, labels: Any) -> dict[str, tf.Tensor]:
         """Returns each example's sums, named OUTPUT/SCORE, and its units as OUTPUT/count."""
-        sums, paired = {}, self._objective.paired(labels, self._model(features, training=False))
+        sums: dict[str, tf.Tensor] = {}
+        paired = self._objective.paired(labels, self._model(features, training=False))
         for name, constant, (head, given, outputs) in zip(
             self._objective.heads, self._constants, paired, strict=True
         ):
@@ -75,7 +76,7 @@ class Scoring:
         return {"loss": total / len(features)} | scores
 
 
-def _like(constant: np.ndarray, outputs: tf.Tensor) -> tf.Tensor:
+def _like(constant: Any, outputs: tf.Tensor) -> tf.Tensor:
     guess = tf.broadcast_to(constant, outputs.shape)
     if (mask := getattr(outputs, "_keras_mask", None)) is not None:
         guess._keras_mask = mask

@@ -35,7 +35,7 @@ class HeldOut:
         if data.classes:
             shares = np.bincount(self._labels, minlength=self.outputs) + 1.0
             shares /= shares.sum()
-            bias, self.total_curvature = np.log(shares), 1 - shares @ shares
+            bias, self.total_curvature = np.log(shares), float(1 - shares @ shares)
             self.curvature = _top_eigenvalue(lambda v: shares * (v - shares @ v), self.outputs)
         self.constant = np.pad(bias, (self.rows.shape[1] * self.outputs, 0)).astype(np.float32)
         self.constant_loss = self.loss(self.constant)

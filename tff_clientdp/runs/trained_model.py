@@ -8,7 +8,7 @@ import zipfile
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Any, TypeAlias, get_type_hints
 
 import numpy as np
 import pandas as pd
@@ -24,7 +24,7 @@ from tff_clientdp.runs.storage import folder as storage
 from tff_clientdp.runs.storage import records
 from tff_clientdp.runs.storage.ownership import MARK, refuse_foreign
 
-Examples = str | Path | pd.DataFrame | np.ndarray
+Examples: TypeAlias = str | Path | pd.DataFrame | np.ndarray
 _FITTED = {"classes": list[str] | None, "encoding": dict | None, "target_scale": list[float]}
 
 
@@ -117,7 +117,7 @@ class TrainedModel:
 
     def _by_head(self, examples: Any, decode: Callable[..., np.ndarray]) -> Any:
         outputs = tree.flatten(self._outputs(examples))
-        found = {
+        found: dict[str, Any] = {
             name: decode(each, *head)
             for (name, *head), each in zip(self.heads, outputs, strict=True)
         }

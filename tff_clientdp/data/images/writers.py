@@ -18,7 +18,7 @@ def by_writer(
     name: str, train: LabelledImages, test: LabelledImages, folder: Path | None, validation: bool
 ) -> FederatedData:
     """Takes QMNIST's files from `folder`, or else downloads them."""
-    paths = WRITERS.fetch() if folder is None else [find_as_named(folder, f) for f in WRITERS.files]
+    paths = [find_as_named(folder, f) for f in WRITERS.files] if folder else [*WRITERS.fetch()]
     if not (paths[0] and paths[1]):
         raise InputError(f"To be dealt by writer, {folder} needs {' and '.join(WRITERS.files)}.")
     owners, test_owners = _writers(paths[0], train[1]), _writers(paths[1], test[1])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +15,7 @@ MAX_DEVIATIONS = 100
 MAX_MAGNITUDE = 1e100
 READERS = {"number": cells.read_number, "date": cells.read_date}
 # Format 1 took these for categories, so a cell that doesn't fit must not stop a run.
-FORGIVING_READERS = {
+FORGIVING_READERS: dict[str, Callable[[object, str | None], float]] = {
     "measure": cells.read_measure,
     "moment": cells.read_moment,
     "time": cells.read_time,

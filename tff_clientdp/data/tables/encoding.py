@@ -118,7 +118,8 @@ class Encoding:
 def from_json(encoding: dict[str, Any]) -> Encoding | OneHotEncoding:
     try:
         if encoding["version"] in (1, VERSION) and encoding["columns"]:
-            return (OneHotEncoding if encoding["version"] == 1 else Encoding).from_json(encoding)
+            read = OneHotEncoding.from_json if encoding["version"] == 1 else Encoding.from_json
+            return read(encoding)
     except (KeyError, TypeError):
         pass
     raise InputError(

@@ -51,7 +51,7 @@ class KerasClients:
         first = unflatten(weights, self._task.shapes)
         for number in range(len(first)) if one_step else self._tables:
             self._variables[number].assign(first[number])
-        update_of = self._only_step if one_step else functools.partial(self._update, first)
+        update_of: Any = self._only_step if one_step else functools.partial(self._update, first)
 
         def train(client: tf.Tensor, found: Any) -> tuple[tf.Tensor, Any]:
             update = update_of(rate, rows[client, : sizes[client]], keys[client], client)
@@ -65,8 +65,10 @@ class KerasClients:
             for number, shape in enumerate(self._task.shapes)
         ]
         _, found = tf.while_loop(lambda n, _: n < count, train, (0, blank), parallel_iterations=1)
-        layers = [
-            TouchedRows(*parts, tf.shape(weight)[0]) if isinstance(parts, tuple) else Formed(parts)
+        layers: list[Formed | TouchedRows] = [
+            TouchedRows._make([*parts, tf.shape(weight)[0]])
+            if isinstance(parts, tuple)
+            else Formed(parts)
             for parts, weight in zip(
                 tf.nest.map_structure(lambda array: array.concat(), found), first, strict=True
             )

@@ -59,7 +59,8 @@ def _product(operands: list[tuple[str, tf.Tensor]], wanted: str) -> tf.Tensor:
     (left, _), (right, _) = operands
     shared = [axis for axis in wanted if axis in left and axis in right]
     summed = [axis for axis in left if axis not in wanted]
-    matrices, lengths, order, flips = [], {}, list(shared), []
+    lengths: dict[str, Any] = {}
+    matrices, order, flips = [], list(shared), []
     for axes, tensor in operands:
         own = {a: tensor.shape[n] or tf.shape(tensor)[n] for n, a in enumerate(axes)}
         free = [axis for axis in wanted if axis in axes and axis not in shared]

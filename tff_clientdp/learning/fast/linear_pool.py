@@ -65,7 +65,7 @@ class LinearPool:
             labels = np.pad(self._task.labels[numbers], padding)
             outputs = np.pad(outputs_of(rows) + bias, [padding, (0, 0)])
             slopes = self._slopes(tf.constant(labels), tf.constant(outputs)).numpy()[: len(rows)]
-            shares = 1 if self._task.sums_losses else 1 / np.repeat(sizes, sizes)[:, None]
+            shares: Any = 1 if self._task.sums_losses else 1 / np.repeat(sizes, sizes)[:, None]
             return use(RowSums(rows, work.learning_rate * shares * slopes.astype(float), sizes))
 
         return self._cores.map(train, spans(work.cohort.sizes, self._rows, self._outputs))

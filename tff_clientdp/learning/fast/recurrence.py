@@ -133,7 +133,7 @@ class _Recurrence:
         def step(later: Any, time: tf.Tensor) -> Any:
             with tf.GradientTape() as tape:
                 tape.watch(now := _at(time, kept))
-                states = self._step(*now, _at(time, live))
+                states = self._step(now[0], now[1], now[2], _at(time, live))
             total = list(map(tf.add, later[2], _at(time, by_time))) if by_time else later[2]
             *of_products, (of_output, *of_others) = tape.gradient(
                 states, now, total, unconnected_gradients="zero"

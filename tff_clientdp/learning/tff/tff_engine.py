@@ -78,8 +78,8 @@ class TffEngine:
             finalizer=state.optimizer,
         )
 
-    def _examples(self, rows: np.ndarray | slice) -> list[Any]:
-        return [unpacked(each[rows]) for each in (self._task.features, self._task.labels)]
+    def _examples(self, rows: np.ndarray | slice) -> tuple[Any, Any]:
+        return unpacked(self._task.features[rows]), unpacked(self._task.labels[rows])
 
     def _dataset(self, features: Any, labels: Any, key: Any) -> tf.data.Dataset:
         """Returns a client's batches, each with its step's key if the model needs one."""

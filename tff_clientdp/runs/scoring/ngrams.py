@@ -36,7 +36,7 @@ def across_halves(features: np.ndarray, labels: np.ndarray, owners: np.ndarray, 
     half = owners % 2 == 0
     if half.all():
         return {}
-    return ngram_scores(*((features[rows], labels[rows]) for rows in (half, ~half)), size)
+    return ngram_scores((features[half], labels[half]), (features[~half], labels[~half]), size)
 
 
 def _rows(features: np.ndarray, labels: np.ndarray, size: int) -> pd.DataFrame:

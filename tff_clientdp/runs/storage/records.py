@@ -197,7 +197,8 @@ def read_run(folder: Path, label: str | None = None) -> RunRecord:
 def _as_extended(label: str, settings: dict[str, Any]) -> str:
     """A label names the limit that a sweep set, which `train` may have raised since."""
     for name, limit in re.findall(r"\b(epsilon|rounds)=(\d+(?:\.\d+)?(?:e[+-]\d+)?)", label):
-        if not _is_a(now := settings.get(name), float):
+        now: Any = settings.get(name)
+        if not _is_a(now, float):
             return f"{label} (extended past it)"
         if not math.isclose(now, float(limit), rel_tol=1e-5):
             return f"{label} (extended to {name}={now:g})"
