@@ -118,8 +118,8 @@ class Encoding:
 def from_json(encoding: dict[str, Any]) -> Encoding | OneHotEncoding:
     try:
         if encoding["version"] in (1, VERSION) and encoding["columns"]:
-            read = OneHotEncoding.from_json if encoding["version"] == 1 else Encoding.from_json
-            return read(encoding)
+            is_old = encoding["version"] == 1
+            return OneHotEncoding.from_json(encoding) if is_old else Encoding.from_json(encoding)
     except (KeyError, TypeError):
         pass
     raise InputError(
