@@ -43,7 +43,7 @@ def test_about_the_stated_share_is_held_out():
         ({"features": list("abcd")}, "from_table"),
         ({"features": [[1], [1, 2], [1], [1]]}, "differ in shape"),
         ({"features": X[:, 0]}, r"shape \(3,\)"),
-        ({"labels": np.eye(4)}, "one label for each"),
+        ({"labels": np.eye(4)}, "has one label an example"),
         ({"client_ids": [1, 2]}, "one client id for each"),
         ({"client_ids": ["a", "b", float("nan"), "a"]}, "row 2: a blank"),
         ({"client_ids": [1] * 4, "test": None}, "only one client"),
@@ -96,11 +96,11 @@ def test_unusual_fields_must_be_named():
 @pytest.mark.parametrize(
     ("elements", "message"),
     [
-        ([(X[0] + 2**24, b"no")], "client 'a'.*float32"),
+        ([(X[0] + 2**24, b"no")], "client data, row 0.*float32"),
         ([(X[0], b"no"), (X[0, :1], b"no")], "Pad them"),
         ([([1, 2], [2, 3])], "one label"),
         ([(X[0], b"maybe")], "row 0 of client 'a': 'maybe'"),
-        ([({"p": 1}, b"no")], "one tensor"),
+        ([({"p": 1}, b"no")], "shape {'p'"),
         ([], "has an example"),
     ],
 )

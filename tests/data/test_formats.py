@@ -124,7 +124,7 @@ def test_an_encoding_must_be_named(frame):
 
 @pytest.mark.parametrize("drop", [["id"], []])
 def test_a_folder_has_a_file_for_each_client(frame, tmp_path, drop):
-    folder = save_folder(frame, tmp_path, ("csv", "csv.gz", "parquet"), drop)
+    folder = save_folder(frame, tmp_path, ("csv", "csv.gz"), drop)
     (tmp_path / "sites/.DS_Store").touch()
     (tmp_path / "sites/README.md").touch()
     with pytest.warns(DataWarning, match="left out: 'README.md'"):

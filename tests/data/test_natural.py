@@ -75,7 +75,7 @@ def test_the_vocabulary_holds_only_what_five_test_clients_use(tokens, token):
 @pytest.mark.parametrize("model", ["linear", "transformer"])
 def test_a_language_model_learns_and_its_saved_form_continues_a_prompt(tmp_path, capsys, model):
     posts().to_csv(table := tmp_path / "posts.csv", index=False)
-    flags = "--client-column id --label-column text --task next-token --tokens words --rounds 12"
+    flags = "--client-column id --label-column text --task next-token --tokens words --rounds 24"
     command = f"train --data {table} {flags} --model {model} --seed 0 --out {tmp_path}/run --json"
     assert main([*command.split(), "--quiet", "--sampling-rate", "0.3"]) == 0
     summary = json.loads(capsys.readouterr().out)
@@ -83,7 +83,7 @@ def test_a_language_model_learns_and_its_saved_form_continues_a_prompt(tmp_path,
     assert summary["ngrams"]["2-gram"]["accuracy"] == pytest.approx(0.9, abs=0.05)
     assert summary["constant"]["accuracy"] == pytest.approx(0.2)
     assert (
-        summary["accuracy"] > 0.7 and summary["perplexity"] < summary["constant"]["perplexity"] / 2
+        summary["accuracy"] > 0.8 and summary["perplexity"] < summary["constant"]["perplexity"] / 2
     )
     saved = cdp.load_model(tmp_path / "run")
     assert saved.continue_text("The red", tokens=2, temperature=0) == "fox runs"

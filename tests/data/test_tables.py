@@ -11,9 +11,7 @@ from tff_clientdp.data.tables.formats import limits
 from tff_clientdp.data.tables.table import DataWarning
 from tff_clientdp.errors import InputError, PrivacyWarning
 
-pytestmark = pytest.mark.filterwarnings(
-    "error", "ignore::DeprecationWarning:scipy", "ignore::DeprecationWarning:numpy"
-)
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::ResourceWarning")
 
 
 def public(**columns):

@@ -52,15 +52,15 @@ def shifts_by_canary(
         largest = np.max(slots * np.array([np.linalg.norm(move) for move in moves]) / bounds)
         return float(np.nan_to_num(largest, nan=np.inf))
 
-    return {name: shift(records) for name, records in _canaries(data)}
+    # Clients of one size train by one method, where they could disturb each other.
+    usual = max(int(np.median(list(map(len, bystanders)))), 1)
+    return {name: shift(records) for name, records in _canaries(data, usual)}
 
 
-def _canaries(data: FederatedData) -> Iterator[tuple[str, Features]]:
+def _canaries(data: FederatedData, usual_size: int) -> Iterator[tuple[str, Features]]:
     shape = data.test_features.shape[1:]
-    yield (
-        "many ordinary rows",
-        subset(data.test_features, np.arange(_MANY_ROWS) % len(data.test_labels)),
-    )
+    for name, size in {"a usual client": usual_size, "many ordinary rows": _MANY_ROWS}.items():
+        yield name, subset(data.test_features, np.arange(size) % len(data.test_labels))
     cancelling = np.full((2, np.prod(shape)), 2.0**20 * _UNSEEN)
     cancelling[:, 0] = 2.0**20, -(2.0**20)
     yield "rows that cancel", as_features(cancelling.reshape(2, *shape), "a canary")

@@ -20,6 +20,7 @@ def as_labelled(
 ) -> tuple[Table, np.ndarray, np.ndarray | None]:
     """Returns the column LABEL, the checked features, and the labels if they aren't one a row."""
     checked = as_features(features, name, like)
+    labels = list(labels) if isinstance(labels, tuple) and not np.ndim(labels[0]) else labels
     if given_parts(labels) is None and math.prod(_as_array(labels, "The labels").shape[1:]) == 1:
         return as_column(labels, LABEL, len(checked), name), checked, None
     if len(targets := as_targets(labels, name)) != len(checked):
@@ -56,6 +57,8 @@ def as_features(features: Any, name: str, like: np.ndarray | None = None) -> np.
         not fits if like is None else like.dtype == np.int64
     ):
         return values.astype(np.int64, copy=False)
+    if like is not None and like.dtype == np.int64:
+        raise InputError(f"The test data's features are integers, but those of {name} are not.")
     if not fits:
         row, *place = np.argwhere(~(np.abs(values.astype(np.float64)) <= limit))[0].tolist()
         raise InputError(

@@ -105,11 +105,6 @@ class ClientDataReader:
         fields = _fields(element)
         label_key: Any = self.label_key
         feature_key: Any = self.feature_key
-        if isinstance(element, tuple) and len(element) == 3 and None in (label_key, feature_key):
-            raise InputError(
-                "The elements have three parts, and weights for examples are not supported. Name "
-                "the other two as feature_key and label_key."
-            )
         if label_key is None:
             usual = [key for key in (*_USUAL_LABEL_KEYS, 1) if key in fields]
             label_key = usual[0] if usual else _only_other(fields, _listed(feature_key))

@@ -5,7 +5,7 @@ from an argument. So one client's records never change what another client train
 """
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -162,6 +162,10 @@ def from_arrays(
     """
     if test is not None and not (isinstance(test, tuple | list) and len(test) == 2):
         raise InputError("test must be a pair: (features, labels).")
+    if _are_rows(features, labels):
+        features, labels = list(features), list(labels)
+    if test is not None and _are_rows(*test):
+        test = list(test[0]), list(test[1])
     rows, *arrays = as_labelled(features, labels, "the arrays")
     ids = as_column(client_ids, "client id", len(rows), "the arrays")
     train, origin = Examples(rows, *group_rows(ids, "client id"), *arrays), TestOrigin()
@@ -211,6 +215,13 @@ def from_client_data(
         tested = Examples.without_ids(tested.rows, tested.features, tested.targets)
     train = reader.read(datasets, "the client data", tested.features)
     return _of_arrays("client data", train, tested, origin, task, classes, padding)
+
+
+def _are_rows(features: Any, labels: Any) -> bool:
+    """Tells a tuple of rows, as `zip` makes, from a tuple of inputs."""
+    if not isinstance(features, tuple) or isinstance(labels, Mapping):
+        return False
+    return len(features) == len(labels) and np.size(next(iter(labels), ())) == 1
 
 
 def _of_arrays(

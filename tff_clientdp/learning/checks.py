@@ -107,3 +107,14 @@ def check_weights(model: tf.keras.Model) -> None:
         if tf.as_dtype(weight.dtype) != tf.float32:
             raise InputError(f"The model's weight {weight.name} must be float32.")
     check_size(sum(int(np.prod(weight.shape)) for weight in model.trainable_weights))
+
+
+def check_loss(trial_loss: Callable[[], tf.Tensor]) -> None:
+    try:
+        trial_loss()
+    except Exception as error:
+        warnings.warn(f"The loss failed with: {error}", stacklevel=2)
+        raise InputError(
+            "The model's compiled loss fails on these labels; its error was shown as a warning. "
+            "Compile with a loss that takes them as they are, or pass --loss standard."
+        ) from error

@@ -124,6 +124,12 @@ class TracedStep:
     def refuse_unlike(self, twin: "TracedStep") -> None:
         """Refuses a model whose copies differ, since other clients decide who trains in which."""
         twin.refuse_shared_state()
+        trained = {id(each.handle) for each in self._model.trainable_weights}
+        if any(id(each.handle) in trained for each in twin._variables_read()):
+            raise InputError(
+                "The compiled loss reads the model's weights, which each client has its own copy "
+                "of. Move that part of it into a layer's add_loss."
+            )
         twin._model.set_weights(self._model.get_weights())
         if np.allclose(self.loss(), twin.loss(), rtol=1e-6, atol=0, equal_nan=True):
             return

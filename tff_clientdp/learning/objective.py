@@ -93,7 +93,8 @@ def objective_for(
 def _head(data: FederatedData, labels: np.ndarray, probes: np.ndarray) -> Head | None:
     shape, unknown = probes.shape[1:], UNKNOWN if data.vocabulary else None
     if not data.has_one_label:
-        return head_for(labels, shape, probes, padding=data.padding, unknown=unknown)
+        padding = data.padding if labels.ndim > 1 else None
+        return head_for(labels, shape, probes, padding=padding, unknown=unknown)
     if data.classes is None:
         return Values() if shape == (1,) else None
     found = head_for(labels, shape, probes)

@@ -78,6 +78,8 @@ class PreparedModel:
             sums_losses=choice.sums_losses,
         )
         self.first_weights: np.ndarray = flatten(model.trainable_weights).numpy()
+        if own is not None:
+            checks.check_loss(lambda: self._trial_loss(twin))
         self._step = None if choice.is_built_in else TracedStep(model, self._trial_loss)
         if choice.model in LANGUAGE_MODELS:
             self.task = replace(self.task, traits=TracedStep(model, self._trial_loss).traits)

@@ -76,9 +76,10 @@ class TrainedModel:
 
     def predict_table(self, examples: Examples, *, encoding: str | None = None) -> pd.DataFrame:
         """Returns a row for each example: `prediction` and, for classes, `probability_CLASS`."""
-        if not self._has_one_label:
-            raise InputError("This model gives several labels an example. Use predict.")
         outputs = self._outputs(examples, encoding)
+        is_one_value = [head[1] for head in self.heads] == ["values"] and outputs.shape[1:] == (1,)
+        if not (self._has_one_label or is_one_value):
+            raise InputError("This model gives several labels an example. Use predict.")
         if self.heads and self.heads[0][1] == "flags":
             outputs = two_sided(outputs, self.heads[0][2])
         if outputs.shape[1] != len(self.classes or [0]):

@@ -1,12 +1,13 @@
 """Clients' texts as windows of tokens, each labelled with the token that comes next."""
 
 import sys
+from dataclasses import replace
 
 import numpy as np
 
 from tff_clientdp.data.clients import Examples, TestOrigin
 from tff_clientdp.data.population import FederatedData, Partition
-from tff_clientdp.data.rarity import MIN_HOLDERS
+from tff_clientdp.data.rarity import MIN_HOLDERS, Holders
 from tff_clientdp.data.tables.cells import as_text
 from tff_clientdp.data.text.vocabulary import BREAK, PADDING, UNITS, Vocabulary
 from tff_clientdp.errors import InputError, check_choice
@@ -31,7 +32,9 @@ def next_tokens(
     check_choice("tokens", unit := unit or UNITS[0], UNITS)
     texts, test_texts = (_texts_by_client(side, column) for side in (train, test))
     if public_tokens is None:
-        vocabulary = Vocabulary.fit(unit, map(" ".join, test_texts), MIN_HOLDERS)
+        # Ids that look alike count as one client.
+        people = _texts_by_client(replace(test, owners=Holders(test, ()).owners), column)
+        vocabulary = Vocabulary.fit(unit, map(" ".join, people), MIN_HOLDERS)
     else:
         vocabulary = Vocabulary(
             unit, tuple(dict.fromkeys([*public_tokens, *" " * (unit != "words")]))
