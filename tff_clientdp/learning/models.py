@@ -73,14 +73,26 @@ def normalised_cnn(input_shape: Shape, outputs: int) -> tf.keras.Model:
             *image_input(input_shape),
             layers.Conv2D(16, 5, strides=2, padding="same", activation="relu"),
             layers.MaxPooling2D(padding="same"),
-            layers.LayerNormalization(axis=[1, 2, 3], center=False, scale=False),
+            Standardised(),
             layers.Conv2D(32, 3, padding="same", activation="relu"),
             layers.MaxPooling2D(padding="same"),
             layers.Flatten(),
-            layers.LayerNormalization(center=False, scale=False),
+            Standardised(),
             layers.Dense(outputs, kernel_initializer="zeros"),
         ]
     )
+
+
+@tf.keras.utils.register_keras_serializable("tff_clientdp")
+class Standardised(tf.keras.layers.Layer):
+    """Gives each example a mean of 0 and a variance of 1, without Keras 2's fused kernel."""
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        axes = list(range(1, len(inputs.shape)))
+        centred = inputs - tf.reduce_mean(inputs, axes, keepdims=True)
+        return centred * tf.math.rsqrt(
+            tf.reduce_mean(centred * centred, axes, keepdims=True) + 1e-3
+        )
 
 
 def image_input(shape: Shape) -> list[Any]:
