@@ -83,7 +83,7 @@ def allow_too_little_for_rounding(patch):
 @pytest.mark.parametrize(
     ("fault", "model", "canary"),
     [
-        (share_one_stream, with_dropout, "a usual client"),
+        (share_one_stream, with_dropout, "a usual number of rows"),
         (allow_too_little_for_rounding, "linear", "rows that cancel"),
     ],
 )

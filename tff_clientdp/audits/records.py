@@ -59,7 +59,10 @@ def shifts_by_canary(
 
 def _canaries(data: FederatedData, usual_size: int) -> Iterator[tuple[str, Features]]:
     shape = data.test_features.shape[1:]
-    for name, size in {"a usual client": usual_size, "many ordinary rows": _MANY_ROWS}.items():
+    for name, size in {
+        "a usual number of rows": usual_size,
+        "many ordinary rows": _MANY_ROWS,
+    }.items():
         yield name, subset(data.test_features, np.arange(size) % len(data.test_labels))
     cancelling = np.full((2, np.prod(shape)), 2.0**20 * _UNSEEN)
     cancelling[:, 0] = 2.0**20, -(2.0**20)

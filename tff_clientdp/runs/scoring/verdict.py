@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 # A model's mean prediction may be off by this share of the mean label before it counts as biased.
-_MOST_BIAS = 0.25
+_MOST_BIAS = 0.15
 
 
 def verdict(summary: Mapping[str, Any]) -> str | None:
