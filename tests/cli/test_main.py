@@ -109,6 +109,7 @@ def test_sweep(run):
     assert [each["clip_norm"] for each in printed["runs"]] == [1, 2]
 
 
+@pytest.mark.slow
 def test_the_audit_exits_with_1_when_it_refutes_the_claim(run, monkeypatch, tmp_path):
     line = "audit --clients 10 --rounds 1 --sampling-rate 1 --epsilon 1 --canaries 99 --seed 0"
     assert "Lower bound" in run(f"{line} --out fine")

@@ -26,6 +26,7 @@ def test_planning_imports_no_tensorflow(line, tmp_path):
     assert "tensorflow" not in imported_by(line, tmp_path)
 
 
+@pytest.mark.slow
 def test_compare_needs_no_argument_and_its_private_models_learn(tmp_path):
     done = subprocess.run(
         [*COMMAND, "compare", "--json"], capture_output=True, text=True, cwd=tmp_path
@@ -43,6 +44,7 @@ def test_the_fast_engine_imports_no_tff(tmp_path):
 
 @pytest.mark.tff
 @pytest.mark.parametrize("ending", [None, signal.SIGINT, signal.SIGKILL], ids=str)
+@pytest.mark.slow
 def test_no_tff_worker_outlives_the_program(tmp_path, ending):
     line = f"train --engine tff --clients 9 --noise-multiplier 30 --rounds {9999 if ending else 2}"
     process = psutil.Popen(

@@ -23,6 +23,7 @@ from tff_clientdp.cluster.connection import connected
 NAMESPACES = Path(__file__).parents[2] / "experiments/namespaces.py"
 
 
+@pytest.mark.slow
 class TestByAddress:
     """The driver has to be inside the namespaces, so the checks are in on_cluster/script.py."""
 
