@@ -11,6 +11,8 @@ import tff_clientdp as cdp
 from tff_clientdp.data.population import FederatedData, Partition
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# Ray reads this on import, and collecting the tests imports it before the package can set it.
+os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
 
 HAS_TFF = importlib.util.find_spec("tensorflow_federated") is not None
 collect_ignore = [] if HAS_TFF else ["learning/tff"]

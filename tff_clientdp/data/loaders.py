@@ -173,7 +173,7 @@ def from_arrays(
         train, tested, origin = train.split(test_fraction)
         tested = replace(tested, features=as_features(unpacked(tested.features), "the test data"))
     else:
-        tested = Examples.without_ids(*as_labelled(*test, "the test data"))
+        tested = Examples.without_ids(*as_labelled(test[0], test[1], "the test data"))
     features = as_features(unpacked(train.features), "the arrays", tested.features)
     train = replace(train, features=features)
     return _of_arrays("arrays", train, tested, origin, task, classes, padding)
