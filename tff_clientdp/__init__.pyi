@@ -24,7 +24,12 @@ from .privacy.clipping.median import MedianClipping as MedianClipping
 from .privacy.clipping.per_layer import PerLayerAdaptiveClipping as PerLayerAdaptiveClipping
 from .privacy.clipping.per_layer import PerLayerFixedClipping as PerLayerFixedClipping
 from .privacy.clipping.scheduled import ScheduledClipping as ScheduledClipping
-from .privacy.participation import poisson_cohort as poisson_cohort
+from .privacy.noise.banded import Banded as Banded
+from .privacy.noise.blt import BLT as BLT
+from .privacy.noise.distributed import DistributedNoise as DistributedNoise
+from .privacy.participation.cyclic import CyclicSampler as CyclicSampler
+from .privacy.participation.sampled import poisson_cohort as poisson_cohort
+from .privacy.participation.turns import TurnSampler as TurnSampler
 from .report.results import load_results as load_results
 from .runs.execution import Execution as Execution
 from .runs.settings import Settings as Settings

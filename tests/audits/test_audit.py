@@ -5,10 +5,11 @@ import pytest
 import tensorflow as tf
 
 import tff_clientdp as cdp
-from tff_clientdp.audits.evidence import Evidence, gaussian_epsilon
+from tff_clientdp.audits.evidence import Evidence
 from tff_clientdp.learning.fast import updates
 from tff_clientdp.learning.isolation import TracedStep
 from tff_clientdp.learning.randomness import ClientStream
+from tff_clientdp.privacy.accounting.gaussian import epsilon_between
 
 ONE_RELEASE = {"rounds": 1, "sampling_rate": 1, "seed": 0}
 
@@ -22,7 +23,7 @@ def gaussian_scores(separation, claim, seed, count=10_000):
 @pytest.mark.parametrize("epsilon", [1, 4, 8])
 def test_on_exact_scores_the_estimate_is_close_and_the_bound_below(epsilon):
     separation = 1 / cdp.calibrate_noise(epsilon, 1, 1)
-    assert gaussian_epsilon(separation, 1e-5) == pytest.approx(epsilon, rel=2e-3)
+    assert epsilon_between(separation, 1e-5) == pytest.approx(epsilon, rel=2e-3)
     evidence = gaussian_scores(separation, epsilon, seed=0)
     assert evidence.estimate() == pytest.approx(epsilon, rel=0.15)
     assert epsilon / 4 < evidence.lower_bound(0.95) < epsilon

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from scipy import optimize, special, stats
+from scipy import stats
+
+from tff_clientdp.privacy.accounting.gaussian import epsilon_between
 
 # The attack says "took part" above the scores of all but this share of absent canaries.
 _FALSE_POSITIVE_RATES = (0, 1e-4, 1e-3, 1e-2, 1e-1)
@@ -49,7 +51,7 @@ class Evidence:
             return 0.0
         if gap > _MAX_SEPARATION * spread:
             return math.inf
-        return gaussian_epsilon(gap / spread, self.delta)
+        return float(epsilon_between(gap / spread, self.delta))
 
     def lower_bound(self, confidence: float) -> float:
         """Returns a value that the true ε is at least, if the canaries' scores are independent.
@@ -73,18 +75,3 @@ class Evidence:
         """Returns the highest lower bound that this many canaries could give."""
         perfect = np.ones_like(self.scores_in), np.zeros_like(self.scores_out)
         return Evidence(self.claim, *perfect).lower_bound(confidence)
-
-
-def gaussian_epsilon(separation: float, delta: float) -> float:
-    """Returns the exact ε between two normal laws that lie `separation` deviations apart.
-
-    >>> gaussian_epsilon(1.0, 1e-5)
-    4.377...
-    """
-
-    def excess(epsilon: float) -> float:
-        middle = -epsilon / separation
-        tail = math.exp(epsilon + special.log_ndtr(middle - separation / 2))
-        return special.ndtr(middle + separation / 2) - tail - delta
-
-    return optimize.brentq(excess, 0, separation * (separation + 40)) if excess(0) > 0 else 0.0

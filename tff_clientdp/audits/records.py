@@ -17,6 +17,7 @@ from tff_clientdp.data.arrays import as_features
 from tff_clientdp.data.population import FederatedData, Partition
 from tff_clientdp.data.sparse_rows import Features, stacked, subset
 from tff_clientdp.data.tables.encoding import encode_rows
+from tff_clientdp.privacy.participation import PoissonSampling
 from tff_clientdp.runs.execution import Execution
 from tff_clientdp.runs.identity import Identity
 from tff_clientdp.runs.simulation import Simulation
@@ -38,19 +39,20 @@ def shifts_by_canary(
     ]
     slots = len(bystanders) + 1
     plan = replace(
-        identity.plan, clients=slots, clients_per_round=(slots,), noise_multipliers=(0.0,)
+        identity.plan,
+        clients=slots,
+        clients_per_round=(slots,),
+        noise_multipliers=(0.0,),
+        participation=PoissonSampling(),
     )
     identity = replace(identity, plan=plan, secret=replace(identity.secret, seeded=False))
     with Simulation(_planted(data, data.test_features[:0], bystanders), identity, execution) as run:
         start, absent = run.checkpoint(), run.run_round()
-    bounds = absent.measurements["clip_norm"], run.algorithm.mechanism.statistic_bound or 1
 
     def shift(records: Features) -> float:
         with Simulation(_planted(data, records, bystanders), identity, execution, start) as run:
             present = run.run_round()
-        moves = present.mean - absent.mean, present.statistics - absent.statistics
-        largest = np.max(slots * np.array([np.linalg.norm(move) for move in moves]) / bounds)
-        return float(np.nan_to_num(largest, nan=np.inf))
+        return float(np.nan_to_num(run.algorithm.mechanism.shift(absent, present), nan=np.inf))
 
     # Clients of one size train by one method, where they could disturb each other.
     usual = max(int(np.median(list(map(len, bystanders)))), 1)

@@ -11,6 +11,7 @@ import numpy as np
 
 from tff_clientdp.audits.evidence import Evidence
 from tff_clientdp.privacy.description import finite_or_none
+from tff_clientdp.privacy.noise import LocalNoise
 from tff_clientdp.privacy.participation import PARTICIPATIONS
 from tff_clientdp.report.text import format_delta, format_epsilon
 
@@ -110,6 +111,10 @@ class Audit:
         if sampling and sampling.shift > 1:
             verdict += (
                 f" Canaries test only part of the shift that {sampling.name} sampling covers."
+            )
+        if self.evidence.claim.get("trust") == LocalNoise.trust:
+            verdict += (
+                " Canaries see only the sums, and not each client's message as the server does."
             )
         return verdict
 

@@ -68,6 +68,8 @@ def audit_training(
 def _attack(simulation: Simulation, canaries: Canaries, visible: bool) -> np.ndarray:
     """Returns each canary's log odds of being present, from what the rounds released."""
     plan, scores = simulation.identity.plan, np.zeros(canaries.blocks * WIDTH)
+    due, pattern = _schedules(simulation, canaries)
+    weights = plan.noise.weighed(due)
     for index in trange(plan.rounds, desc="audit", unit="round", disable=not visible):
         release = simulation.run_round()
         mean = np.nan_to_num(release.mean[-2 * len(scores) :])
@@ -76,20 +78,41 @@ def _attack(simulation: Simulation, canaries: Canaries, visible: bool) -> np.nda
         # If the mechanism is as planned, this is 1 for a canary that joined, plus the noise.
         seen = canaries.project(mean) * cohort / clip_norm
         rate = cohort / plan.clients
-        stayed_away = math.log1p(-rate) if rate < 1 else -math.inf
-        scores += np.logaddexp(stayed_away, math.log(rate) + (seen - 0.5) / noise**2)
+        if len(due):
+            joins = min(rate / max(due[pattern, index].mean(), 1e-9), 1)
+            scores += weights[pattern, index] * (seen - joins * due[pattern, index] / 2) / noise**2
+        else:
+            stayed_away = math.log1p(-rate) if rate < 1 else -math.inf
+            scores += np.logaddexp(stayed_away, math.log(rate) + (seen - 0.5) / noise**2)
     return scores
 
 
+def _schedules(simulation: Simulation, canaries: Canaries) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the patterns of rounds in which canaries are due, if that is public, and whose.
+
+    An absent canary is scored by the pattern of a present one.
+    """
+    sampler, rounds = simulation.cohorts.sampler, simulation.identity.plan.rounds
+    if sampler.candidates(0) is None:
+        return np.zeros((0, rounds)), np.zeros(0, int)
+    slots = len(simulation.model.task.partition) - np.arange(len(canaries.present), 0, -1)
+    candidates = map(np.asarray, map(sampler.candidates, range(rounds)))
+    due = np.transpose([np.isin(slots, each) for each in candidates])
+    patterns, of_present = np.unique(due, axis=0, return_inverse=True)
+    whose = np.resize(of_present, canaries.blocks * WIDTH)
+    whose[canaries.present] = of_present.ravel()
+    return patterns.astype(float), whose
+
+
 def _default_count(plan: Plan, engine: str) -> int:
-    canaries, updates = _AFFORDABLE[engine]
+    canaries, updates = _AFFORDABLE["tff" if plan.noise.by_clients else engine]
     rounds_joined = sum(plan.clients_per_round) / plan.clients
     return max(_FEWEST_BY_DEFAULT, min(canaries, int(updates / rounds_joined)))
 
 
 def _at_same_rate(plan: Plan, clients: int) -> Plan:
     cohorts = np.array(plan.clients_per_round) / plan.clients * clients
-    cohorts = np.floor(cohorts) if plan.participation.exact_cohorts else cohorts
+    cohorts = np.floor(cohorts + 1e-9) if plan.participation.exact_cohorts else cohorts
     return replace(plan, clients=clients, clients_per_round=tuple(cohorts.tolist()))
 
 

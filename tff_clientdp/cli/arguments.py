@@ -62,6 +62,10 @@ TABLE = (
     Flag("text-encoder", str, "NAME_OR_FOLDER", "a pretrained ONNX encoder for the text columns"),
     Flag("ignore-columns", names, "A,B", "columns that are not features"),
     Flag("public-columns", names, "A,B", "columns whose rare test values may be shared too"),
+    Flag("protect-everyone", bool, "", "hold out nobody unprotected; learn the encoding privately"),
+    Flag(
+        "public", str, "FILE", "with that, a JSON file of facts that are public, and cost nothing"
+    ),
     Flag("decimal", str, ".|,", "the decimal mark, where the file leaves doubt"),
     Flag("date-order", str, "dmy|mdy", "for dates like 01/02/2024"),
     ENCODING,

@@ -13,7 +13,8 @@ from tff_clientdp.privacy.accounting.spending import (
     delta_at,
     warn_if_weak,
 )
-from tff_clientdp.privacy.description import describe_privacy
+from tff_clientdp.privacy.description import describe_privacy, finite_or_none
+from tff_clientdp.report.overview import mechanism_of
 from tff_clientdp.report.text import format_delta, format_epsilon
 from tff_clientdp.runs.defaults import example_rule
 from tff_clientdp.runs.settings import Settings
@@ -34,6 +35,9 @@ def plan_privacy(arguments: argparse.Namespace) -> Outcome:
     warn_if_weak(plan)
     facts = describe_privacy(plan, plan.rounds)
     lines = [*_lines(facts), *filter(None, [cost_of_replacement(plan)])]
+    if mechanism_of(facts) and plan.is_noised and (plan.clients > 1 or not plan.noise.by_clients):
+        facts["running_sum_noise"] = finite_or_none(plan.running_sum_noise)
+        lines.append(f"noise in the running sum: {plan.running_sum_noise:.4g} clip norms")
     if (epsilon := vars(arguments).get("delta_at")) is not None:
         nominal = "nominal_" if plan.no_guarantee else ""
         facts[f"{nominal}delta_at_epsilon"] = delta = delta_at(plan, epsilon)
@@ -47,6 +51,8 @@ def _lines(facts: dict[str, Any]) -> list[str]:
     method = f"{facts['accountant']} accountant, {facts['sampling']} sampling"
     terms = f"at δ = {format_delta(facts['delta'])} ({method})"
     lines = [f"noise multiplier {schedule}, {facts['rounds']:,} rounds"]
+    if mechanism := mechanism_of(facts):
+        lines.append(mechanism)
     if facts["epsilon"] is not None:
         lines.append(f"ε = {format_epsilon(facts['epsilon'])} {terms}")
     else:

@@ -45,6 +45,6 @@ class Algorithm:
 
     def initial_state(self, weights: np.ndarray) -> State:
         state = State(
-            weights, self.server.initial_state(len(weights)), self.mechanism.initial_state
+            weights, self.server.initial_state(len(weights)), self.mechanism.first_state()
         )
         return tf.nest.map_structure(np.asarray, state)

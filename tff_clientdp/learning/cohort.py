@@ -49,6 +49,11 @@ class Cohort:
         (owners, places), sizes = self._places(), np.minimum(self.sizes, most)
         return Cohort(self.rows[places < sizes[owners]], sizes, self.keys)
 
+    def filled_to(self, count: int) -> Cohort:
+        """Adds clients without rows."""
+        more = (0, count - len(self))
+        return Cohort(self.rows, np.pad(self.sizes, more), np.pad(self.keys, [more, (0, 0)]))
+
     def take(self, wanted: np.ndarray) -> Cohort:
         rows = self.rows[np.repeat(wanted, self.sizes)]
         return Cohort(rows, self.sizes[wanted], self.keys[wanted])

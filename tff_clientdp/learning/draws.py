@@ -1,30 +1,8 @@
 """The standard normal draws from which a round's noise is made."""
 
-from concurrent.futures import Future
-
 import tensorflow as tf
 
-from tff_clientdp.learning.runtime import Cores
 from tff_clientdp.privacy.secret import Secret
-
-_MOST_DRAWN_AHEAD = 2**21
-
-
-class Drawer:
-    """Draws on a spare core. A small model's next round is drawn while the server works alone."""
-
-    def __init__(self, secret: Secret, size: int, cores: Cores) -> None:
-        self._secret, self._size, self._cores = secret, size, cores
-        self._pending: dict[int, Future[tf.Tensor]] = {}
-
-    def start(self, index: int) -> None:
-        if index not in self._pending:
-            self._pending[index] = self._cores.submit(draws_for, self._secret, index, self._size)
-
-    def take(self, index: int) -> tf.Tensor:
-        if self._size <= _MOST_DRAWN_AHEAD:
-            self.start(index + 1)
-        return self._pending.pop(index).result()
 
 
 def draws_for(secret: Secret, round_index: int, size: int) -> tf.Tensor:

@@ -16,7 +16,7 @@ class Placement(Protocol):
         """Returns the `Sums` of what `Mechanism.weigh` makes of each client's update."""
 
     def draws(self, state: Any) -> Any:
-        """Returns a fresh standard normal draw for each value of the sums."""
+        """Returns a fresh draw for each value of the sums, or zeros if clients added theirs."""
 
     def at_server(self, function: Callable[..., Any], *values: Any) -> Any: ...
 

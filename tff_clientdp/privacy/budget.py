@@ -4,17 +4,21 @@ The functions share their arguments:
     noise_multiplier: The noise's standard deviation over the clip norm.
     sampling_rate: The expected cohort over the population.
     accountant: `pld` (the tightest), `rdp`, `moments` (the paper's) or `tf-privacy`.
-    sampling: `poisson`, or `fixed` for cohorts of one exact size, which cost far more.
+    sampling: `poisson`; `fixed` for cohorts of one exact size, which cost far more; or
+        `min-separation` for clients who take turns. By default, what the noise needs.
     clients: The population. Only fixed sampling needs it.
+    choices: `correlation`, `trust` and their fields of `Settings`, such as `min_separation`.
 
 The first two also take one value for each round, and `rounds` may then be None.
 """
 
 import warnings
+from typing import Unpack
 
 from tff_clientdp.errors import InputError, PrivacyWarning
 from tff_clientdp.privacy.accounting.calibration import make_plan
 from tff_clientdp.privacy.accounting.spending import delta_at, spent, warn_if_weak
+from tff_clientdp.privacy.choices import USUAL_SAMPLING, Choices
 from tff_clientdp.privacy.plan import Plan
 from tff_clientdp.privacy.schedules import Schedule, as_schedule
 
@@ -25,15 +29,18 @@ def epsilon(
     rounds: int | None = None,
     delta: float = 1e-5,
     accountant: str = "pld",
-    sampling: str = "poisson",
+    sampling: str = USUAL_SAMPLING,
     clients: int | None = None,
+    **choices: Unpack[Choices],
 ) -> float:
     """Returns an upper bound on the ε that the rounds spend; inf, with a warning, without noise.
 
     >>> epsilon(noise_multiplier=1.0, sampling_rate=0.22, rounds=54, delta=1e-5)
     11.58...
     """
-    plan = _given(noise_multiplier, sampling_rate, rounds, delta, accountant, sampling, clients)
+    plan = _given(
+        noise_multiplier, sampling_rate, rounds, delta, accountant, sampling, clients, choices
+    )
     warn_if_weak(plan)
     return spent(plan).epsilon
 
@@ -44,8 +51,9 @@ def delta(
     rounds: int | None,
     epsilon: float,
     accountant: str = "pld",
-    sampling: str = "poisson",
+    sampling: str = USUAL_SAMPLING,
     clients: int | None = None,
+    **choices: Unpack[Choices],
 ) -> float:
     """Returns an upper bound on δ at `epsilon`; 1, with a warning, without noise.
 
@@ -54,7 +62,14 @@ def delta(
     """
     unused_delta = 0.5
     plan = _given(
-        noise_multiplier, sampling_rate, rounds, unused_delta, accountant, sampling, clients
+        noise_multiplier,
+        sampling_rate,
+        rounds,
+        unused_delta,
+        accountant,
+        sampling,
+        clients,
+        choices,
     )
     return delta_at(plan, epsilon)
 
@@ -65,8 +80,9 @@ def calibrate_noise(
     rounds: int | None,
     delta: float = 1e-5,
     accountant: str = "pld",
-    sampling: str = "poisson",
+    sampling: str = USUAL_SAMPLING,
     clients: int | None = None,
+    **choices: Unpack[Choices],
 ) -> float:
     """Returns the least noise multiplier of four significant digits that meets `epsilon`.
 
@@ -81,6 +97,7 @@ def calibrate_noise(
         delta=delta,
         sampling=sampling,
         accountant=accountant,
+        **choices,
     )
     warn_if_weak(plan)
     return plan.noise_multipliers[0]
@@ -92,8 +109,9 @@ def calibrate_rounds(
     sampling_rate: Schedule,
     delta: float = 1e-5,
     accountant: str = "pld",
-    sampling: str = "poisson",
+    sampling: str = USUAL_SAMPLING,
     clients: int | None = None,
+    **choices: Unpack[Choices],
 ) -> int:
     """Returns the most rounds that stay within `epsilon`, and refuses a budget that allows none.
 
@@ -108,6 +126,7 @@ def calibrate_rounds(
         delta=delta,
         sampling=sampling,
         accountant=accountant,
+        **choices,
     )
     warn_if_weak(plan)
     return plan.rounds
@@ -121,6 +140,7 @@ def _given(
     accountant: str,
     sampling: str,
     clients: int | None,
+    choices: Choices,
 ) -> Plan:
     """Returns the plan for settings that leave nothing to calibrate."""
     noises = as_schedule("noise_multiplier", noise_multiplier)
@@ -136,6 +156,7 @@ def _given(
         delta=delta,
         sampling=sampling,
         accountant=accountant,
+        **choices,
     )
     if rounds == 0:
         return plan.first(0)

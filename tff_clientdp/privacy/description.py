@@ -20,6 +20,8 @@ def describe_privacy(plan: Plan, rounds: int) -> dict[str, Any]:
         "noise_multiplier": compact(plan.noise_multipliers[: rounds or 1]),
         "rounds": rounds,
         "sampling": plan.participation.name,
+        **plan.participation.facts(rounds),
+        **plan.noise.facts(),
     }
 
 

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
 
 from tff_clientdp.errors import InputError, check_choice, check_count, check_number
 from tff_clientdp.privacy.clipping import AdaptiveClipping, Clipping
@@ -62,6 +66,30 @@ class Plan:
             self,
             clients_per_round=self.clients_per_round[:end],
             noise_multipliers=self.noise_multipliers[:end],
+        )
+
+    def check_proof(self) -> None:
+        """Refuses parts that have no ε together."""
+        self.noise.check_sampling(self.participation)
+        self.noise.check(self.clipping, self.noise_multipliers, self.clients_per_round)
+
+    @property
+    def deviations(self) -> np.ndarray:
+        """What each round adds, in quadrature, to the noise of the running sum. In clip norms."""
+        return self.noise_multipliers * np.sqrt(self.noise.gains(np.array(self.clients_per_round)))
+
+    @property
+    def running_sum_noise(self) -> float:
+        """That noise, as a root mean square over the rounds. It is a proxy for accuracy."""
+        lasting = np.arange(self.rounds, 0, -1) / self.rounds
+        return math.hypot(*self.deviations * np.sqrt(lasting))
+
+    def choices(self) -> dict[str, Any]:
+        """Returns the settings that give these very parts again."""
+        return (
+            {"sampling": self.participation.name}
+            | vars(self.participation)
+            | (self.noise.as_settings())
         )
 
     @property

@@ -1,8 +1,9 @@
 """The few facts that a reader wants first, and their layout for a terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tff_clientdp.privacy.choices import CHOICES
 from tff_clientdp.privacy.clipping import kind_named
 from tff_clientdp.report.repeats import SCORE_NAMES, by_label, private, scores_of, shared, values_of
 from tff_clientdp.report.tables import printed_table, rounds_done
@@ -34,10 +35,21 @@ def run_facts(run: RunRecord) -> dict[str, str]:
         facts["Noise multiplier"] = _noise(summary)
         last = "" if rule.is_constant else ", in the last round"
         facts["Clip norm"] = f"{format_number(summary['clip_norm'])} ({summary['clipping']}{last})"
+    if mechanism := mechanism_of(summary):
+        facts["Mechanism"] = mechanism
+    if summary.get("training_epsilon") is not None:
+        facts["Privacy"] += (
+            f". Training alone takes ε = {format_epsilon(summary['training_epsilon'])}"
+        )
     facts["Rounds"] = rounds_done([run])
     if private([run]) and summary["seeded"]:
         facts["Seed"] = "Set, so this run is only as private as its seed is secret."
     return facts
+
+
+def mechanism_of(facts: Mapping[str, Any]) -> str:
+    """Lists what differs from a trusted server's independent noise, with secret sampling."""
+    return ", ".join(f"{name.replace('_', ' ')} {facts[name]}" for name in CHOICES if name in facts)
 
 
 def _score_facts(run: RunRecord) -> dict[str, str]:
@@ -74,6 +86,8 @@ def _score_facts(run: RunRecord) -> dict[str, str]:
             f"{counted(examples, 'example')}{whose}. In brackets are 95% intervals, from "
             f"resampling the {'clients' if clients else 'examples'}."
         )
+    if note := summary.get("scores_note"):
+        facts["Scores"] = note
     return facts | ({"Warning": summary["verdict"]} if summary.get("verdict") else {})
 
 

@@ -1,34 +1,35 @@
 """The privacy statement: what the runs promise, in plain words, and what they don't."""
 
+import functools
 import textwrap
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tff_clientdp.privacy.accounting.spending import LARGE_EPSILON
 from tff_clientdp.privacy.clipping import kind_named
-from tff_clientdp.privacy.noise import IndependentNoise
+from tff_clientdp.privacy.noise import noise_named
 from tff_clientdp.privacy.participation import PoissonSampling, participation_named
 from tff_clientdp.report.overview import guarantee, nominal_epsilon, why_no_guarantee
 from tff_clientdp.report.repeats import by_label, is_finished, private
-from tff_clientdp.report.text import counted, format_number
+from tff_clientdp.report.text import counted, format_delta, format_epsilon, format_number
 from tff_clientdp.runs.storage.records import DIAGNOSTICS, RunRecord
 
 Runs = Sequence[RunRecord]
 
-_ASSUMED = (
-    IndependentNoise.sentence,
-    "Who joined each round stays secret.",
+_PRIVATE_FOLDER = (
     "The run's private/ folder stays secret. It holds a fingerprint of the data and any seed, "
-    "from which the noise key follows, so leave it out of anything you share.",
+    "from which the noise key follows, so leave it out of anything you share."
 )
-_NOT_COVERED = (
-    "The test data, and whatever the scores reveal about it.",
-    "Tuning settings on these clients, and choosing among runs. Both spend privacy that ε does "
-    "not count.",
+_UNPROTECTED = "The test data, and whatever the scores reveal about it."
+_FAILURES = (
     "Errors and warnings on the terminal, and whether a run fails on a record that can't be read "
-    "or trained on. Repeating a run until it succeeds doesn't undo that.",
-    "Attacks on floating-point arithmetic: ε is proved for exact Gaussian noise.",
+    "or trained on. Repeating a run until it succeeds doesn't undo that."
 )
+_TUNING = (
+    "Tuning settings on these clients, and choosing among runs. Both spend privacy that ε does "
+    "not count."
+)
+_ARITHMETIC = "Attacks on floating-point arithmetic: ε is proved for exact noise."
 
 
 class Section(NamedTuple):
@@ -61,14 +62,22 @@ def sections(runs: Runs) -> list[Section]:
         nobody = "Nobody. The model and every figure here may reveal any client's records."
         return [Section("Who is protected", [nobody])] if runs else []
     public_facts = dict.fromkeys(fact for run in protected for fact in run.summary["public_facts"])
-    return [
-        Section("Who is protected", _said_of(protected, runs, _unit)),
+
+    def said(*sayings: Callable[[RunRecord], str | None]) -> list[str]:
+        return [point for say in sayings for point in _said_of(protected, runs, say)]
+
+    assumed = [*_of_each(protected, _trust, _secrecy), _PRIVATE_FOLDER, *public_facts]
+    left_out = _of_each(protected, _test_data, _tuning, _failures)
+    found = [
+        Section("Who is protected", said(_unit)),
         Section("The guarantee", _guarantees(runs)),
-        Section("Sampling", _said_of(protected, runs, _sampling)),
-        Section("Clipping", _said_of(protected, runs, _clipping)),
-        Section("What is assumed", [*_ASSUMED, *public_facts]),
-        Section("What is not covered", [*_said_of(protected, runs, _diagnostics), *_NOT_COVERED]),
+        Section("The ledger", _ledgers(protected, runs)),
+        Section("Sampling", said(_sampling)),
+        Section("Clipping", said(_clipping)),
+        Section("What is assumed", assumed),
+        Section("What is not covered", [*said(_diagnostics), *left_out, _ARITHMETIC]),
     ]
+    return [section for section in found if section.points]
 
 
 def as_text(runs: Runs) -> str:
@@ -104,6 +113,55 @@ def _said_of(runs: Runs, among: Runs, say: Callable[[RunRecord], str | None]) ->
         return f"{sentence} This applies to {whom}."
 
     return [attributed(sentence, some) for sentence, some in subjects.items()]
+
+
+def _of_each(runs: Runs, *sayings: Callable[[RunRecord], str | None]) -> list[str]:
+    return [point for say in sayings for point in _said_of(runs, runs, say)]
+
+
+def _ledgers(protected: Runs, among: Runs) -> list[str]:
+    def entry(number: int, run: RunRecord) -> str | None:
+        if not (ledger := run.summary.get("ledger", [])) or number > len(ledger):
+            return None
+        if number == len(ledger):
+            return (
+                f"In all: {guarantee([run])}. The releases that touch a client compose, and "
+                "groups that share no client don't add up."
+            )
+        each = ledger[number]
+        cost = f"ε = {format_epsilon(each['epsilon'])} at δ = {format_delta(each['delta'])}"
+        return (
+            f"{each['release'][:1].upper()}{each['release'][1:]}, from {each['clients']}: {cost}."
+        )
+
+    longest = max(len(run.summary.get("ledger", [])) for run in protected)
+    sayings = (functools.partial(entry, number) for number in range(longest + 1))
+    return [point for say in sayings for point in _said_of(protected, among, say)]
+
+
+def _trust(run: RunRecord) -> str:
+    summary = run.summary
+    kind = noise_named(summary.get("correlation", "none"), summary.get("trust", "central"))
+    return kind.sentence.format(**summary)
+
+
+def _secrecy(run: RunRecord) -> str:
+    return participation_named(run.summary["sampling"]).secrecy
+
+
+def _test_data(run: RunRecord) -> str | None:
+    return None if run.summary.get("protects_everyone") else _UNPROTECTED
+
+
+def _tuning(run: RunRecord) -> str:
+    if "selection" in run.summary:
+        return "Choosing the grid by results on these clients, and any further search or run."
+    return _TUNING
+
+
+def _failures(run: RunRecord) -> str:
+    is_sealed = run.summary.get("protects_everyone")
+    return "Errors and warnings on the terminal." if is_sealed else _FAILURES
 
 
 def _no_guarantee(run: RunRecord) -> str | None:
@@ -151,6 +209,11 @@ def _unfinished(run: RunRecord) -> str | None:
 
 def _unit(run: RunRecord) -> str:
     summary = run.summary
+    if summary.get("protects_everyone") and not summary["settings"].get("population"):
+        return (
+            "Every client in the table, with all of their records. The guarantee hides whether "
+            "that client is in the table at all. The number of clients shown here is noised."
+        )
     hidden = participation_named(summary["sampling"]).hides
     listed = "It doesn't hide the number of slots, and so not whether a client is on the list."
     if summary["settings"].get("population"):
@@ -186,6 +249,7 @@ def _sampling(run: RunRecord) -> str:
     return participation_named(run.summary["sampling"]).sentence.format(
         cohort=f"{format_number(cohort)} of the {counted(clients, 'slot')}",
         rate=format_number(rates),
+        **run.summary,
     )
 
 

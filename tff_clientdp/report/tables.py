@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from tff_clientdp.privacy.choices import CHOICES
 from tff_clientdp.privacy.clipping import CLIPPINGS, kind_named
 from tff_clientdp.report.repeats import (
     SCORE_NAMES,
@@ -40,7 +41,7 @@ _AFTER_SCORES = (
     "bytes_sent",
     "finished",
 )
-_IN_TABLE = {"epsilon", "delta", "noise_multiplier", "rounds"}
+_IN_TABLE = {"epsilon", "delta", "noise_multiplier", "rounds", "noise_filter"}
 _OF_RULES = {name for kind in CLIPPINGS.values() for name in kind.fields}
 _NAMED_BY = {"model_file_hash": "model", "clipping_rule": "clipping"}
 _COMPARED = re.compile(r"(^|/)(no privacy|adaptive|fixed \S+)$")
@@ -102,6 +103,8 @@ def _differing(runs: Sequence[RunRecord]) -> list[str]:
 
     def bears_on(name: str, run: RunRecord) -> bool:
         rule = kind_named(run.summary["clipping"])
+        if name in CHOICES:
+            return rule.bounds_updates
         return name not in _OF_RULES or (name in rule.fields and not rule.is_constant)
 
     made = [(run, _made_with(run)) for run in runs]

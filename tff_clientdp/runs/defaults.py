@@ -1,19 +1,24 @@
 """The defaults that fill in a run's settings. They follow from public facts and test data alone."""
 
+import contextlib
 import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from tff_clientdp.data.population import FederatedData
+from tff_clientdp.errors import InputError
 from tff_clientdp.privacy.accounting.calibration import make_plan
 from tff_clientdp.privacy.accounting.spending import default_delta
+from tff_clientdp.privacy.choices import PART_FIELDS, parts_of
 from tff_clientdp.privacy.clipping import CLIPPINGS, Clipping
 from tff_clientdp.privacy.plan import Plan
 from tff_clientdp.runs import network_recipe, table_recipe
 from tff_clientdp.runs.declaration import declared
-from tff_clientdp.runs.scatter_recipe import needs_coarse_features, scatter_recipe
+from tff_clientdp.runs.scatter_recipe import needs_coarse_features, scatter_recipe, signal_of
 from tff_clientdp.runs.settings import MODELS, SCHEDULES, FilledSettings, Settings
 
 DEFAULT_EPSILON = 8.0
@@ -48,7 +53,25 @@ def _filled(settings: Settings, clients: int, recipe: dict[str, Any]) -> FilledS
         values["rounds"] = None
     if "noise_multiplier" not in given:
         values["epsilon"] = DEFAULT_EPSILON
-    return FilledSettings(**values | given)
+    parts = parts_of(settings.sampling, settings.choices)
+    values |= given | dict.fromkeys(parts.unused) | {"sampling": parts.participation.name}
+    if not given.keys() & {"clients_per_round", "sampling_rate"}:
+        usual = values["clients_per_round"] or values["sampling_rate"] * clients
+        limits = parts.choices | {"rounds": values["rounds"]}
+        if (cohort := parts.participation.usual_cohort(limits, clients, usual)) != usual:
+            values |= {"clients_per_round": cohort, "sampling_rate": None}
+    if "max_dropouts" in parts.noise.fields and settings.max_dropouts is None:
+        cohort = np.max(
+            values["clients_per_round"] or np.multiply(values["sampling_rate"], clients)
+        )
+        values["max_dropouts"] = _rarely_passed(cohort, values["client_dropout"])
+    return FilledSettings(**values)
+
+
+def _rarely_passed(cohort: float, dropout: float) -> int:
+    """Returns a number of dropouts that is three deviations above their mean."""
+    most = cohort * dropout + 3 * math.sqrt(cohort * dropout * (1 - dropout))
+    return max(min(math.ceil(most), round(cohort) - 1), 0)
 
 
 def example_rule(clipping: str | Clipping) -> Clipping:
@@ -58,15 +81,24 @@ def example_rule(clipping: str | Clipping) -> Clipping:
 
 def warn_of_unused(runs: Sequence[Settings]) -> None:
     """Warns of each setting that is given, but that the rules of all the runs pass over."""
-    noising = {"epsilon", "noise_multiplier", "delta"}
+    noising = {"epsilon", "noise_multiplier", "delta", "correlation", "trust"}
     optional = noising.union(*(kind.fields for kind in CLIPPINGS.values()))
     unused = {name for run in runs for name in optional if getattr(run, name) is not None}
-    rules = [with_defaults(run, 1).rule for run in runs]
+    rules = [with_defaults(replace(run, correlation=None, trust=None), 1).rule for run in runs]
     for rule in rules:
         unused -= {*rule.fields, *(noising if rule.bounds_updates else ())}
     if unused:
         names = " or ".join(dict.fromkeys(rule.name for rule in rules))
         warnings.warn(f"Clipping {names} doesn't use {', '.join(sorted(unused))}.", stacklevel=3)
+    passed_over = {name for run in runs for name in PART_FIELDS if getattr(run, name) is not None}
+    for run in runs:
+        # A run that has no proof is refused in its own time.
+        with contextlib.suppress(InputError):
+            parts = parts_of(run.sampling, run.choices)
+            passed_over -= parts.choices.keys() - parts.unused
+    if passed_over:
+        names = ", ".join(sorted(passed_over))
+        warnings.warn(f"This sampling and noise don't use {names}.", stacklevel=3)
 
 
 def plan_for(settings: FilledSettings, clients: int, done: Plan | None = None) -> Plan:
@@ -82,6 +114,7 @@ def plan_for(settings: FilledSettings, clients: int, done: Plan | None = None) -
         clipping=settings.rule,
         accountant=settings.accountant,
         done=done,
+        **settings.choices,
     )
 
 
@@ -91,7 +124,7 @@ def default_momentum(plan: Plan, parameters: int) -> float:
     Momentum β makes steps 1 / (1 - β) times as long, the noise's too. Heavy noise damages the
     model, which lengthens the updates, which raises an adaptive clip norm and so the noise.
     """
-    rounds = zip(plan.noise_multipliers, plan.clients_per_round, strict=True)
+    rounds = zip(plan.deviations.tolist(), plan.clients_per_round, strict=True)
     deviations = [multiplier / cohort for multiplier, cohort in rounds]
     noise = parameters * sum(each * each for each in deviations)  # `**` raises on overflow
     # A small population's cohorts differ too much for long steps, even without noise.
@@ -115,7 +148,8 @@ def _derived(settings: Settings, rule: Clipping, clients: int) -> dict[str, Any]
         values |= {"clients_per_round": None, "coarse_features": needs_coarse_features(*facts)}
     if network_recipe.applies(settings):
         budget = settings.epsilon or DEFAULT_EPSILON
-        values |= network_recipe.network_recipe(settings, clients, budget, delta)
+        worth = parts_of(settings.sampling, settings.choices).noise.clients_worth(clients)
+        values |= network_recipe.network_recipe(settings, clients, signal_of(worth, budget, delta))
     if settings.model not in MODELS:
         values["loss"] = "compiled"
     if settings.client_optimizer in ("adam", "nesterov"):

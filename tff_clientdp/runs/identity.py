@@ -9,7 +9,8 @@ import numpy as np
 
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.errors import InputError
-from tff_clientdp.privacy.participation import participation_named
+from tff_clientdp.privacy.choices import parts_of
+from tff_clientdp.privacy.noise import IndependentNoise
 from tff_clientdp.privacy.plan import Plan
 from tff_clientdp.privacy.secret import Secret
 from tff_clientdp.runs.defaults import default_momentum, plan_for, with_defaults
@@ -58,6 +59,8 @@ def identify(data: FederatedData, settings: Settings, saved: Checkpoint | None =
     filled = replace(with_defaults(settings, slots, data), model_file_hash=source)
     if saved is None:
         plan = plan_for(filled, slots)
+        # A later release may optimise otherwise, so the run keeps the parts that it got.
+        filled = replace(filled, **plan.choices())
     elif saved.data != data.fingerprint():
         # The old noise on new data would cancel in the difference between the two runs.
         raise InputError(
@@ -138,14 +141,16 @@ def _resumed(
     old = FilledSettings(
         **stored | ({} if isinstance(now.clipping, str) else {"clipping": now.rule})
     )
+    parts = parts_of(old.sampling, old.choices)
     plan = Plan(
         saved.clients,
         saved.clients_per_round,
         saved.noise_multipliers,
         old.delta,
-        participation_named(old.sampling),
+        parts.participation.arranged(parts.choices, max(saved.clients_per_round) / saved.clients),
         old.rule,
         old.accountant,
+        parts.noise if old.rule.bounds_updates else IndependentNoise(),
     )
     if not changed:
         return saved.asked, old, plan

@@ -8,7 +8,6 @@ docs/natural_clients.md says what they were fitted on.
 import math
 from typing import Any, NamedTuple
 
-from tff_clientdp.runs.scatter_recipe import signal_of
 from tff_clientdp.runs.settings import Settings
 from tff_clientdp.runs.table_recipe import has_own_steps
 
@@ -41,10 +40,8 @@ def applies(settings: Settings) -> bool:
     return settings.model in _FITS and is_free and clips == (None,) * len(clips)
 
 
-def network_recipe(
-    settings: Settings, clients: int, epsilon: float, delta: float
-) -> dict[str, Any]:
-    fit, signal = _FITS[str(settings.model)], signal_of(clients, epsilon, delta) / 1000
+def network_recipe(settings: Settings, clients: int, signal: float) -> dict[str, Any]:
+    fit, signal = _FITS[str(settings.model)], signal / 1000
     rounds = settings.rounds or round(fit.rounds * min(max(signal, 0.02), 3) ** 0.55)
     momentum = settings.server_momentum
     momentum = min(max(1 - 8 / rounds, 0), 0.8) if momentum is None else momentum

@@ -65,7 +65,7 @@ def summarise(
         "clients_per_round": compact(plan.clients_per_round[: done or 1]),
         "client_updates": client_updates,
         "parameters": subject.parameters,
-        "bytes_sent": 4 * subject.parameters * client_updates,
+        "bytes_sent": plan.noise.bytes_an_update(subject.parameters) * client_updates,
         "data": subject.data,
         "public_facts": _public_facts(subject.facts, settings.population),
         "seeded": settings.seed is not None,

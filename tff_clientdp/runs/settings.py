@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from typing import Any, Generic, Never, TypeVar
 
 from tff_clientdp.errors import InputError
+from tff_clientdp.privacy.choices import CHOICES, USUAL_SAMPLING
 from tff_clientdp.privacy.clipping import CLIPPINGS, Clipping, as_rule
+from tff_clientdp.privacy.noise import CORRELATIONS, TRUSTS
+from tff_clientdp.privacy.noise.banded import MAX_BANDS
 from tff_clientdp.privacy.participation import MAX_CLIENTS, PARTICIPATIONS
 from tff_clientdp.privacy.plan import ACCOUNTANTS
 from tff_clientdp.privacy.schedules import Schedule
@@ -85,9 +88,47 @@ class _Fields(Generic[Unset]):
     )
     sampling: str = setting(
         choice(PARTICIPATIONS),
-        "Cohorts of a `fixed` size cost a far larger ε",
-        "poisson",
+        "Cohorts of a `fixed` size cost a far larger ε. Under `min-separation` clients take turns",
+        USUAL_SAMPLING,
+        "`poisson`, or what the noise needs",
         preset=True,
+        for_planning=True,
+    )
+    min_separation: int | None = setting(
+        count("B"), "The fewest rounds between a client's turns", rule="⌊K/m⌋", for_planning=True
+    )
+    max_participations: int | None = setting(
+        count(), "The most turns of a client", rule="⌈T/B⌉", for_planning=True
+    )
+    correlation: str | Unset = setting(
+        choice(CORRELATIONS),
+        "Noise that later rounds partly take back",
+        "none",
+        for_planning=True,
+    )
+    bands: int | None = setting(
+        count(at_most=MAX_BANDS),
+        "Those of banded noise",
+        rule="the best for the budget, up to 32",
+        for_planning=True,
+    )
+    trust: str | Unset = setting(choice(TRUSTS), "Who adds the noise", "central", for_planning=True)
+    bits: int | None = setting(
+        count(at_least=8, at_most=32),
+        "Those of each value in the secure sum",
+        rule="16",
+        for_planning=True,
+    )
+    max_dropouts: int | None = setting(
+        count(at_least=0),
+        "The secure sum releases nothing if more of a cohort drop out",
+        rule="0, or what `--client-dropout` rarely passes",
+        for_planning=True,
+    )
+    max_colluders: int | None = setting(
+        count(at_least=0),
+        "How many of a cohort may side with the server against the secure sum",
+        rule="0",
         for_planning=True,
     )
 
@@ -198,6 +239,11 @@ class _Fields(Generic[Unset]):
     def __post_init__(self) -> None:
         check_fields(self)
 
+    @property
+    def choices(self) -> Any:
+        """The fields that choose the participation and the noise, but for `sampling`."""
+        return {name: getattr(self, name, None) for name in CHOICES}
+
     def as_json(self) -> dict[str, Any]:
         """Returns the fields as JSON values, naming a model function without its folder."""
         if isinstance(self.model, str):
@@ -227,6 +273,8 @@ class Settings(_Fields[None]):
             self._take(as_rule(self.clipping))
         if self.clients_per_round is not None and self.sampling_rate is not None:
             raise InputError("Give only one of clients_per_round and sampling_rate.")
+        if self.diagnostics and self.trust not in (None, "central"):
+            raise InputError("diagnostics read the clients' updates, so they need trust central.")
         if self.test_tuning not in (None, "none") and self.model != "linear":
             raise InputError("test_tuning is for the linear model. Leave it out.")
         if self.hidden is not None and self.model not in ("mlp", "rnn", "transformer"):
@@ -250,12 +298,14 @@ class Settings(_Fields[None]):
 class FilledSettings(_Fields[Never]):
     """Settings with their defaults, which a later release can't change for a stored run.
 
-    `server_momentum` stays None until the model's size is known.
+    `server_momentum` stays None until the model's size is known. `noise_filter` holds the
+    parameters of correlated noise, once a plan has optimised them.
     """
 
     coarse_features: bool = False
     normalised_cnn: bool = False
     model_file_hash: str | None = None
+    noise_filter: Sequence[float] | None = None
 
     @property
     def rule(self) -> Clipping:

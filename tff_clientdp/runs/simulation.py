@@ -12,20 +12,21 @@ from typing import Any
 import numpy as np
 import tree
 
-from tff_clientdp.data.population import WHOLE_CLIENT, FederatedData
+from tff_clientdp.data.population import FederatedData
 from tff_clientdp.errors import InputError
 from tff_clientdp.learning.algorithm import Algorithm
 from tff_clientdp.learning.client_optimizer import ClientOptimizer
-from tff_clientdp.learning.cohort import Cohort
 from tff_clientdp.learning.compiled import client_settings
-from tff_clientdp.learning.draws import Drawer
+from tff_clientdp.learning.drawer import Drawer
 from tff_clientdp.learning.engines import Engine, open_engine
-from tff_clientdp.learning.mechanism import Mechanism, Release
+from tff_clientdp.learning.mechanism import Release
 from tff_clientdp.learning.models import ModelChoice
+from tff_clientdp.learning.noising import mechanism_for
 from tff_clientdp.learning.optimizer import ServerOptimizer
 from tff_clientdp.learning.preparation import PreparedModel
 from tff_clientdp.learning.runtime import Cores, seed_models
 from tff_clientdp.learning.vectors import digest
+from tff_clientdp.runs.cohorts import Cohorts
 from tff_clientdp.runs.execution import Execution
 from tff_clientdp.runs.identity import Identity, check_model
 from tff_clientdp.runs.recording import Subject, rounds_table, summarise
@@ -72,9 +73,9 @@ class Simulation(contextlib.ExitStack):
             identity = identity.with_gaps_filled(compiled)
         self.identity = identity.for_model(task.size)
         self._scorer = Scorer(data, self.model)
-        self.algorithm = _algorithm(self.identity, len(task.shapes))
-        size = task.size + self.algorithm.mechanism.statistics
-        self._drawer = Drawer(identity.secret, size, self._cores)
+        self.algorithm = _algorithm(self.identity, len(task.shapes), task.size)
+        self._drawer = Drawer(identity.secret, self.algorithm.mechanism, self._cores)
+        self.cohorts = Cohorts(self.identity, task, saved.state.get("order") if saved else None)
         self._tuning = Tuning(data, self.identity)
         self._course = Course(self._tuning.first_weights(self.model.first_weights))
         self._server = self.algorithm.initial_state(self._course.average)
@@ -107,9 +108,9 @@ class Simulation(contextlib.ExitStack):
             self.identity.plan.rounds,
             self.rounds_done,
         )
-        self._drawer.start(index)
-        draws = functools.partial(self._drawer.take, index)
-        stepped, release = self._engine.step(self._server, self._cohort(index), draws)
+        cohort = self.cohorts.of_round(index)
+        draws = self._drawer.start(index, len(cohort))
+        stepped, release = self._engine.step(self._server, cohort, draws)
         self._course, self._server = self._tuning.follow(self._course, self._server, stepped)
         eval_every = settings.eval_every or math.ceil(rounds / _DEFAULT_EVALUATIONS)
         is_scored = (index + 1) % eval_every == 0 or index + 1 == rounds
@@ -125,6 +126,7 @@ class Simulation(contextlib.ExitStack):
             "server": self._server,
             "course": self._course,
             "history": self._history_so_far(),
+            "order": self.cohorts.sampler.order,
         }
         return Checkpoint(
             asked=identity.asked,
@@ -188,31 +190,6 @@ class Simulation(contextlib.ExitStack):
         )
         return self.enter_context(engine)
 
-    def _cohort(self, index: int) -> Cohort:
-        """Returns a round's cohort and batches. They depend on the secret and the round alone."""
-        plan, secret, task = self.identity.plan, self.identity.secret, self.model.task
-        rng = secret.generator(f"round {index}")
-        slots = plan.participation.draw(plan.clients, plan.clients_per_round[index], rng)
-        # Every slot is drawn alike, so it doesn't matter which of them the clients fill.
-        clients = slots[slots < len(task.partition)]
-        cohort = Cohort.of(task.partition, clients, secret.generator(f"clients {index}"))
-        # A seed's batches are the same in every release, and come from one stream for the cohort.
-        draws = (
-            rng.random(len(cohort.rows)) if secret.seeded and not task.traits.is_random else None
-        )
-        settings = self.identity.settings
-        reached = (settings.max_steps or WHOLE_CLIENT) * settings.batch_size
-        most = min(settings.max_examples or WHOLE_CLIENT, reached)
-        cohort = cohort.shuffled(min(settings.batch_size, most), draws)
-        if most < WHOLE_CLIENT:
-            cohort = cohort.capped(most)
-        if settings.client_dropout:
-            stays = (
-                secret.generator(f"dropouts {index}").random(len(cohort)) >= settings.client_dropout
-            )
-            cohort = cohort.capped(stays * cohort.sizes)
-        return cohort
-
     def _history_so_far(self) -> dict[str, np.ndarray]:
         return {name: values[: self.rounds_done] for name, values in self._history.items()}
 
@@ -233,11 +210,11 @@ class Simulation(contextlib.ExitStack):
                 self._history[path.removeprefix("history/")][: len(values)] = values
 
 
-def _algorithm(identity: Identity, layers: int) -> Algorithm:
+def _algorithm(identity: Identity, layers: int, size: int) -> Algorithm:
     plan, settings = identity.plan, identity.settings
     return Algorithm(
-        Mechanism(
-            plan.clipping, plan.noise_multipliers, plan.clients_per_round, layers, plan.noise
+        mechanism_for(plan.noise)(
+            plan.clipping, plan.noise_multipliers, plan.clients_per_round, layers, plan.noise, size
         ),
         ServerOptimizer(
             settings.server_optimizer, settings.server_learning_rate, settings.server_momentum or 0

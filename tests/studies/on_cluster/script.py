@@ -110,7 +110,7 @@ def a_port_that_is_not_rays_is_refused(cluster):
 
 def a_node_with_other_code_is_refused(cluster):
     cluster.wait_for(*NODES)
-    file = cluster.root / "b/tff_clientdp/privacy/noise.py"
+    file = cluster.root / "b/tff_clientdp/privacy/secret.py"
     code = file.read_text()
     file.write_text(code + "EDITED = True\n")
     try:

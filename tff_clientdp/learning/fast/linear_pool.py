@@ -35,7 +35,8 @@ class LinearPool:
     def suits(task: Task, algorithm: Algorithm) -> bool:
         is_one_step = algorithm.batch_size >= WHOLE_CLIENT and algorithm.local_epochs == 1
         is_table = isinstance(task.features, SparseRows) or task.sums_losses
-        return task.is_linear and task.is_plain and algorithm.is_plain and is_one_step and is_table
+        is_plain = task.is_plain and algorithm.is_plain and not algorithm.mechanism.modulus
+        return task.is_linear and is_plain and is_one_step and is_table
 
     def norms(self, work: Work) -> tuple[np.ndarray, None]:
         found = self._each_group(work, lambda updates: np.linalg.norm(updates.norms(), axis=1))

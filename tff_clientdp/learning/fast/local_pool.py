@@ -18,7 +18,7 @@ from tff_clientdp.learning.fast.keras_clients import KerasClients
 from tff_clientdp.learning.fast.linear_pool import LinearPool
 from tff_clientdp.learning.fast.pool import Pool, Totals, Work
 from tff_clientdp.learning.fast.updates import Updates
-from tff_clientdp.learning.mechanism import norm
+from tff_clientdp.learning.mechanism import Sums, norm
 from tff_clientdp.learning.runtime import Cores, require_full_precision
 from tff_clientdp.learning.task import Task, gatherer
 from tff_clientdp.privacy.clipping.rule import Released
@@ -86,6 +86,8 @@ class LocalPool:
             _, each = mechanism.weigh(released, tf.zeros([mechanism.layers], tf.float64))
             statistics += count * each.numpy()
         updates = np.zeros([1 + self._diagnostics, self._task.size], np.float32)
+        if mechanism.modulus:
+            updates = np.zeros([1, mechanism.draw_size], np.int64)
         return Totals(updates, statistics, np.zeros(count))
 
     def _train_and_add(self, train: Callable[..., Updates], released: Released, *chunk: Any) -> Any:
@@ -93,10 +95,27 @@ class LocalPool:
 
     def _add_kept(self, _: object, released: Released, updates: Updates) -> Any:
         scales, statistics = self._mechanism.weigh(released, updates.norms)
+        if self._mechanism.modulus:
+            messages = self._add_messages(released, updates, scales, statistics)
+            return messages[tf.newaxis], statistics, norm(updates.norms)
         sums = [updates.scaled_sum(scales)]
         if self._diagnostics:
             sums.append(updates.scaled_sum(tf.ones_like(scales)))
         return tf.stack(sums), statistics, norm(updates.norms)
+
+    def _add_messages(
+        self, released: Released, updates: Updates, scales: tf.Tensor, statistics: tf.Tensor
+    ) -> tf.Tensor:
+        """Each client rounds its own update, so each has to be formed."""
+
+        def add(total: tf.Tensor, client: tf.Tensor) -> tf.Tensor:
+            update = tf.ensure_shape(updates.scaled(client, scales), [self._task.size])
+            own = Sums(update, statistics[client])
+            return total + self._mechanism.message(released, own).updates
+
+        moving = tf.cast(tf.where(norm(updates.norms) > 0)[:, 0], tf.int32)
+        nothing = tf.zeros([self._mechanism.draw_size], tf.int64)
+        return tf.foldl(add, moving, nothing, parallel_iterations=1)
 
     def _run(self, step: Callable[..., Any], method: Method, *values: Any) -> Any:
         """Runs `step` with the method's trainer, traced only in the forms that a run needs."""

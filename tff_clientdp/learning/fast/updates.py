@@ -25,7 +25,7 @@ class Factors(NamedTuple):
     coefficients: tf.Tensor
     loose: tf.Tensor
 
-    def product(self, client: tf.Tensor) -> tf.Tensor:
+    def of_client(self, client: tf.Tensor) -> tf.Tensor:
         product = tf.matmul(self.inputs[client], self.coefficients[client], transpose_a=True)
         return tf.reshape(product, [self._size])
 
@@ -35,7 +35,7 @@ class Factors(NamedTuple):
         scaled = tf.where((finite & ~self.loose)[:, None, None], scaled, 0)
         shared = tf.matmul(as_matrix(self.inputs), as_matrix(scaled), transpose_a=True)
         return tf.foldl(
-            lambda total, client: total + scales[client] * self.product(client),
+            lambda total, client: total + scales[client] * self.of_client(client),
             tf.where(finite & self.loose)[:, 0],
             tf.reshape(shared, [self._size]),
             parallel_iterations=1,
@@ -61,6 +61,9 @@ class Formed(NamedTuple):
     def scaled_sum(self, scales: tf.Tensor, finite: tf.Tensor) -> tf.Tensor:
         return (scales[None] @ tf.where(finite[:, None], self.rows, 0))[0]
 
+    def of_client(self, client: tf.Tensor) -> tf.Tensor:
+        return self.rows[client]
+
 
 class TouchedRows(NamedTuple):
     """A table of `length` rows, of which `owners[i]` moved row `places[i]` by `values[i]`.
@@ -81,6 +84,10 @@ class TouchedRows(NamedTuple):
         scales, finite = (tf.gather(each, self.owners)[:, None] for each in (scales, finite))
         scaled = tf.where(finite, scales * self.values, 0)
         return tf.reshape(tf.math.unsorted_segment_sum(scaled, self.places, self.length), [-1])
+
+    def of_client(self, client: tf.Tensor) -> tf.Tensor:
+        places = tf.where(self.owners == client, self.places, -1)
+        return tf.reshape(tf.math.unsorted_segment_sum(self.values, places, self.length), [-1])
 
 
 class Updates(NamedTuple):
@@ -111,7 +118,7 @@ class Updates(NamedTuple):
         is_tight = (slack <= _MOST_SLACK * (squared + slack)) & tf.math.is_finite(squared)
         factors, loose = Factors(inputs, coefficients, ~is_tight), tf.where(~is_tight)
         exact = tf.map_fn(
-            lambda client: norm(factors.product(client)),
+            lambda client: norm(factors.of_client(client)),
             loose[:, 0],
             fn_output_signature=tf.float64,
             parallel_iterations=1,
@@ -127,6 +134,12 @@ class Updates(NamedTuple):
         by_layer = tf.unstack(tf.cast(scales, tf.float32), len(self.layers), axis=1)
         pairs = zip(self.layers, by_layer, strict=True)
         return tf.concat([layer.scaled_sum(scale, finite) for layer, scale in pairs], axis=0)
+
+    def scaled(self, client: tf.Tensor, scales: tf.Tensor) -> tf.Tensor:
+        """Forms one client's scaled update, as one vector."""
+        by_layer = tf.unstack(tf.cast(scales[client], tf.float32), len(self.layers))
+        layers = (layer.of_client(client) for layer in self.layers)
+        return tf.concat(list(map(tf.math.multiply_no_nan, layers, by_layer)), axis=0)
 
     def spec(self) -> Updates:
         def for_any_chunk(part: tf.Tensor) -> tf.TensorSpec:

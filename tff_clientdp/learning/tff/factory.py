@@ -2,6 +2,7 @@
 
 import collections
 import functools
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,21 +10,24 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_clientdp.errors import check_count, check_number
+from tff_clientdp.errors import InputError, check_count, check_number
 from tff_clientdp.learning.draws import philox_draws
-from tff_clientdp.learning.mechanism import Mechanism, MechanismState, Release
+from tff_clientdp.learning.mechanism import MechanismState, Release
+from tff_clientdp.learning.noising import mechanism_for
 from tff_clientdp.learning.round import run_round
 from tff_clientdp.learning.tff.calling import NextRound, add_remedy_to_type_errors
 from tff_clientdp.learning.tff.orphans import end_workers_with_program
 from tff_clientdp.learning.tff.placement import InTff
-from tff_clientdp.learning.tff.spending import epsilon_of
+from tff_clientdp.learning.tff.spending import Drawn, epsilon_of
 
 # Pickled states look for their class in this module.
 from tff_clientdp.learning.tff.states import FactoryState as FactoryState
 from tff_clientdp.learning.tff.states import Rules, state_class
 from tff_clientdp.learning.tff.summing import Summing
 from tff_clientdp.learning.tff.value_types import Layout
+from tff_clientdp.privacy.choices import USUAL_SAMPLING, parts_of
 from tff_clientdp.privacy.clipping import AdaptiveClipping, Clipping, as_rule
+from tff_clientdp.privacy.noise import Noise
 from tff_clientdp.privacy.schedules import Schedule, as_schedule
 from tff_clientdp.privacy.secret import Secret
 
@@ -45,6 +49,10 @@ class ClientDPFactory(tff.aggregators.UnweightedAggregationFactory):
         sum_factory: Sums the clipped vectors, in place of `tff.aggregators.SumFactory`. With
             `SecureSumFactory` the votes are summed securely too. One of TFF's that could enlarge
             a vector is refused. Its measurements have no noise, so they are dropped.
+        correlation: A `BLT` or `Banded`. The state then holds buffers of past noise, which are as
+            secret as the data. Draw the cohorts with a `TurnSampler` or a `CyclicSampler`.
+        trust: Who adds the noise: `central`, `local`, or `distributed` under a secure sum, which
+            may also be a `DistributedNoise`. For the last two, clients take turns.
 
     >>> factory = ClientDPFactory(noise_multiplier=1.0, clients_per_round=100)
     >>> factory.create(tff.TensorType(np.float32, [3])).next.type_signature.result.result
@@ -58,11 +66,27 @@ class ClientDPFactory(tff.aggregators.UnweightedAggregationFactory):
         clipping: Clipping = _DEFAULT_CLIPPING,
         seed: int | None = None,
         sum_factory: tff.aggregators.UnweightedAggregationFactory | None = None,
+        *,
+        correlation: Noise | None = None,
+        trust: str | Noise = "central",
     ) -> None:
         cohorts = as_schedule("clients_per_round", clients_per_round)
         check_number("clients_per_round", min(cohorts), above=0)
-        noise = as_schedule("noise_multiplier", noise_multiplier)
-        self._mechanism = Mechanism(as_rule(clipping), noise, cohorts)
+        multipliers, rule = as_schedule("noise_multiplier", noise_multiplier), as_rule(clipping)
+        noise = parts_of(USUAL_SAMPLING, {"correlation": correlation, "trust": trust}).noise
+        if not noise.is_fitted:
+            raise InputError(
+                "correlation must be made for the run, as BLT(rounds, min_separation, "
+                "max_participations) or Banded(rounds, bands)."
+            )
+        if noise.by_clients and (seed, sum_factory) != (None, None):
+            raise InputError(
+                f"With {noise.title}, each client draws noise of its own, and the sum is ours. "
+                "Leave out seed and sum_factory."
+            )
+        noise.check(rule, multipliers, cohorts)
+        self._mechanism = mechanism_for(noise)(rule, multipliers, cohorts, noise=noise)
+        self._last_round = getattr(noise, "rounds", None)
         self._seed = None if seed is None else check_count("seed", seed, at_least=0)
         self._summing = Summing(sum_factory)
         self._rules = Rules(self._mechanism, seed is not None, self._summing.unchecked)
@@ -70,15 +94,14 @@ class ClientDPFactory(tff.aggregators.UnweightedAggregationFactory):
 
     def create(self, value_type: tff.Type) -> tff.templates.AggregationProcess:
         layout = Layout(value_type := tff.to_type(value_type))
-        mechanism = replace(self._mechanism, layers=len(layout.shapes))
-        size = layout.size + mechanism.statistics
+        mechanism = replace(self._mechanism, layers=len(layout.shapes), size=layout.size)
+        size = mechanism.draw_size
         summation = self._summing.create(tff.TensorType(layout.dtype.as_numpy_dtype, [layout.size]))
         described_state = state_class(self._rules)
 
         @tff.tensorflow.computation
         def first_state() -> MechanismState:
-            first = tf.nest.map_structure(tf.constant, mechanism.initial_state)
-            return first._replace(key=self._first_key(size))
+            return mechanism.first_state()._replace(key=self._first_key(size))
 
         @tff.federated_computation
         def initialize() -> Any:
@@ -90,7 +113,8 @@ class ClientDPFactory(tff.aggregators.UnweightedAggregationFactory):
         )
         def next_round(state: Any, value: Any) -> tff.templates.MeasuredProcessOutput:
             draw = functools.partial(self._draws, size=size)
-            there = InTff(mechanism, layout, self._summing, summation, draw, value, state.sum)
+            key = _fresh_key if self._clients_draw else None
+            there = InTff(mechanism, layout, self._summing, summation, draw, key, value, state.sum)
             own, release = run_round(mechanism, there, state.mechanism)
             mean, measurements = there.at_server(
                 lambda found: (layout.from_vector(found.mean), self._measurements(found)), release
@@ -108,6 +132,9 @@ class ClientDPFactory(tff.aggregators.UnweightedAggregationFactory):
         *,
         sampling: str | None = None,
         accountant: str = "pld",
+        min_separation: int | None = None,
+        max_participations: int | None = None,
+        log: Sequence[Iterable[Hashable]] | None = None,
     ) -> float:
         """Returns the ε spent on reaching `state`; inf, with a warning, where nothing is promised.
 
@@ -115,30 +142,48 @@ class ClientDPFactory(tff.aggregators.UnweightedAggregationFactory):
             state: The aggregator's state, or one that holds it, such as a learning process's.
                 Several private aggregators in it share each cohort, and are counted together.
             clients: The population that the cohorts were drawn from.
-            sampling: How you drew them: `poisson`, as `poisson_cohort` does, or `fixed`. The
-                factory can't see this, and the ε is true only if you say it truly. Left
-                out, it is taken as `poisson`, with a warning.
+            sampling: How you drew them: `poisson`, `fixed`, `min-separation` or `cyclic-poisson`.
+                The factory can't see this, and the ε is true only if you say it truly. Left
+                out, it is taken as the noise's usual one, with a warning.
+            min_separation: With `max_participations`, the limits that the turns kept. By default
+                those of the `BLT`, or else those of a `TurnSampler`.
+            log: Instead, the clients who really joined each round. It gives the limits.
         """
-        return epsilon_of(state, self._rules, clients, delta, sampling, accountant)
+        turns = {"min_separation": min_separation, "max_participations": max_participations}
+        return epsilon_of(
+            state, self._rules, Drawn(clients, sampling, turns, log), delta, accountant
+        )
+
+    @property
+    def _clients_draw(self) -> bool:
+        return self._mechanism.noise.by_clients
 
     def _first_key(self, size: int) -> tf.Tensor:
         return self._refreshed(tf.constant(Secret.from_seed(self._seed).noise_key()))
 
     def _draws(self, state: MechanismState, size: int) -> tf.Tensor:
-        return philox_draws(self._refreshed(state.key), state.rounds_done, size)
+        if self._clients_draw:
+            return tf.zeros([size], tf.float64)
+        index = state.rounds_done
+        if last := self._last_round:
+            message = f"The correlated noise was made for {last} rounds, and this is one more."
+            with tf.control_dependencies([tf.debugging.Assert(index < last, [message])]):
+                index = tf.identity(index)
+        return philox_draws(self._refreshed(state.key), index, size)
 
     def _measurements(self, release: Release) -> Any:
         return collections.OrderedDict(release.measurements)
 
     def _refreshed(self, key: tf.Tensor) -> tf.Tensor:
         """Without a seed, returns another key at each call, so that no state replays its noise."""
-        if self._seed is not None:
-            return key
-        # Seeds of 0 make the raw operation draw afresh, whatever global seed the user has set.
-        fresh = tf.raw_ops.RandomUniformInt(
-            shape=[2], minval=np.int64(0), maxval=tf.int64.max, seed=0, seed2=0
-        )
-        return tf.bitwise.bitwise_xor(key, fresh)
+        return key if self._seed is not None else tf.bitwise.bitwise_xor(key, _fresh_key())
+
+
+def _fresh_key() -> tf.Tensor:
+    # Seeds of 0 make the raw operation draw afresh, whatever global seed the user has set.
+    return tf.raw_ops.RandomUniformInt(
+        shape=[2], minval=np.int64(0), maxval=tf.int64.max, seed=0, seed2=0
+    )
 
 
 add_remedy_to_type_errors(

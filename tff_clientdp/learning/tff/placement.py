@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_clientdp.learning.mechanism import Mechanism, Sums, norm
+from tff_clientdp.learning.mechanism import Mechanism, Sums, norm, whole
 from tff_clientdp.learning.tff.summing import Summing
 from tff_clientdp.learning.tff.value_types import Layout
 from tff_clientdp.learning.vectors import flatten
@@ -19,13 +19,17 @@ _NORMS = tff.TensorType(np.float64, [None])
 
 @dataclass
 class InTff:
-    """One round's placement. `sums` moves `sum_state`, the state of `summation`, on."""
+    """One round's placement. `sums` moves `sum_state`, the state of `summation`, on.
+
+    `client_key` gives a fresh key at each call, where clients draw noise of their own.
+    """
 
     mechanism: Mechanism
     layout: Layout
     summing: Summing
     summation: tff.templates.AggregationProcess
     draw: Callable[..., tf.Tensor]
+    client_key: Callable[[], tf.Tensor] | None
     values: tff.Value
     sum_state: tff.Value
 
@@ -45,15 +49,21 @@ class InTff:
     def sums(self, state: tff.Value) -> tff.Value:
         @tff.tensorflow.computation
         def contribution(value: Any, rounds_done: tf.Tensor, clip_norm: tf.Tensor) -> Any:
-            layers = self.layout.to_layers(value)
+            layers, released = self.layout.to_layers(value), Released(rounds_done, clip_norm)
             norms = tf.stack([norm(layer) for layer in layers])
-            scales, statistics = self.mechanism.weigh(Released(rounds_done, clip_norm), norms)
+            scales, statistics = self.mechanism.weigh(released, norms)
             scaled = map(tf.math.multiply_no_nan, layers, tf.unstack(scales))
-            vector, whole = flatten(scaled, self.layout.dtype), norm(tf.reshape(clip_norm, [-1]))
-            return self.summing.leave_room(vector, whole), statistics
+            vector = self.summing.leave_room(flatten(scaled, self.layout.dtype), whole(clip_norm))
+            message = self.mechanism.message(released, Sums(vector, statistics))
+            if self.client_key is not None:
+                message = self.mechanism.with_share(released, message, self.client_key())
+            return tuple(message)
 
         released = map(tff.federated_broadcast, (state.rounds_done, state.clip_norm))
         updates, statistics = tff.federated_map(contribution, (self.values, *released))
+        if modulus := self.mechanism.modulus:
+            total = tff.backends.mapreduce.federated_secure_modular_sum(updates, np.int64(modulus))
+            return tff.federated_zip(Sums(total, tff.federated_value((), tff.SERVER)))
         summed = self.summation.next(self.sum_state, updates)
         self.sum_state = summed.state
         return tff.federated_zip(Sums(summed.result, self.summing.sum_statistics(statistics)))

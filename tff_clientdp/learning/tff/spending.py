@@ -2,9 +2,9 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,25 +13,47 @@ from tff_clientdp.learning.mechanism import Mechanism
 from tff_clientdp.learning.tff.states import Rules, aggregators_in, holds_tffs_own_release
 from tff_clientdp.privacy.accounting.calibration import make_plan
 from tff_clientdp.privacy.accounting.spending import spent, warn_if_weak
+from tff_clientdp.privacy.choices import USUAL_SAMPLING
+from tff_clientdp.privacy.participation.turns import turns_in
 from tff_clientdp.privacy.plan import Plan
 
 
-def epsilon_of(
-    state: Any, own: Rules, clients: int, delta: float, sampling: str | None, accountant: str
-) -> float:
+class Drawn(NamedTuple):
+    """What the user says of the cohorts."""
+
+    clients: int
+    sampling: str | None
+    turns: dict[str, Any]
+    log: Sequence[Iterable[Hashable]] | None
+
+    def limits(self, rounds: int) -> dict[str, Any]:
+        if self.log is None:
+            return self.turns
+        if any(self.turns.values()) or len(self.log) != rounds:
+            raise InputError(
+                f"log must list each of the state's {rounds:,} rounds, empty ones too. It gives "
+                "min_separation and max_participations, so leave those out."
+            )
+        return turns_in(self.log)
+
+
+def epsilon_of(state: Any, own: Rules, drawn: Drawn, delta: float, accountant: str) -> float:
     """Returns what `ClientDPFactory.epsilon` does, for the factory whose rules are `own`."""
     all_rules, rounds = _rules_and_rounds(state, own)
+    limits = drawn.limits(rounds)
 
     def plan_of(mechanism: Mechanism) -> Plan:
+        noise = mechanism.noise
         return make_plan(
-            clients=clients,
+            clients=drawn.clients,
             clients_per_round=mechanism.clients_per_round,
             noise_multiplier=mechanism.noise_multipliers,
             rounds=max(rounds, 1),
             delta=delta,
-            sampling="poisson" if sampling is None else sampling,
+            sampling=USUAL_SAMPLING if drawn.sampling is None else drawn.sampling,
             clipping=mechanism.clipping,
             accountant=accountant,
+            **limits | {"trust" if noise.by_clients else "correlation": noise},
         ).first(rounds)
 
     plans = [plan_of(rules.mechanism) for rules in all_rules]
@@ -43,17 +65,20 @@ def epsilon_of(
         nominal = spent(plan).epsilon
         _warn(reason + (f" Nominal ε: {nominal:.3f}." if math.isfinite(nominal) else ""))
         return math.inf
-    if sampling is None:
+    if drawn.sampling is drawn.log is None:
+        name = plan.participation.name
         _warn(
-            "This ε assumes Poisson sampling, as by poisson_cohort. Cohorts of a fixed size cost "
-            "far more. Pass sampling='poisson' or sampling='fixed' to say how you drew them."
+            f"This ε assumes {name.replace('poisson', 'Poisson')} sampling. Other cohorts, such as "
+            "random ones of a fixed size, may cost far more. Say how you drew them, as in "
+            f"sampling='{name}' or sampling='fixed'."
         )
-    for name in {rules.unchecked_sum for rules in all_rules} - {None}:
+    for unchecked in {rules.unchecked_sum for rules in all_rules} - {None}:
         _warn(
-            f"This ε assumes that the sum_factory {name} enlarges no client's vector, and keeps "
-            "nothing of it for later rounds. Only TFF's own factories are checked."
+            f"This ε assumes that the sum_factory {unchecked} enlarges no client's vector, and "
+            "keeps nothing of it for later rounds. Only TFF's own factories are checked."
         )
-    warn_if_weak(plan)
+    # A log's cohorts were filled, whatever their planned size.
+    warn_if_weak(plan, checks_turns=drawn.log is None)
     return spent(plan).epsilon
 
 
@@ -87,6 +112,11 @@ def _together(plans: Sequence[Plan]) -> Plan:
         raise InputError(
             "The private aggregators in state share each cohort, but differ in clients_per_round. "
             "Give them all the expected size of the cohorts that you draw."
+        )
+    if len({(plan.noise, plan.participation) for plan in plans}) > 1:
+        raise InputError(
+            "The private aggregators in state differ in their correlation or trust, and no ε is "
+            "proved for them together. Give them all the same."
         )
     with np.errstate(divide="ignore", over="ignore"):
         noise = np.sum(np.array([plan.noise_multipliers for plan in plans]) ** -2.0, axis=0) ** -0.5

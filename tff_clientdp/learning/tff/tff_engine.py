@@ -104,8 +104,11 @@ class TffEngine:
 class _Transparent(ClientDPFactory):
     """Reports its whole release, and takes each round's draws in its key's place.
 
-    TFF's runtime has no cryptographic generator of its own.
+    TFF's runtime has no cryptographic generator of its own. So the draws also stand for the sum of
+    any clients' shares.
     """
+
+    _clients_draw = False
 
     def __init__(self, mechanism: Mechanism) -> None:
         super().__init__(mechanism.noise_multipliers, mechanism.clients_per_round)

@@ -1,16 +1,23 @@
 """Turns what a user asks for (two of rounds, noise and ε) into a plan."""
 
+import math
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Unpack
 
 from tff_clientdp.errors import InputError, check_count, check_number
 from tff_clientdp.privacy.accounting.search import most_rounds, with_least_noise
 from tff_clientdp.privacy.accounting.spending import check_accountant, spent
+from tff_clientdp.privacy.choices import USUAL_SAMPLING, Choices, parts_of
 from tff_clientdp.privacy.clipping import AdaptiveClipping, Clipping
-from tff_clientdp.privacy.participation import Participation, participation_named
+from tff_clientdp.privacy.noise import IndependentNoise
+from tff_clientdp.privacy.participation import Participation
 from tff_clientdp.privacy.plan import Plan
 from tff_clientdp.privacy.schedules import MAX_ROUNDS, Schedule, as_schedule
 
 _DEFAULT_CLIPPING = AdaptiveClipping()
+# A dearer form of the noise must lower it by this factor.
+_WORTH_IT = 0.99
 
 
 def make_plan(
@@ -22,10 +29,11 @@ def make_plan(
     noise_multiplier: Schedule | None = None,
     epsilon: float | None = None,
     delta: float,
-    sampling: str = "poisson",
+    sampling: str = USUAL_SAMPLING,
     clipping: Clipping = _DEFAULT_CLIPPING,
     accountant: str = "pld",
     done: Plan | None = None,
+    **choices: Unpack[Choices],
 ) -> Plan:
     """Returns a plan that never spends more than `epsilon`.
 
@@ -44,8 +52,15 @@ def make_plan(
     ...           accountant="rdp").rounds
     21
     """
-    participation = participation_named(sampling)
-    population, cohorts = _cohorts(clients, clients_per_round, sampling_rate, participation)
+    parts = parts_of(sampling, choices)
+    parts.refuse_unused()
+    if clients_per_round is sampling_rate is None and "min_separation" in parts.choices:
+        sampling_rate = 1 / check_count("min_separation", parts.choices["min_separation"])
+        if clients is not None:
+            sampling_rate = parts.participation.usual_cohort(parts.choices, clients, 1) / clients
+    population, cohorts = _cohorts(clients, clients_per_round, sampling_rate, parts.participation)
+    rate = check_number("clients_per_round", max(cohorts), above=0) / population
+    participation = parts.participation.arranged(parts.choices, rate)
     if not clipping.bounds_updates:
         noise_multiplier, epsilon = 0.0, None
     if epsilon is not None:
@@ -61,14 +76,23 @@ def make_plan(
 
     length = rounds or MAX_ROUNDS
     cohorts, noises = _stretch(cohorts, length), _stretch(noises, length)
-    plan = Plan(population, cohorts, noises, delta, participation, clipping, accountant)
-    kept_rounds = 0
-    if done is not None:
-        plan, kept_rounds = _after(done, plan), done.rounds
-    if epsilon is not None and noise_multiplier is None:
-        plan = _calibrated(plan, epsilon, kept_rounds)
-    elif epsilon is not None:
-        plan = _stopped_at_budget(plan, epsilon, kept_rounds, open_ended=rounds is None)
+    noise = parts.noise if clipping.bounds_updates else IndependentNoise()
+    parts.noise.check_sampling(participation)
+    plan = Plan(population, cohorts, noises, delta, participation, clipping, accountant, noise)
+    if clipping.bounds_updates:
+        plan.check_proof()
+
+    def settled(plan: Plan) -> Plan:
+        kept_rounds = 0
+        if done is not None:
+            plan, kept_rounds = _after(done, plan), done.rounds
+        if epsilon is not None and noise_multiplier is None:
+            return _calibrated(plan, epsilon, kept_rounds)
+        if epsilon is not None:
+            return _stopped_at_budget(plan, epsilon, kept_rounds, open_ended=rounds is None)
+        return plan
+
+    plan = settled(plan) if noise.is_fitted else _fitted(plan, settled, epsilon)
     check_accountant(plan)
     return plan
 
@@ -80,7 +104,7 @@ def _cohorts(
     participation: Participation,
 ) -> tuple[int, tuple[float, ...]]:
     """Returns the population and the schedule of cohort sizes."""
-    if clients is None and (clients_per_round is not None or participation.exact_cohorts):
+    if clients is None and (clients_per_round is not None or participation.needs_population):
         needy = "clients_per_round" if sampling_rate is None else f"{participation.name} sampling"
         raise InputError(f"{needy} needs clients, the size of the population.")
     population = 1 if clients is None else check_count("clients", clients)
@@ -120,6 +144,8 @@ def _after(done: Plan, plan: Plan) -> Plan:
     for name, before, now in (
         ("clients", done.clients, plan.clients),
         ("participation", done.participation.name, plan.participation.name),
+        ("turns", done.participation, plan.participation),
+        ("noise", done.noise, plan.noise),
         ("clipping", done.clipping.name, plan.clipping.name),
     ):
         if before != now:
@@ -141,12 +167,47 @@ def _calibrated(plan: Plan, epsilon: float, kept_rounds: int) -> Plan:
         return plan
     if so_far >= epsilon:
         raise _already_spent(plan, epsilon, kept_rounds)
+    if kept_rounds and plan.noise.is_steady:
+        return _with_first_noise(plan, epsilon)
     if len(set(plan.noise_multipliers[:kept_rounds])) == 1:
         # A run resumed with its first settings goes on as if it had never stopped.
         unbroken = with_least_noise(plan, epsilon)
         if unbroken.noise_multipliers[0] == plan.noise_multipliers[0]:
             return unbroken
     return with_least_noise(plan, epsilon, kept_rounds)
+
+
+def _with_first_noise(plan: Plan, epsilon: float) -> Plan:
+    plan = replace(plan, noise_multipliers=plan.noise_multipliers[:1] * plan.rounds)
+    if spent(plan).epsilon > epsilon:
+        raise InputError(
+            f"With {plan.noise.title} a run keeps its noise_multiplier, so {plan.rounds:,} rounds "
+            f"would spend {spent(plan).epsilon:.4g}. Raise epsilon, or leave it out."
+        )
+    return plan
+
+
+def _fitted(blank: Plan, settled: Callable[[Plan], Plan], epsilon: float | None) -> Plan:
+    """Gives the plan the form of its noise that leaves the least in the running sum.
+
+    `blank` has independent noise in that form's place, and `settled` meets the budget.
+    """
+    rate, rounds = blank.clients_per_round[0] / blank.clients, blank.rounds
+    # An open-ended plan's rounds depend on the noise, which depends on the rounds.
+    is_open = rounds == MAX_ROUNDS
+    plan = settled(blank) if is_open or epsilon is None else blank
+    budget = spent(plan).epsilon if epsilon is None else epsilon
+    for _ in range(3 if is_open else 1):
+        forms = list(blank.noise.fittings(blank.participation, plan.rounds, rate))
+        options = [replace(blank, participation=turns, noise=noise) for turns, noise in forms]
+        best, least = options[0], math.inf
+        for option in options if len(options) > 1 and 0 < budget < math.inf else []:
+            noise = with_least_noise(option.first(plan.rounds), budget).running_sum_noise
+            if noise > _WORTH_IT * least:
+                break
+            best, least = option, noise
+        plan = settled(best)
+    return plan
 
 
 def _stopped_at_budget(plan: Plan, epsilon: float, kept_rounds: int, *, open_ended: bool) -> Plan:

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
-from dp_accounting import DpEvent, PoissonSampledDpEvent
+from dp_accounting import DpEvent, GaussianDpEvent, PoissonSampledDpEvent
 
 from tff_clientdp.privacy.participation import PoissonSampling
 from tff_clientdp.privacy.plan import Plan
@@ -17,14 +18,16 @@ MAX_NOISE_MULTIPLIER = 1e6
 
 @dataclass(frozen=True)
 class Events:
-    """A plan's distinct events, each a sampled Gaussian, and each round's index among them.
+    """A plan's distinct events, each round's index among them, and how often each round counts.
 
-    Those that differ only in their order are equal, as is their ε.
+    Those that differ only in their order are equal, as is their ε. Only a sampled event needs a
+    whole count: the others' costs are linear in it.
     """
 
     kinds: tuple[DpEvent, ...]
-    totals: tuple[int, ...]
+    totals: tuple[float, ...]
     by_round: np.ndarray = field(compare=False)
+    charges: np.ndarray = field(compare=False)
 
     @property
     def rounds(self) -> int:
@@ -34,10 +37,15 @@ class Events:
     def are_poisson(self) -> bool:
         return all(isinstance(kind, PoissonSampledDpEvent) for kind in self.kinds)
 
-    def counts(self, start: int = 0, stop: int | None = None) -> list[tuple[DpEvent, int]]:
+    @property
+    def are_gaussian(self) -> bool:
+        return all(isinstance(kind, GaussianDpEvent) for kind in self.kinds)
+
+    def counts(self, start: int = 0, stop: int | None = None) -> list[tuple[DpEvent, Any]]:
         """Returns how often each kind occurs in a span of rounds."""
-        indices, counts = np.unique(self.by_round[start:stop], return_counts=True)
-        return [(self.kinds[i], int(count)) for i, count in zip(indices, counts, strict=True)]
+        counts = np.bincount(self.by_round[start:stop], self.charges[start:stop])
+        counts = counts.astype(self.charges.dtype)
+        return [(self.kinds[index], counts[index].item()) for index in np.flatnonzero(counts)]
 
 
 @lru_cache(maxsize=4)
@@ -58,8 +66,11 @@ def events_of(plan: Plan) -> Events:
     # A nominal ε is the paper's, which treats every cohort as Poisson.
     participation = PoissonSampling() if plan.clipping.no_guarantee else plan.participation
     pairs = zip(noises[firsts].tolist(), cohorts[firsts].tolist(), strict=True)
+    plan.check_proof()
     kinds = tuple(plan.noise.event(z, participation, plan.clients, m) for z, m in pairs)
-    return Events(kinds, tuple(np.bincount(by_round).tolist()), by_round)
+    # Below this floor ε is infinite anyway, and the charges' ratios would underflow.
+    charges = plan.noise.charges(participation, np.maximum(noises, 1e-100))
+    return Events(kinds, tuple(np.bincount(by_round, charges).tolist()), by_round, charges)
 
 
 def _distinct_pairs(left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

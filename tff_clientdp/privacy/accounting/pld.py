@@ -84,7 +84,7 @@ def _epsilon_of(distribution: PrivacyLossDistribution, delta: float) -> float:
 def _interval(events: Events, resolution: int) -> float:
     """Returns the grid's step: as fine as the result needs, and as the cost allows."""
     variance = sum(count * _loss_variance(kind) for kind, count in events.counts())
-    deviation = math.sqrt(variance / events.rounds)
+    deviation = math.sqrt(variance / sum(events.totals))
     needed = max(deviation / resolution, min(_USUAL_INTERVAL, deviation / 10), _MIN_INTERVAL)
     ranges = [_loss_range(kind) for kind in events.kinds]
     return max(

@@ -11,6 +11,7 @@ from dp_accounting import DpEvent, NeighboringRelation
 from dp_accounting.rdp.rdp_privacy_accountant import DEFAULT_RDP_ORDERS
 
 from tff_clientdp.privacy.accounting.events import Events
+from tff_clientdp.privacy.noise.distributed import SkellamEvent
 
 ALL_ORDERS = tuple(DEFAULT_RDP_ORDERS)
 # Far cheaper, since a fractional order is a long series and a large one a long sum.
@@ -38,22 +39,22 @@ class RenyiBound:
     classic: bool = False
 
     def epsilon(self, events: Events, delta: float) -> float:
-        return max(0.0, float(np.min(self._total(events) + self._conversion(delta))))
+        return max(0.0, float(np.min(self.total(events) + self._conversion(delta))))
 
     def epsilon_by_round(self, events: Events, delta: float) -> np.ndarray:
         by_kind = np.array([divergences(kind, self.orders) for kind in events.kinds])
         best = np.full(events.rounds, np.inf)
         for at_order, conversion in zip(by_kind.T, self._conversion(delta), strict=True):
-            best = np.minimum(best, np.cumsum(at_order[events.by_round]) + conversion)
+            best = np.minimum(best, np.cumsum(_charged(events, at_order)) + conversion)
         return np.maximum(best, 0)
 
     def delta(self, events: Events, epsilon: float) -> float:
-        excess = self._total(events) + self._conversion(1.0) - epsilon
+        excess = self.total(events) + self._conversion(1.0) - epsilon
         log_delta = float(np.min(excess * (np.array(self.orders) - 1)))
         # Never 0: Gaussian noise gives no pure guarantee.
         return max(math.exp(min(log_delta, 0)), math.ulp(0))
 
-    def _total(self, events: Events) -> np.ndarray:
+    def total(self, events: Events) -> np.ndarray:
         parts = [count * divergences(kind, self.orders) for kind, count in events.counts()]
         return np.sum(parts, axis=0)
 
@@ -66,15 +67,22 @@ class RenyiBound:
         )
 
 
+def _charged(events: Events, by_kind: np.ndarray) -> np.ndarray:
+    return np.where(events.charges > 0, by_kind[events.by_round], 0) * events.charges
+
+
 @lru_cache(maxsize=1024)
 def divergences(event: DpEvent, orders: tuple[float, ...]) -> np.ndarray:
     """Returns one round's Rényi divergence at each order."""
-    relation, noise = _RELATIONS[type(event)], event.event.noise_multiplier
+    if isinstance(event, SkellamEvent):
+        return event.divergences(np.array(orders))
+    is_sampled = not isinstance(event, dp_accounting.GaussianDpEvent)
+    noise = (event.event if is_sampled else event).noise_multiplier
     with np.errstate(divide="ignore", over="ignore"):
         unsampled = np.array(orders) / (2 * noise**2)
-        if noise < _MIN_SAMPLED_NOISE:
+        if noise < _MIN_SAMPLED_NOISE or not is_sampled:
             return unsampled
-        sampled = _sampled_divergences(event, relation, orders)
+        sampled = _sampled_divergences(event, _RELATIONS[type(event)], orders)
     # Sampling never costs privacy, but its bound can be the looser one, or round to below 0.
     return np.maximum(np.fmin(sampled, unsampled), 0)
 

@@ -4,12 +4,13 @@ import math
 import warnings
 from dataclasses import replace
 from functools import lru_cache
+from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
 
 from tff_clientdp.errors import InputError, PrivacyWarning, check_count, check_number
-from tff_clientdp.privacy.accounting import pld, rdp, tf_privacy
+from tff_clientdp.privacy.accounting import gaussian, pld, rdp, tf_privacy
 from tff_clientdp.privacy.accounting.events import Events, events_of
 from tff_clientdp.privacy.plan import Plan
 
@@ -55,7 +56,7 @@ def epsilon_by_round(plan: Plan) -> np.ndarray:
         total, events = spent(plan), events_of(plan)
         bounds = _renyi(total.accountant, events).epsilon_by_round(events, plan.delta)
         if plan.accountant == "pld":
-            bounds = np.minimum(bounds, pld.epsilon_by_round(events, plan.delta))
+            bounds = np.minimum(bounds, _tightest(events).epsilon_by_round(events, plan.delta))
         bounds[-1] = total.epsilon
         # What bounds a later round also bounds an earlier one.
         bounds = np.minimum.accumulate(bounds[::-1])[::-1]
@@ -74,7 +75,9 @@ def delta_at(plan: Plan, epsilon: float) -> float:
     events = events_of(plan)
     if plan.accountant != "pld":
         return _renyi(plan.accountant, events).delta(events, epsilon)
-    return min(_renyi("rdp", events).delta(events, epsilon), pld.delta(events, epsilon))
+    return min(
+        _renyi("rdp", events).delta(events, epsilon), _tightest(events).delta(events, epsilon)
+    )
 
 
 def tf_privacy_epsilon(plan: Plan) -> float | None:
@@ -86,7 +89,7 @@ def tf_privacy_epsilon(plan: Plan) -> float | None:
 
 def check_accountant(plan: Plan) -> None:
     """Refuses a plan that has no proof, or that its accountant can't follow."""
-    if not plan.is_noised:
+    if not (plan.is_noised and plan.rounds):
         return
     events_of(plan)
     if plan.accountant == "tf-privacy" and (obstacle := tf_privacy.obstacle(plan)):
@@ -98,10 +101,14 @@ def default_delta(clients: int) -> float:
     return min(1e-5, 0.1 / check_count("clients", clients))
 
 
-def warn_if_weak(plan: Plan) -> None:
+def warn_if_weak(plan: Plan, checks_turns: bool = True) -> None:
     """Warns where a plan's guarantee is true but means little. Silent where there is none."""
     if plan.no_guarantee:
         return
+    if checks_turns and (
+        concern := plan.participation.concern(plan.clients, plan.clients_per_round)
+    ):
+        _warn(concern)
     if plan.delta >= 1 / plan.clients:
         _warn(
             f"δ = {plan.delta:g} is not below 1/{plan.clients:,}, one over the number of clients. "
@@ -136,11 +143,16 @@ def _warn(message: str) -> None:
 @lru_cache(maxsize=256)
 def _bound(events: Events, accountant: str, delta: float) -> Spent:
     if accountant == "pld":
-        tight = pld.epsilon(events, delta)
+        tight = _tightest(events).epsilon(events, delta)
         if tight < _renyi("pld", events).epsilon(events, delta):
             return Spent(tight, "pld")
         accountant = "rdp"
     return Spent(_renyi(accountant, events).epsilon(events, delta), accountant)
+
+
+def _tightest(events: Events) -> ModuleType:
+    """Without sampling, the privacy loss is normal, and needs no grid."""
+    return gaussian if events.are_gaussian else pld
 
 
 def _renyi(accountant: str, events: Events) -> rdp.RenyiBound:

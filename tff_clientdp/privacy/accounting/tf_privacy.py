@@ -5,6 +5,7 @@ import re
 from functools import lru_cache
 
 from tff_clientdp.privacy.accounting.events import MAX_NOISE_MULTIPLIER, events_of
+from tff_clientdp.privacy.noise import IndependentNoise
 from tff_clientdp.privacy.plan import Plan
 
 _MIN_NOISE_MULTIPLIER = 0.01
@@ -12,9 +13,9 @@ _MIN_NOISE_MULTIPLIER = 0.01
 
 def obstacle(plan: Plan) -> str | None:
     """Returns why TensorFlow Privacy can't account for a plan and what to do, or None."""
-    if not events_of(plan).are_poisson:
+    if not events_of(plan).are_poisson or plan.noise != IndependentNoise():
         return (
-            "The tf-privacy accountant covers only Poisson sampling. "
+            "The tf-privacy accountant covers only Poisson sampling, with independent noise. "
             "Use poisson sampling, or the rdp accountant."
         )
     if len(set(plan.clients_per_round)) > 1 or len(set(plan.noise_multipliers)) > 1:

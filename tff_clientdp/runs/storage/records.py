@@ -68,7 +68,26 @@ class Scores(TypedDict, total=False):
     verdict: str | None  # what went wrong, and the likely remedy
 
 
-class Summary(Scores):
+class Extras(Scores, total=False):
+    """The keys that only some mechanisms have."""
+
+    min_separation: int  # where clients take turns
+    max_participations: int  # in the rounds so far
+    correlation: str  # with `trust`, unless a trusted server adds independent noise
+    trust: str
+    bands: int
+    bits: int
+    max_dropouts: int
+    max_colluders: int
+    training_epsilon: float | None  # where `epsilon` is a total of more than training
+    ledger: list[dict[str, Any]]  # each release, the clients that it touched, and its ε and δ
+    ledger_noise: dict[str, float]  # all but training, as Gaussian noise multipliers
+    protects_everyone: bool
+    scores_note: str
+    selection: dict[str, Any]  # of the search that this run won
+
+
+class Summary(Extras):
     """A run's `summary.json`. It never holds the seed or the noise key."""
 
     format: int
@@ -92,7 +111,7 @@ class Summary(Scores):
     clients_per_round: float | list[float]
     client_updates: int  # expected, since the real number is not private
     parameters: int
-    bytes_sent: int  # by clients: client_updates × parameters × 4
+    bytes_sent: int  # by clients: client_updates × parameters × 4, or × bits / 8
     data: str
     public_facts: list[str]
     seeded: bool
@@ -174,7 +193,7 @@ def _is_a(value: Any, kind: Any) -> bool:
 
 def read_run(folder: Path, label: str | None = None) -> RunRecord:
     summary: Any = read_json(path := folder / SUMMARY_FILE)
-    expected = {*Summary.__annotations__} - {*Scores.__annotations__} | {*summary}
+    expected = {*Summary.__annotations__} - {*Extras.__annotations__} | {*summary}
     check_kinds(path, summary, {n: k for n, k in get_type_hints(Summary).items() if n in expected})
     known = {"sampling": PARTICIPATIONS, "clipping": [*CLIPPINGS, CustomClipping.name]}
     for name, value in summary.items():

@@ -1,0 +1,80 @@
+"""From the settings that choose a mechanism to its participation and its noise."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypedDict
+
+from tff_clientdp.errors import InputError
+from tff_clientdp.privacy.noise import NOISES, Noise, noise_named
+from tff_clientdp.privacy.participation import PARTICIPATIONS, Participation, participation_named
+
+
+class Unsaid(str):
+    """A default that gives way to whatever the other settings need."""
+
+
+USUAL_SAMPLING = Unsaid("poisson")
+
+
+class Choices(TypedDict, total=False):
+    """The fields of `Settings` that go with `sampling`. None is as good as absent.
+
+    `correlation` and `trust` also take the noise itself, such as a `BLT`.
+    """
+
+    min_separation: int | None
+    max_participations: int | None
+    correlation: str | Noise | None
+    bands: int | None
+    trust: str | Noise | None
+    bits: int | None
+    max_dropouts: int | None
+    max_colluders: int | None
+    noise_filter: Sequence[float] | None
+
+
+CHOICES = tuple(Choices.__annotations__)
+PART_FIELDS = {name for kind in PARTICIPATIONS.values() for name in kind.fields} | {
+    name for kind in NOISES.values() for name in kind.fields
+}
+
+
+class Parts(NamedTuple):
+    """The participation is still to be `arranged` by `choices`, which hold no None."""
+
+    participation: Participation
+    noise: Noise
+    choices: dict[str, Any]
+
+    @property
+    def unused(self) -> set[str]:
+        return self.choices.keys() & PART_FIELDS - {*self.participation.fields, *self.noise.fields}
+
+    def refuse_unused(self) -> None:
+        if unknown := self.choices.keys() - {*CHOICES}:
+            raise InputError(f"There is no setting named {min(unknown)}.")
+        if self.unused:
+            raise InputError(
+                f"{min(self.unused)} doesn't apply to {self.participation.name} sampling with "
+                f"{self.noise.title}. Leave it out, or choose the mechanism that takes it."
+            )
+
+
+def parts_of(sampling: str, choices: Mapping[str, Any]) -> Parts:
+    given = {name: value for name, value in choices.items() if value is not None}
+    correlation, trust = given.get("correlation", "none"), given.get("trust", "central")
+    own = [each for each in (correlation, trust) if isinstance(each, Noise)]
+    kind = noise_named(
+        correlation.correlation if isinstance(correlation, Noise) else correlation,
+        trust.trust if isinstance(trust, Noise) else trust,
+    )
+    if any(not isinstance(each, kind) for each in own):
+        raise InputError("Give a BLT or Banded as correlation, and DistributedNoise as trust.")
+    noise = own[0] if own else kind.chosen(given)
+    if isinstance(sampling, Unsaid):
+        taking = [name for name in noise.samplings if given.keys() & PARTICIPATIONS[name].fields]
+        sampling = [*taking, *noise.samplings][0]
+    participation = participation_named(noise.sampling_for(sampling))
+    planned = noise.planned_turns if own or "noise_filter" in given else {}
+    if not own or participation.name not in noise.samplings:
+        planned = {name: value for name, value in planned.items() if name in noise.fields}
+    return Parts(participation, noise, planned | given)

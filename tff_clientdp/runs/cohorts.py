@@ -1,0 +1,48 @@
+"""Who trains on which rows in each round of a run."""
+
+import numpy as np
+
+from tff_clientdp.data.population import WHOLE_CLIENT
+from tff_clientdp.learning.cohort import Cohort
+from tff_clientdp.learning.task import Task
+from tff_clientdp.privacy.participation.base import Order
+from tff_clientdp.runs.identity import Identity
+
+
+class Cohorts:
+    """They depend on the secret, the round and the slots' `order` alone.
+
+    A resumed run has a new secret, so it passes its stored order.
+    """
+
+    def __init__(self, identity: Identity, task: Task, order: np.ndarray | None = None) -> None:
+        self._identity, self._task, plan = identity, task, identity.plan
+        places: Order = identity.secret.generator("order") if order is None else order
+        self.sampler = plan.participation.sampler(plan.clients, plan.clients_per_round, places)
+
+    def of_round(self, index: int) -> Cohort:
+        settings, secret, task = self._identity.settings, self._identity.secret, self._task
+        rng = secret.generator(f"round {index}")
+        slots = self.sampler.cohort(index, rng)
+        # Every slot is drawn alike, so it doesn't matter which of them the clients fill.
+        clients = slots[slots < len(task.partition)]
+        cohort = Cohort.of(task.partition, clients, secret.generator(f"clients {index}"))
+        # A seed's batches are the same in every release, and come from one stream for the cohort.
+        draws = (
+            rng.random(len(cohort.rows)) if secret.seeded and not task.traits.is_random else None
+        )
+        reached = (settings.max_steps or WHOLE_CLIENT) * settings.batch_size
+        most = min(settings.max_examples or WHOLE_CLIENT, reached)
+        cohort = cohort.shuffled(min(settings.batch_size, most), draws)
+        if most < WHOLE_CLIENT:
+            cohort = cohort.capped(most)
+        if self._identity.plan.noise.by_clients:
+            # An unused slot sends its noise like any client, and one that drops out sends none.
+            return cohort.filled_to(len(slots)).take(self._stays(index, len(slots)))
+        if settings.client_dropout:
+            return cohort.capped(self._stays(index, len(cohort)) * cohort.sizes)
+        return cohort
+
+    def _stays(self, index: int, count: int) -> np.ndarray:
+        coins = self._identity.secret.generator(f"dropouts {index}").random(count)
+        return coins >= self._identity.settings.client_dropout
