@@ -4,11 +4,10 @@ import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from tff_clientdp.audits.result import Audit
-from tff_clientdp.data.population import FederatedData
-from tff_clientdp.data.sources import load_data
+from tff_clientdp.data.given import Data, federated
 from tff_clientdp.errors import InputError, check_count, check_number
 from tff_clientdp.report.results import Results, load_results
 from tff_clientdp.runs.defaults import warn_of_unused
@@ -21,15 +20,6 @@ from tff_clientdp.runs.storage.ownership import refuse_foreign
 from tff_clientdp.runs.storage.records import FIGURE_FILE, REPORT_FILE, Study, as_path
 from tff_clientdp.studies import batch, designs
 
-
-class Source(NamedTuple):
-    """A source for `load_data`, with the options that a grid may add to."""
-
-    name: str | Path
-    options: dict[str, Any]
-
-
-Data = FederatedData | str | Path | Source
 Folder = str | Path | None
 
 _DEFAULT_SETTINGS, _DEFAULT_EXECUTION = Settings(), Execution()
@@ -51,7 +41,7 @@ def train(
     folder = _checked(settings, execution, out)
     warn_of_unused([settings])
     label = folder.resolve().name if folder else "run"
-    record, model = run(_federated(data), settings, folder, execution, label)
+    record, model = run(federated(data), settings, folder, execution, label)
     results = Results(Study("train", (record,), {}), folder, model)
     if folder:
         _write_report(results, folder)
@@ -74,7 +64,7 @@ def compare(
     execution: Execution = _DEFAULT_EXECUTION,
 ) -> Results:
     """Trains without privacy, at each fixed clip norm and with adaptive clipping, at one budget."""
-    folder, clients = _checked(settings, execution, out), _federated(data)
+    folder, clients = _checked(settings, execution, out), federated(data)
     jobs = designs.comparison(settings, public_slots(clients, settings), clip_norms)
     return _study("compare", clients, jobs, repeats, folder, execution)
 
@@ -118,7 +108,7 @@ def audit(
     warn_of_unused([settings])
     from tff_clientdp.audits.training import audit_training
 
-    return Audit(audit_training(_federated(data), settings, canaries, execution), confidence)
+    return Audit(audit_training(federated(data), settings, canaries, execution), confidence)
 
 
 def audit_factory(
@@ -166,23 +156,6 @@ def _checked(settings: Settings, execution: Execution, out: Folder = None) -> Pa
     return None if out is None else as_path("out", out)
 
 
-def _federated(data: Data, dealing: batch.Dealing = ()) -> FederatedData:
-    data = Source(data, {}) if isinstance(data, str | Path) else data
-    if isinstance(data, Source):
-        return load_data(data.name, **data.options | dict(dealing))
-    if not isinstance(data, FederatedData):
-        raise InputError(
-            "data must come from load_data, from_table, from_arrays or from_client_data, "
-            f"not be a {type(data).__name__}."
-        )
-    if dealing:
-        raise InputError(
-            f"A grid can vary {dealing[0][0]} only if the data is given by the name of a source "
-            "of images, such as 'digits'. These clients are already made."
-        )
-    return data
-
-
 def _study(
     kind: str,
     data: Data,
@@ -193,7 +166,7 @@ def _study(
 ) -> Results:
     warn_of_unused([job.settings for job in jobs])
     jobs = batch.repeated(jobs, check_count("repeats", repeats, at_most=1000))
-    load = functools.lru_cache(1)(functools.partial(_federated, data))
+    load = functools.lru_cache(1)(functools.partial(federated, data))
     study = batch.run_jobs(kind, load, jobs, out, execution)
     if out:
         _write_report(load_results(out), out)

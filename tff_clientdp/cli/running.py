@@ -19,6 +19,7 @@ from tff_clientdp.cli.arguments import (
     given,
 )
 from tff_clientdp.cli.outcome import Outcome
+from tff_clientdp.data.given import Data, Source
 from tff_clientdp.data.loaders import from_table
 from tff_clientdp.data.sources import SOURCES
 from tff_clientdp.data.tables.files import table_files
@@ -90,13 +91,13 @@ def _saved_audit(audit: api.Audit, out: Path) -> Outcome:
     return Outcome(f"{audit}\n\nFigure: {out / _AUDIT_FIGURE}", audit.summary, int(audit.refuted))
 
 
-def _data(arguments: argparse.Namespace) -> api.Data:
+def _data(arguments: argparse.Namespace) -> Data:
     images, table = given(arguments, *IMAGES), given(arguments, *TABLE)
     source, tokens = arguments.data or "digits", given(arguments, TOKENS)
     if source == shakespeare.NAME or shakespeare.plays_in(Path(source).expanduser()):
         table = {} if table == {"task": "next-token"} else table
     if not table and not _holds_table(Path(source).expanduser(), source):
-        return api.Source(source, images | tokens)
+        return Source(source, images | tokens)
     if arguments.data is None:
         raise InputError("A table needs --data FILE, --client-column and --label-column.")
     clients = images.pop("clients", None)
