@@ -95,6 +95,16 @@ CLIPPINGS = {
 }
 
 
+NOISES = {
+    "independent": {},
+    "turns": {"sampling": "min-separation"},
+    "blt": {"correlation": "blt"},
+    "banded": {"correlation": "banded"},
+    "local": {"trust": "local"},
+    "distributed": {"trust": "distributed", "bits": 24},
+}
+
+
 def stack(*parts):
     return lambda: tf.keras.Sequential([layers.Flatten(), *(p() for p in parts), layers.Dense(2)])
 
@@ -108,6 +118,7 @@ MODELS = {
     "words": {"model": reading_words, "client_learning_rate": 100, "local_epochs": 3},
     "bags": {"model": counting_words, "client_learning_rate": 100},
     "rnn": {"model": "rnn", "hidden": [5], "client_learning_rate": 100, "max_examples": 5},
+    "ngram": {"model": "ngram", "client_learning_rate": 1000},
     "own steps": {
         "model": with_own_loss,
         **{"local_epochs": 9, "max_steps": 5, "fedprox": 0.1, "client_dropout": 0.2},
@@ -225,6 +236,7 @@ class Case(NamedTuple):
     place: int = 0
     engine: str = "fast"
     seed: int = 0
+    noise: str = "independent"
 
 
 def publish(case, kind):
@@ -238,7 +250,9 @@ def publish(case, kind):
     if kind != "gone":
         clients.insert(case.place, records(kind, case.width, own_rng))
     shape = (4, 4, 1) if case.model == "scatter" else (case.width,)
-    data = (from_texts if case.model == "rnn" else LOADERS[case.loader])(clients, test, shape)
+    data = (from_texts if case.model in ("ngram", "rnn") else LOADERS[case.loader])(
+        clients, test, shape
+    )
     options = cdp.Settings(
         rounds=2,
         sampling_rate=1,
@@ -248,7 +262,7 @@ def publish(case, kind):
         # A table's own defaults apply only while no step is set.
         batch_size=None if case.model == "whole clients" else 4 if case.seed % 2 else 1000,
         population=slots if case.after == "gone" else None,
-        **MODELS[case.model],
+        **MODELS[case.model] | NOISES[case.noise],
     )
     tf.keras.utils.set_random_seed(0)
     # Both runs go the way of unseeded ones, but on one secret, so that their noise cancels.
@@ -274,6 +288,7 @@ CASES = st.builds(
     place=st.integers(0, 40),
     engine=st.just("fast"),
     seed=st.integers(0, 99),
+    noise=st.sampled_from(list(NOISES)),
 )
 KNOWN_CASES = [
     Case("cancelling", width=384),
@@ -289,6 +304,12 @@ KNOWN_CASES = [
     Case("ordinary", clipping="the user's", others=("tiny", "empty", "extreme")),
     Case("huge", clipping="counting"),
     Case("huge", model="rnn", others=("ordinary", "empty", "large"), seed=1),
+    Case("huge", model="ngram", clipping="per layer", noise="turns"),
+    Case("large", clipping="adaptive", noise="blt"),
+    Case("cancelling", clipping="per layer, adaptive", width=384, noise="banded"),
+    Case("large", "gone", clipping="adaptive, high", noise="local"),
+    Case("large", "gone", model="mlp, many epochs", clipping="adaptive", noise="distributed"),
+    Case("extreme", clipping="the user's", others=("large", "empty"), noise="distributed"),
     Case("huge", model="own steps", seed=1),
     Case("large", model="bags", place=40),
     Case("huge", model="words", clipping="per layer", others=("ordinary", "extreme"), seed=1),

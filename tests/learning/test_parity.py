@@ -77,6 +77,26 @@ def test_engines_agree_on_unequal_clients_and_an_empty_round(population, train, 
     assert np.abs(other_weights - fast_weights).max() > 1e-2
 
 
+@pytest.mark.parametrize(
+    "mechanism",
+    [
+        {"correlation": "blt"},
+        {"correlation": "banded", "bands": 2},
+        # On TFF each client draws its share without a seed, so only the rest can agree.
+        {"trust": "local", "noise_multiplier": 0},
+        {"trust": "distributed", "bits": 32, "noise_multiplier": 0},
+    ],
+    ids=["blt", "banded", "local", "distributed"],
+)
+def test_engines_agree_on_each_kind_of_noise(population, train, mechanism):
+    data = population([0, 1, 3, 4, 9, 14, 0, 30])
+    settings = {"clients_per_round": 4, "noise_multiplier": 1, "rounds": 3, "seed": 0} | mechanism
+    fast, tff = (train(data, None, {"engine": name}, **settings) for name in ("fast", "tff"))
+    assert np.abs(fast[1]).max() > 1e-2
+    np.testing.assert_allclose(fast[1], tff[1], atol=1e-5)
+    np.testing.assert_allclose(fast[0].rounds["clip_norm"], tff[0].rounds["clip_norm"], rtol=1e-4)
+
+
 @pytest.mark.parametrize("name", ["sgd", "adam"])
 def test_the_server_optimiser_is_that_of_tff(name):
     from tensorflow_federated import learning

@@ -56,7 +56,7 @@ def check_choice(data: FederatedData, choice: ModelChoice) -> None:
         return
     shape = shape_of(data.features)
     if (choice.model in LANGUAGE_MODELS) != bool(data.vocabulary):
-        raise InputError("The models rnn and transformer are the ones for the task next-token.")
+        raise InputError("The task next-token goes with the models ngram, rnn and transformer.")
     if data.features.dtype != np.float32 or isinstance(data.outputs, dict):
         raise InputError(
             "Several inputs or outputs, and integers beyond float32, need a model of your own."

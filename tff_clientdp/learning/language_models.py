@@ -9,6 +9,21 @@ from tff_clientdp.learning.vectors import Shape
 layers = tf.keras.layers
 
 _EMBEDDING, _HEADS = 16, 2
+# By a context's length: its table's rows, and its weight. Short ones would take most of the norm.
+_CONTEXTS = {1: (256, 0.3), 2: (2048, 1.0), 3: (8192, 1.0)}
+_PRIME = 2**31 - 1
+
+
+def ngram(input_shape: Shape, outputs: int) -> tf.keras.Model:
+    """Adds up learnt scores for the last one, two and three tokens.
+
+    Its tables are large, but a prediction reads only three rows, and so only their noise.
+    """
+    tokens, scores = tf.keras.Input(input_shape), []
+    for length, (rows, weight) in _CONTEXTS.items():
+        table = layers.Embedding(rows, outputs, embeddings_initializer="zeros")
+        scores.append(layers.Rescaling(weight)(table(HashedContext(length, rows)(tokens))))
+    return tf.keras.Model(tokens, layers.Add()(scores))
 
 
 def rnn(input_shape: Shape, outputs: int, hidden: tuple[int, ...]) -> tf.keras.Model:
@@ -45,6 +60,27 @@ class RecentTokens(tf.keras.layers.Layer):
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         padded, length = tf.pad(inputs, [[0, 0], [3, 0], [0, 0]]), inputs.shape[1]
         return tf.concat([padded[:, start : start + length] for start in range(4)], -1)
+
+
+@tf.keras.utils.register_keras_serializable("tff_clientdp")
+class HashedContext(tf.keras.layers.Layer):
+    """Gives each place one of `rows` numbers, from its last `length` tokens."""
+
+    def __init__(self, length: int, rows: int, **options: Any) -> None:
+        super().__init__(**options)
+        self.length, self.rows = length, rows
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        padded = tf.pad(tf.cast(inputs, tf.int64), [[0, 0], [self.length - 1, 0]])
+        code = tf.zeros_like(inputs, tf.int64)
+        for start in range(self.length):
+            code = (
+                code * code + padded[:, start : start + inputs.shape[1]] + 48271 * code
+            ) % _PRIME
+        return tf.cast(code % self.rows, tf.int32)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"length": self.length, "rows": self.rows}
 
 
 def _embedding(tokens: int, width: int) -> Any:

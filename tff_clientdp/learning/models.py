@@ -17,7 +17,7 @@ from tff_clientdp.user_code import from_file
 layers = tf.keras.layers
 
 ModelFunction = Callable[..., tf.keras.Model]
-LANGUAGE_MODELS = ("rnn", "transformer")
+LANGUAGE_MODELS = ("ngram", "rnn", "transformer")
 # The server holds some 60 bytes for each, between the noise, the optimiser and the checkpoint.
 MAX_WEIGHTS = 100_000_000
 
@@ -110,6 +110,7 @@ def model_builder(
         "linear": linear,
         "mlp": functools.partial(mlp, hidden=choice.hidden),
         "cnn": normalised_cnn if choice.normalised_cnn else cnn,
+        "ngram": language_models.ngram,
         "rnn": functools.partial(language_models.rnn, hidden=choice.hidden),
         "transformer": functools.partial(language_models.transformer, hidden=choice.hidden),
         "scatter": functools.partial(linear, use_bias=False),

@@ -32,7 +32,8 @@ def with_defaults(
 ) -> FilledSettings:
     """Fills the gaps, but for the one of `default_momentum`. Of `data`, it reads the test data."""
     if data is not None and data.vocabulary and settings.model == "linear":
-        settings = replace(settings, model="rnn")
+        # Words are too many for a table of their contexts.
+        settings = replace(settings, model="rnn" if data.vocabulary.unit == "words" else "ngram")
     if data is None or not table_recipe.applies(settings, data):
         return _filled(settings, clients, {})
     recipe = table_recipe.privacy_defaults(settings)

@@ -1,4 +1,4 @@
-"""Training settings for the built-in cnn, rnn and transformer, from public facts alone.
+"""Training settings for the built-in cnn and language models, from public facts alone.
 
 Each client takes one step, so long that nearly every update is scaled to the clip norm. The server
 then moves as far as the noise allows. The constants affect only accuracy, and
@@ -19,12 +19,14 @@ class _Fit(NamedTuple):
     distance: float
     examples: int
     client_updates: int
+    client_learning_rate: float = 100.0
 
 
 _FITS = {
     "cnn": _Fit(70, 90, 64, 40_000),
-    "rnn": _Fit(150, 500, 32, 60_000),
-    "transformer": _Fit(150, 500, 32, 60_000),
+    "ngram": _Fit(50, 650, 256, 30_000, 1000.0),
+    "rnn": _Fit(150, 300, 32, 60_000),
+    "transformer": _Fit(150, 300, 32, 60_000),
 }
 
 
@@ -55,7 +57,7 @@ def network_recipe(settings: Settings, clients: int, signal: float) -> dict[str,
         "clip_norm": 1.0,
         "max_examples": fit.examples,
         "batch_size": fit.examples,
-        "client_learning_rate": 100.0,
+        "client_learning_rate": fit.client_learning_rate,
         "server_learning_rate": float(f"{step * (1 - momentum):.3g}"),
         "server_momentum": momentum,
         "averaging": max(1 - 1 / (0.1 * rounds + 1), 0),

@@ -26,7 +26,7 @@ from tff_clientdp.runs.declaration import (
     setting,
 )
 
-MODELS = ("linear", "mlp", "cnn", "scatter", "rnn", "transformer")
+MODELS = ("linear", "mlp", "cnn", "scatter", "ngram", "rnn", "transformer")
 SCHEDULES = ("noise_multiplier", "clients_per_round", "sampling_rate")
 
 _RULE_NAMES = choice(CLIPPINGS, own="FILE.py:CLASS")

@@ -1,0 +1,89 @@
+"""Correlated noise and clients' own noise in the factory."""
+
+import numpy as np
+import pytest
+import tensorflow_federated as tff
+from scipy import linalg
+
+import tff_clientdp as cdp
+
+SIZE = 20_000
+UNIT, ZERO = cdp.FixedClipping(1.0), np.zeros(SIZE, np.float32)
+
+
+def rounds(factory, *cohorts):
+    process = factory.create(tff.TensorType(np.float32, [SIZE]))
+    state, outputs = process.initialize(), []
+    for cohort in cohorts:
+        outputs.append(process.next(state, cohort))
+        state = outputs[-1].state
+    return process, outputs
+
+
+@pytest.mark.parametrize("noise", [cdp.BLT(5, 2, 3), cdp.Banded(5, 3)], ids=["blt", "banded"])
+def test_correlated_noise_has_its_covariance_and_ends_with_its_rounds(noise):
+    factory = cdp.ClientDPFactory(2.0, 1, UNIT, seed=0, correlation=noise)
+    process, outputs = rounds(factory, *[[ZERO]] * 5)
+    results = np.array([output.result for output in outputs])
+    whitened = linalg.toeplitz(noise.column(5), np.zeros(5)) @ results / 2
+    assert np.abs(np.cov(whitened) - np.eye(5)).max() < 0.04 < -np.corrcoef(results)[0, 1]
+    stated = [output.measurements["noise_stddev"] for output in outputs]
+    assert results.std(axis=1) == pytest.approx(stated, rel=0.03)
+    spent = factory.epsilon(outputs[-1].state, 100, 1e-5, sampling=noise.samplings[0])
+    assert spent == cdp.epsilon(2.0, 0.01, 5, correlation=noise)
+    with pytest.raises(Exception, match="made for 5 rounds"):
+        process.next(outputs[-1].state, [ZERO])
+
+
+def test_the_vote_is_paid_at_each_turn():
+    """It goes through the same filter, and shares one multiplier with the update."""
+
+    class Counting(cdp.ClippingRule):
+        def statistic_bound(self, clip_norms):
+            return 1.0
+
+        def at_client(self, norms, released, xp):
+            return 1.0, xp.zeros(5000)
+
+        def measurements(self, means, xp):
+            return {"means": means}
+
+    blt = cdp.BLT(4, 2, 2)
+    _, outputs = rounds(cdp.ClientDPFactory(2.0, 1, Counting(), 0, correlation=blt), *[[ZERO]] * 4)
+    found = [(each.result, each.measurements["means"]) for each in outputs]
+    unfilter = linalg.toeplitz(blt.column(4), np.zeros(4))
+    updates, votes = (np.cov(unfilter @ np.array(each)) for each in zip(*found, strict=True))
+    assert np.abs(votes / votes.diagonal().mean() - np.eye(4)).max() < 0.08
+    assert 1 / updates.diagonal() + 1 / votes.diagonal() == pytest.approx(2.0**-2, rel=0.04)
+
+
+def test_a_log_of_who_joined_gives_the_limits():
+    factory = cdp.ClientDPFactory(3.0, 1, UNIT, correlation=cdp.BLT(4, 2, 2))
+    state = rounds(factory, *[[ZERO]] * 4)[1][-1].state
+    planned = factory.epsilon(state, 2, 1e-5, sampling="min-separation")
+    assert factory.epsilon(state, 2, 1e-5, log=[["a"], ["b"], ["a"], ["b"]]) == planned
+    assert factory.epsilon(state, 2, 1e-5, log=[["a"], ["a"], ["a"], ["b"]]) > 1.2 * planned
+    with pytest.raises(cdp.InputError, match="min-separation"):
+        factory.epsilon(state, 2, 1e-5, sampling="poisson")
+
+
+@pytest.mark.parametrize(("trust", "deviation"), [("local", 2.0), ("distributed", 1.0)])
+def test_each_client_adds_noise_of_its_own(trust, deviation):
+    long = np.float32(np.ones(SIZE))
+    _, outputs = rounds(cdp.ClientDPFactory(0.1, 4, UNIT, trust=trust), *[[long] * 4] * 2)
+    noise = 4 * (np.array([output.result for output in outputs]) - long / np.sqrt(SIZE)) / 0.1
+    # It has no seed, so the tolerance is seven standard errors.
+    assert np.abs(np.cov(noise) / deviation**2 - np.eye(2)).max() < 0.07
+    assert abs(noise.mean()) < 0.04 * deviation
+
+
+def test_the_secure_sum_leaves_nothing_in_the_clear_and_needs_its_cohort():
+    noise = cdp.DistributedNoise(max_dropouts=1)
+    process, (enough, too_few) = rounds(
+        cdp.ClientDPFactory(1, 4, trust=noise), [ZERO] * 3, [ZERO] * 2
+    )
+    tff.test.assert_not_contains_unsecure_aggregation(process.next)
+    assert enough.result.any() and not too_few.result.any()
+    assert too_few.state.mechanism.clip_norm == enough.state.mechanism.clip_norm
+    with pytest.raises(AssertionError):
+        tff.test.assert_not_contains_unsecure_aggregation(rounds(cdp.ClientDPFactory(1, 4))[0].next)
