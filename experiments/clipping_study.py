@@ -1,104 +1,129 @@
-"""Fixed against adaptive clipping: two data sets, two budgets, three seeds."""
+"""Fixed against adaptive clipping, whole and by layer, on natural clients."""
 
 import argparse
-import functools
+import warnings
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
+import common
 import matplotlib.pyplot as plt
+import numpy as np
 import pandas as pd
-from common import parse, parser, save_figure, save_table
+from sklearn.metrics import log_loss, mean_squared_error
+from table_sources import UNFITTED
 
 import tff_clientdp as cdp
 
-
-class Case(NamedTuple):
-    budget: float
-    momentum: float | None = None
-
-
-SETTINGS = cdp.Settings(
-    model="mlp", rounds=100, clients_per_round=100, delta=1e-5, eval_every=100, seed=0
-)
-# The last keeps, under heavy noise, the momentum that the first has by default.
-CASES = (Case(8), Case(1), Case(1, momentum=0.9))
-FIXED_NORMS = (0.003, 0.01, 0.03, 0.1, 0.3, 1, 3)
-# The first is the default. The last two start 100 times below and above it.
-ADAPTIVE = {
-    "adaptive": cdp.AdaptiveClipping(),
-    "quantile 0.1": cdp.AdaptiveClipping(target_quantile=0.1),
-    "quantile 0.9": cdp.AdaptiveClipping(target_quantile=0.9),
-    "from 0.001": cdp.AdaptiveClipping(initial_clip_norm=0.001),
-    "from 10": cdp.AdaptiveClipping(initial_clip_norm=10),
+# The clients, the model and the budget. All else is the default.
+CASES = {
+    "writers-8": ("writers", "mlp", 8),
+    "writers-1": ("writers", "mlp", 1),
+    "roles-8": ("roles", "ngram", 8),
+    "guPrenat-1": ("guPrenat", "linear", 1),
+    "baseball-1": ("baseball", "linear", 1),
 }
+FIXED_NORMS = (0.03, 0.1, 0.3, 1, 3, 10)
+UNTUNED = {
+    "adaptive": cdp.AdaptiveClipping(),
+    "adaptive, quantile 0.9": cdp.AdaptiveClipping(target_quantile=0.9),
+    "adaptive, per layer": cdp.PerLayerAdaptiveClipping(),
+}
+Scorer = Callable[[Any], float]
 
 
-def sweep(
-    arguments: argparse.Namespace, data: Any, settings: cdp.Settings, seeds: int, folder: str
-) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Returns a table of every rule's accuracy, and their rounds."""
-    rules = {f"fixed {norm:g}": cdp.FixedClipping(norm) for norm in FIXED_NORMS} | ADAPTIVE
-    if arguments.quick:
-        rules = {label: rules[label] for label in ("fixed 1", "adaptive")}
-        settings, seeds = replace(settings, rounds=2), 1
-    grid, out = {"clipping": list(rules.values())}, arguments.runs / "clipping" / folder
-    results = cdp.sweep(data, grid, settings, repeats=seeds, out=out)
-    labels = {"label": dict(zip(results.table["label"], rules, strict=True))}
-    return results.table.replace(labels), results.rounds.replace(labels)
-
-
-def study(
-    arguments: argparse.Namespace, name: str, source: str, case: Case
-) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Scores each rule on the test set, and with one seed on the validation split, to choose by."""
-    load = functools.partial(cdp.load_data, source, clients=3000, examples_per_client=20)
-    settings = replace(SETTINGS, epsilon=case.budget, server_momentum=case.momentum)
-    folder = f"{name}-{case.budget}-{case.momentum or 'default'}"
-    trial, _ = sweep(arguments, load(validation=True), settings, 1, f"{folder}-validation")
-    table, rounds = sweep(arguments, load(), replace(settings, diagnostics=True), 3, folder)
-    table = table.reindex(columns=["label", "accuracy", "accuracy_std", "clip_norm"])
-    facts = {"data": name, "budget": case.budget, "momentum": case.momentum or "default"}
-    return table.assign(validation_accuracy=trial["accuracy"], **facts), rounds
-
-
-def draw_accuracy(axes: plt.Axes, table: pd.DataFrame) -> None:
-    fixed = table[table["label"].str.startswith("fixed")]
-    axes.errorbar(
-        fixed["clip_norm"], fixed["accuracy"], fixed["accuracy_std"], fmt="ko-", label="fixed"
+def table_clients(name: str, validation: bool) -> tuple[Any, Scorer]:
+    """Scores the share of a constant's loss that a model removes, on clients that no run sees."""
+    source = UNFITTED[name]
+    table = source.read()
+    clients = table["client"].unique()
+    fifths = dict(
+        zip(clients, np.random.default_rng(0).integers(5, size=len(clients)), strict=True)
     )
-    for index, row in enumerate(table[table["label"].isin(ADAPTIVE)].itertuples()):
-        axes.axhline(row.accuracy, color=f"C{index}", label=row.label)
-        spread = row.accuracy - row.accuracy_std, row.accuracy + row.accuracy_std
-        axes.axhspan(*spread, color=f"C{index}", alpha=0.15, linewidth=0)
-    axes.set(xscale="log", xlabel="Fixed clip norm", ylabel="Test accuracy")
+    fifth = table["client"].map(fifths)
+    seen, new = table[fifth > 1], table[fifth == int(validation)]
+    task = "regression" if source.is_regression else None
+    data = cdp.from_table(seen, client_column="client", label_column="label", task=task)
+
+    def score(results: Any) -> float:
+        if source.is_regression:
+            loss, ours = mean_squared_error, results.model.predict(new)
+            constant = [seen["label"].mean()] * len(new)
+        else:
+            loss, ours = log_loss, results.model.predict_proba(new)
+            constant = [seen["label"].value_counts(normalize=True).sort_index()] * len(new)
+        return 1 - loss(new["label"], ours) / loss(new["label"], np.array(constant))
+
+    return data, score
 
 
-def draw_tracking(axes: plt.Axes, rounds: pd.DataFrame) -> None:
-    for index, label in enumerate(ADAPTIVE):
-        run = rounds[(rounds["label"] == label) & (rounds["repeat"] == 0)]
-        axes.plot(run["round"], run["clip_norm"], color=f"C{index}")
-        axes.plot(run["round"], run["not_private_norm_quantile"], ":", color=f"C{index}")
-    axes.set(yscale="log", xlabel="Round", ylabel="Clip norm (dotted: true quantile)")
+def scores(
+    arguments: argparse.Namespace, case: str, rules: dict[str, Any], validation: bool
+) -> pd.DataFrame:
+    clients, model, epsilon = CASES[case]
+    data, score = (
+        table_clients(clients, validation)
+        if clients in UNFITTED
+        else (
+            common.natural_clients(arguments, clients, validation),
+            lambda results: results.summary["accuracy"],
+        )
+    )
+    settings = cdp.Settings(model=model, epsilon=epsilon, eval_every=50)
+    settings = replace(settings, rounds=2) if arguments.quick else settings
+    split, rows = "validation" if validation else "test", []
+    for label, rule in rules.items():
+        found = []
+        for seed in range(1 if validation or arguments.quick else 3):
+            folder = arguments.runs / "clipping" / f"{case}-{split}" / f"{label}-{seed}"
+            found.append(
+                score(cdp.train(data, replace(settings, clipping=rule, seed=seed), out=folder))
+            )
+        spread = pd.Series(found).std()
+        rows.append(
+            {"case": case, "split": split, "rule": label, "score": np.mean(found), "std": spread}
+        )
+    return pd.DataFrame(rows)
+
+
+def study(arguments: argparse.Namespace, case: str) -> pd.DataFrame:
+    """Chooses the fixed norm on the validation split, and scores each rule on the test split."""
+    norms = FIXED_NORMS[:2] if arguments.quick else FIXED_NORMS
+    fixed = {f"fixed {norm:g}": cdp.FixedClipping(norm) for norm in norms}
+    trials = scores(arguments, case, fixed | UNTUNED, validation=True)
+    best = norms[trials["score"][: len(norms)].argmax()]
+    tuned = {
+        f"fixed {best:g}": cdp.FixedClipping(best),
+        f"fixed {best:g}, per layer": cdp.PerLayerFixedClipping(best),
+    }
+    own = {"the table's default": None} if CASES[case][0] in UNFITTED else {}
+    final = scores(arguments, case, tuned | UNTUNED | own, validation=False)
+    return pd.concat([trials.assign(clip_norm=pd.Series(norms)), final])
+
+
+def draw(studies: dict[str, pd.DataFrame]) -> plt.Figure:
+    figure, panels = plt.subplots(1, len(studies), figsize=(13, 3.2), squeeze=False)
+    for axes, (case, table) in zip(panels[0], studies.items(), strict=True):
+        trials = table[table["split"] == "validation"].set_index("rule")
+        axes.semilogx(trials["clip_norm"], trials["score"], "ko-", label="fixed")
+        for index, label in enumerate(UNTUNED):
+            axes.axhline(trials.loc[label, "score"], color=f"C{index}", label=label)
+        clients, _, epsilon = CASES[case]
+        axes.set(title=f"{clients}, ε = {epsilon}", xlabel="Fixed clip norm")
+    panels[0, 0].set_ylabel("Validation score")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    return figure
 
 
 def main() -> None:
-    options = parser(__doc__)
-    options.add_argument("--fashion", default="fashion-mnist", help="or a folder of its IDX files")
-    arguments, tables, studies = parse(options), [], {}
-    for name, source in {"MNIST": arguments.data, "Fashion-MNIST": arguments.fashion}.items():
-        for case in CASES[:1] if arguments.quick else CASES:
-            table, rounds = study(arguments, name, source, case)
-            tables.append(table)
-            if case.momentum is None:
-                studies[f"{name}, ε = {case.budget}"] = table, rounds
-    figure, axes = plt.subplots(2, len(studies), figsize=(13, 6.5))
-    for (title, (table, rounds)), above, below in zip(studies.items(), *axes, strict=True):
-        draw_accuracy(above, table)
-        draw_tracking(below, rounds)
-        above.set_title(title)
-    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=6)
-    save_figure(figure, arguments.results / "clipping.png")
-    save_table(pd.concat(tables), arguments.results / "clipping.csv")
+    options = common.parser(__doc__)
+    options.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
+    arguments = common.parse(options)
+    warnings.simplefilter("ignore", cdp.PrivacyWarning)
+    cases = arguments.only[-1:] if arguments.quick else arguments.only
+    studies = {case: study(arguments, case) for case in cases}
+    common.save_figure(draw(studies), arguments.results / "clipping.png")
+    common.save_table(pd.concat(studies.values()), arguments.results / "clipping.csv")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,8 @@ import matplotlib.pyplot as plt
 import pandas as pd
 from matplotlib.figure import Figure
 
+import tff_clientdp as cdp
+
 plt.switch_backend("agg")
 plt.style.use("tableau-colorblind10")
 plt.rcParams.update(
@@ -22,6 +24,7 @@ plt.rcParams.update(
 def parser(description: str | None) -> argparse.ArgumentParser:
     options = argparse.ArgumentParser(description=description)
     options.add_argument("--data", default="mnist", help="mnist, or a folder of its IDX files")
+    options.add_argument("--plays", default="shakespeare", help="or a folder of the plays")
     options.add_argument("--quick", action="store_true", help="a tiny form, to check that it runs")
     options.add_argument("--runs", type=Path, default=Path("runs"), help="where runs resume from")
     options.add_argument("--results", type=Path, help="default: experiments/results")
@@ -37,6 +40,13 @@ def parse(options: argparse.ArgumentParser) -> argparse.Namespace:
     arguments.results = arguments.results or usual
     arguments.results.mkdir(parents=True, exist_ok=True)
     return arguments
+
+
+def natural_clients(arguments: argparse.Namespace, name: str, validation: bool = False):
+    """Loads MNIST's `writers` or Shakespeare's `roles`."""
+    if name == "roles":
+        return cdp.load_data(arguments.plays, validation=validation)
+    return cdp.load_data(arguments.data, partition="writers", validation=validation)
 
 
 def save_table(table: pd.DataFrame, path: Path) -> None:

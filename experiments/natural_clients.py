@@ -10,7 +10,8 @@ RUNS = {
     "writers-cnn-8": ("cnn", 8),
     "writers-scatter-1": ("scatter", 1),
     "writers-scatter-8": ("scatter", 8),
-    "roles-rnn-1": ("rnn", 1),
+    "roles-ngram-1": ("ngram", 1),
+    "roles-ngram-8": ("ngram", 8),
     "roles-rnn-8": ("rnn", 8),
     "roles-transformer-8": ("transformer", 8),
 }
@@ -18,17 +19,11 @@ RUNS = {
 
 def main() -> None:
     options = common.parser(__doc__)
-    options.add_argument("--plays", default="shakespeare", help="or a folder of the plays")
     options.add_argument("--only", nargs="+", choices=RUNS, default=list(RUNS))
     options.add_argument("--seeds", type=int, default=3)
     arguments = common.parse(options)
     for name in arguments.only:
-        (model, epsilon), is_text = RUNS[name], name.startswith("roles")
-        data = (
-            cdp.load_data(arguments.plays)
-            if is_text
-            else cdp.load_data(arguments.data, partition="writers")
-        )
+        (model, epsilon), data = RUNS[name], common.natural_clients(arguments, name.split("-")[0])
         for seed in range(arguments.seeds):
             settings = cdp.Settings(
                 model=model, epsilon=epsilon, seed=seed, rounds=2 if arguments.quick else None

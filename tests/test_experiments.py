@@ -38,20 +38,19 @@ def idx_folder(tmp_path_factory):
         pytest.param("reproduce", "reproduction", "accuracy", marks=pytest.mark.tff),
         ("schedule_search", "schedules", "accuracy"),
         ("beat_the_paper", "scatter", "accuracy"),
-        ("clipping_study", "clipping", "accuracy"),
+        ("clipping_study", "clipping", "score"),
         ("real_tables", "real_tables", "skill"),
         ("differential_attack", "attack", "auc"),
         ("audit_the_audit", "audit_power", "estimate"),
     ],
 )
 def test_quick_form(script, result, column, idx_folder, tmp_path, monkeypatch):
-    fashion = ["--fashion", idx_folder] if script == "clipping_study" else []
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(EXPERIMENTS)
-    monkeypatch.setattr(sys, "argv", [script, "--quick", "--data", idx_folder, *fashion])
+    monkeypatch.setattr(sys, "argv", [script, "--quick", "--data", idx_folder])
     runpy.run_path(str(EXPERIMENTS / f"{script}.py"), run_name="__main__")
     results = tmp_path / "runs/quick/results"
-    assert pd.read_csv(results / f"{result}.csv")[column].ge(0).all()
+    assert pd.read_csv(results / f"{result}.csv")[column].gt(-1).all()
     assert script in ("schedule_search", "real_tables") or list(results.glob("*.png"))
 
 

@@ -87,6 +87,10 @@ def test_a_language_model_learns_and_its_saved_form_continues_a_prompt(tmp_path,
     )
     saved = cdp.load_model(tmp_path / "run")
     assert saved.continue_text("The red", tokens=2, temperature=0) == "fox runs"
+    usual, odd, longer = saved.log_likelihood(
+        ["the red fox", "fox red the", "the red fox runs " * 9]
+    )
+    assert np.log(0.1) < usual < np.log(0.7) and odd < usual - 3 and longer < usual
     assert main(["predict", str(tmp_path / "run"), "--prompt", "the"]) == 0
 
 

@@ -122,7 +122,7 @@ def test_an_unseeded_extension_keeps_the_turns_and_buffers_and_draws_fresh_noise
         {"noise_multiplier": [2.0] * 6 + [1.0] * 6},
         {"min_separation": 2},
         {"correlation": "none"},
-        {"noise_multiplier": None, "epsilon": 6},
+        {"noise_multiplier": None, "epsilon": 5},
     ],
 )
 def test_an_extension_changes_nothing_that_the_proof_needs(blobs, train, tmp_path, change):
@@ -140,6 +140,7 @@ def test_the_statement_says_whom_epsilon_holds_against(blobs, name):
     assert ("is a further run" if name == "blt" else "only simulated") in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MECHANISMS)
 def test_the_audit_finds_about_the_claim(population, name):
     settings = cdp.Settings(rounds=6, sampling_rate=1 / 3, epsilon=4, seed=0, **MECHANISMS[name])

@@ -34,6 +34,9 @@ def with_defaults(
     if data is not None and data.vocabulary and settings.model == "linear":
         # Words are too many for a table of their contexts.
         settings = replace(settings, model="rnn" if data.vocabulary.unit == "words" else "ngram")
+    if data is not None and network_recipe.applies(settings):
+        plan = plan_for(_filled(settings, clients, {}), clients)
+        return _filled(settings, clients, network_recipe.server_defaults(settings, plan))
     if data is None or not table_recipe.applies(settings, data):
         return _filled(settings, clients, {})
     recipe = table_recipe.privacy_defaults(settings)
@@ -141,16 +144,18 @@ def _derived(settings: Settings, rule: Clipping, clients: int) -> dict[str, Any]
         "clients_per_round": min(clients, round(3 * math.sqrt(clients))),
         "hidden": [64] if settings.model in ("mlp", "rnn", "transformer") else None,
     }
+    worth = parts_of(settings.sampling, settings.choices).noise.clients_worth(clients)
     if settings.model == "scatter":
-        facts = clients, settings.epsilon or DEFAULT_EPSILON, delta
+        facts = worth, settings.epsilon or DEFAULT_EPSILON, delta
         # Only a constant norm can take the long steps that it then scales to one length.
         is_constant = settings.clipping is None or rule.is_constant
         values |= scatter_recipe(*facts, clipping="fixed" if is_constant else "adaptive")
         values |= {"clients_per_round": None, "coarse_features": needs_coarse_features(*facts)}
+    if rate := network_recipe.CLIENT_LEARNING_RATES.get(str(settings.model)):
+        values["client_learning_rate"] = rate
     if network_recipe.applies(settings):
         budget = settings.epsilon or DEFAULT_EPSILON
-        worth = parts_of(settings.sampling, settings.choices).noise.clients_worth(clients)
-        values |= network_recipe.network_recipe(settings, clients, signal_of(worth, budget, delta))
+        values |= network_recipe.first_defaults(settings, clients, signal_of(worth, budget, delta))
     if settings.model not in MODELS:
         values["loss"] = "compiled"
     if settings.client_optimizer in ("adam", "nesterov"):

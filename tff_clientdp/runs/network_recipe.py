@@ -8,12 +8,16 @@ docs/natural_clients.md says what they were fitted on.
 import math
 from typing import Any, NamedTuple
 
+from tff_clientdp.privacy.plan import Plan
 from tff_clientdp.runs.settings import Settings
 from tff_clientdp.runs.table_recipe import has_own_steps
 
 
 class _Fit(NamedTuple):
-    """The rounds and the distance, in clip norms, are those at a signal of 1,000."""
+    """The rounds and the distance, in clip norms, are those at a signal of 1,000.
+
+    The signal is the number of all updates, over the deviation of their sum's noise.
+    """
 
     rounds: float
     distance: float
@@ -28,6 +32,8 @@ _FITS = {
     "rnn": _Fit(150, 300, 32, 60_000),
     "transformer": _Fit(150, 300, 32, 60_000),
 }
+# For where the recipe doesn't apply. A mean over many tokens has a short gradient.
+CLIENT_LEARNING_RATES = {"ngram": 30.0, "rnn": 1.0, "transformer": 0.3}
 
 
 def applies(settings: Settings) -> bool:
@@ -42,13 +48,10 @@ def applies(settings: Settings) -> bool:
     return settings.model in _FITS and is_free and clips == (None,) * len(clips)
 
 
-def network_recipe(settings: Settings, clients: int, signal: float) -> dict[str, Any]:
-    fit, signal = _FITS[str(settings.model)], signal / 1000
-    rounds = settings.rounds or round(fit.rounds * min(max(signal, 0.02), 3) ** 0.55)
-    momentum = settings.server_momentum
-    momentum = min(max(1 - 8 / rounds, 0), 0.8) if momentum is None else momentum
-    # Longer steps than this are unstable, even without noise.
-    step = min(fit.distance * signal / rounds, 2 * fit.distance / fit.rounds)
+def first_defaults(settings: Settings, clients: int, signal: float) -> dict[str, Any]:
+    """Returns all but the server's step. `signal` need only be roughly that of the plan."""
+    fit = _FITS[str(settings.model)]
+    rounds = settings.rounds or round(fit.rounds * min(max(signal / 1000, 0.02), 3) ** 0.55)
     return {
         "rounds": rounds,
         "clients_per_round": None,
@@ -58,9 +61,20 @@ def network_recipe(settings: Settings, clients: int, signal: float) -> dict[str,
         "max_examples": fit.examples,
         "batch_size": fit.examples,
         "client_learning_rate": fit.client_learning_rate,
+        "normalised_cnn": settings.model == "cnn",
+    }
+
+
+def server_defaults(settings: Settings, plan: Plan) -> dict[str, Any]:
+    fit, rounds = _FITS[str(settings.model)], plan.rounds
+    signal = sum(plan.clients_per_round) / max(math.hypot(*plan.deviations), 1e-9) / 1000
+    momentum = settings.server_momentum
+    momentum = min(max(1 - 8 / rounds, 0), 0.8) if momentum is None else momentum
+    # Longer steps than this are unstable, even without noise.
+    step = min(fit.distance * max(signal, 1e-9) / rounds, 2 * fit.distance / fit.rounds)
+    return {
         "server_learning_rate": float(f"{step * (1 - momentum):.3g}"),
         "server_momentum": momentum,
         "averaging": max(1 - 1 / (0.1 * rounds + 1), 0),
-        "normalised_cnn": settings.model == "cnn",
         "eval_every": math.ceil(rounds / 10),
     }

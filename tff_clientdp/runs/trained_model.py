@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias, get_type_hints
@@ -96,9 +96,17 @@ class TrainedModel:
         self, prompt: str, tokens: int = 200, temperature: float = 0.7, seed: int | None = None
     ) -> str:
         """Returns what a language model writes after `prompt`. A temperature of 0 draws nothing."""
+        return decoding.continuation(self.keras, self._tokens, prompt, tokens, temperature, seed)
+
+    def log_likelihood(self, texts: Iterable[str]) -> np.ndarray:
+        """Returns the natural logarithm of the probability that a text starts with each."""
+        return decoding.log_likelihoods(self.keras, self._tokens, texts)
+
+    @property
+    def _tokens(self) -> Vocabulary:
         if self.vocabulary is None:
-            raise InputError("Only a model of the task next-token can continue a text.")
-        return decoding.continuation(self.keras, self.vocabulary, prompt, tokens, temperature, seed)
+            raise InputError("Only a model of the task next-token can continue or score a text.")
+        return self.vocabulary
 
     @property
     def _has_one_label(self) -> bool:

@@ -6,6 +6,7 @@ import tensorflow_federated as tff
 from scipy import linalg
 
 import tff_clientdp as cdp
+from tff_clientdp.privacy.clipping.custom import CustomClipping
 
 SIZE = 20_000
 UNIT, ZERO = cdp.FixedClipping(1.0), np.zeros(SIZE, np.float32)
@@ -35,7 +36,7 @@ def test_correlated_noise_has_its_covariance_and_ends_with_its_rounds(noise):
         process.next(outputs[-1].state, [ZERO])
 
 
-def test_the_vote_is_paid_at_each_turn():
+def test_the_vote_is_paid_at_each_turn(monkeypatch):
     """It goes through the same filter, and shares one multiplier with the update."""
 
     class Counting(cdp.ClippingRule):
@@ -45,9 +46,7 @@ def test_the_vote_is_paid_at_each_turn():
         def at_client(self, norms, released, xp):
             return 1.0, xp.zeros(5000)
 
-        def measurements(self, means, xp):
-            return {"means": means}
-
+    monkeypatch.setattr(CustomClipping, "measurements", lambda self, means, xp: {"means": means})
     blt = cdp.BLT(4, 2, 2)
     _, outputs = rounds(cdp.ClientDPFactory(2.0, 1, Counting(), 0, correlation=blt), *[[ZERO]] * 4)
     found = [(each.result, each.measurements["means"]) for each in outputs]

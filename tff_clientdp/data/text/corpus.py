@@ -1,6 +1,7 @@
 """Clients' texts as windows of tokens, each labelled with the token that comes next."""
 
 import sys
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -45,7 +46,8 @@ def next_tokens(
             "vocabulary as the classes."
         )
     (features, labels, sizes), (test_features, test_labels, test_sizes) = (
-        _windows(side, vocabulary) for side in (texts, test_texts)
+        windows((_joined(each, vocabulary) for each in side), _WINDOWS[unit])
+        for side in (texts, test_texts)
     )
     if not (len(features) and len(test_features)):
         raise InputError(
@@ -81,17 +83,16 @@ def _texts_by_client(examples: Examples, column: str) -> list[list[str]]:
     return texts
 
 
-def _windows(clients: list[list[str]], vocabulary: Vocabulary) -> tuple[np.ndarray, ...]:
+def _joined(texts: list[str], vocabulary: Vocabulary) -> list[int]:
+    return [BREAK, *(n for text in texts for n in (*vocabulary.encode(text), BREAK))]
+
+
+def windows(clients: Iterable[list[int]], length: int) -> tuple[np.ndarray, ...]:
     """Returns the tokens, those that follow them, and each client's number of windows."""
-    length, pairs = _WINDOWS[vocabulary.unit], []
-    for texts in clients:
-        tokens = [BREAK, *(n for text in texts for n in (*vocabulary.encode(text), BREAK))]
+    pairs = []
+    for tokens in clients:
         pair = np.array([tokens[:-1], tokens[1:]], np.int32)
-        filling = [(0, 0), (0, -pair.shape[1] % length)]
-        pairs.append(
-            np.pad(pair, filling, constant_values=PADDING).reshape(
-                2, -(-pair.shape[1] // length), length
-            )
-        )
+        pair = np.pad(pair, [(0, 0), (0, -pair.shape[1] % length)], constant_values=PADDING)
+        pairs.append(pair.reshape(2, pair.shape[1] // length, length))
     features, labels = np.concatenate(pairs, axis=1)
     return features.astype(np.float32), labels, np.array([pair.shape[1] for pair in pairs])
