@@ -8,7 +8,9 @@ from typing import Any
 
 from tff_clientdp.audits.result import Audit
 from tff_clientdp.data.given import Data, federated
+from tff_clientdp.data.population import FederatedData
 from tff_clientdp.errors import InputError, check_count, check_number
+from tff_clientdp.privacy.accounting.selection import Selection
 from tff_clientdp.report.results import Results, load_results
 from tff_clientdp.runs.defaults import warn_of_unused
 from tff_clientdp.runs.execution import Execution
@@ -19,6 +21,8 @@ from tff_clientdp.runs.storage.folder import REPORT_FILES, locked, sweep_around,
 from tff_clientdp.runs.storage.ownership import refuse_foreign
 from tff_clientdp.runs.storage.records import FIGURE_FILE, REPORT_FILE, Study, as_path
 from tff_clientdp.studies import batch, designs
+from tff_clientdp.studies.search import Search
+from tff_clientdp.studies.selecting import select_best
 
 Folder = str | Path | None
 
@@ -75,6 +79,8 @@ def sweep(
     settings: Settings = _DEFAULT_SETTINGS,
     *,
     repeats: int = 1,
+    select: bool = False,
+    expected_runs: float | None = None,
     out: Folder = None,
     execution: Execution = _DEFAULT_EXECUTION,
 ) -> Results:
@@ -84,9 +90,21 @@ def sweep(
         grid: Values to try, by the name of a field of `Settings`, or of an option of
             `load_data` if `data` is a source's name.
         repeats: Runs of each combination. With a seed, they take it and the seeds after it.
+        select: Trains a random number of random combinations instead, and returns only the best
+            run. Its ε, like any budget in `settings`, is that of the whole search.
+        expected_runs: The mean of that number, 10 by default.
     """
-    folder = _checked(settings, execution, out)
-    return _study("sweep", data, designs.grid(settings, grid), repeats, folder, execution)
+    folder, jobs = _checked(settings, execution, out), designs.grid(settings, grid)
+    if not isinstance(select, bool):
+        raise InputError(f"select must be True or False, not {select!r}.")
+    if not select:
+        if expected_runs is not None:
+            raise InputError("expected_runs is for select. Give that too, or use repeats.")
+        return _study("sweep", data, jobs, repeats, folder, execution)
+    if repeats != 1:
+        raise InputError("select draws its own number of runs. Give expected_runs, not repeats.")
+    selection = Selection() if expected_runs is None else Selection(expected_runs)
+    return _best(federated(data), jobs, selection, folder, execution)
 
 
 def audit(
@@ -171,6 +189,21 @@ def _study(
     if out:
         _write_report(load_results(out), out)
     return Results(study, out)
+
+
+def _best(
+    data: FederatedData,
+    jobs: list[batch.Job],
+    selection: Selection,
+    out: Path | None,
+    execution: Execution,
+) -> Results:
+    warn_of_unused([job.settings for job in jobs])
+    record, model = select_best(data, Search.of(data, jobs, selection), out, execution)
+    results = Results(Study("train", (record,), {}), out, model)
+    if out:
+        _write_report(results, out)
+    return results
 
 
 def _write_report(results: Results, out: Path) -> None:

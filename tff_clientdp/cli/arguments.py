@@ -91,6 +91,12 @@ _OUT = Flag("out", str, "DIR", "the folder to write, or to resume (default: a ne
 _JSON = Flag("json", bool, "", "print one JSON object and nothing else")
 _QUIET = Flag("quiet", bool, "", "show no progress bar")
 _REPEATS = Flag("repeats", int, "N", "runs of each setting; with --seed, it and the next seeds")
+_SELECT = (
+    Flag(
+        "select", bool, "", "try random settings and publish only the best; epsilon covers it all"
+    ),
+    Flag("expected-runs", float, "N", "with that, the mean number of runs (default: 10)"),
+)
 
 _RUN = {
     "images": (DATA, *IMAGES),
@@ -120,8 +126,8 @@ COMMANDS: dict[str, tuple[str, dict[str, tuple[Flag, ...]]]] = {
     ),
     "calibrate": ("Find the noise, or the rounds, that a budget allows.", _PLANNING),
     "sweep": (
-        "Train a grid of settings, skipping finished runs.",
-        {"sweep": (_REPEATS,), **_RUN, "running": (*_RUNNING, TENSORBOARD)},
+        "Train a grid of settings, or search it privately for the best.",
+        {"sweep": (_REPEATS, *_SELECT), **_RUN, "running": (*_RUNNING, TENSORBOARD)},
     ),
     "report": (
         "Write one HTML page for runs, comparisons or sweeps.",

@@ -44,9 +44,10 @@ def run_command(arguments: argparse.Namespace) -> Outcome:
         grid.setdefault(name, []).extend(values)
     _warn_of_unused(arguments, grid)
     data = _data(arguments)
-    stamp = f"{arguments.command}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-    out = arguments.out = Path(arguments.out or Path("runs", stamp)).expanduser()
-    options = given(arguments, "clip_norms", "repeats", "canaries", "confidence")
+    out = arguments.out = Path(arguments.out or Path("runs", _new_name(arguments))).expanduser()
+    options = given(
+        arguments, "clip_norms", "repeats", "select", "expected_runs", "canaries", "confidence"
+    )
     match arguments.command:
         case "train":
             results = api.train(data, settings, out=out, execution=execution)
@@ -60,6 +61,13 @@ def run_command(arguments: argparse.Namespace) -> Outcome:
     # The folder may hold the runs of an earlier grid as well.
     text = f"{load_results(out)}\n\nReport: {out / REPORT_FILE}\nFigure: {out / FIGURE_FILE}"
     return Outcome(text, results.summary, 1 if results.study.failures else 0)
+
+
+def _new_name(arguments: argparse.Namespace) -> str:
+    if given(arguments, "select"):
+        # The report shows the name, and a time in it would tell how long the search took.
+        return f"select-{secrets.token_hex(4)}"
+    return f"{arguments.command}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
 
 
 def _warn_of_unused(arguments: argparse.Namespace, grid: dict[str, list[Any]]) -> None:

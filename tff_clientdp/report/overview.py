@@ -5,6 +5,7 @@ from typing import Any
 
 from tff_clientdp.privacy.choices import CHOICES
 from tff_clientdp.privacy.clipping import kind_named
+from tff_clientdp.report import together
 from tff_clientdp.report.repeats import SCORE_NAMES, by_label, private, scores_of, shared, values_of
 from tff_clientdp.report.tables import printed_table, rounds_done
 from tff_clientdp.report.text import (
@@ -29,6 +30,12 @@ def run_facts(run: RunRecord) -> dict[str, str]:
         facts["Privacy"] = why_no_guarantee(summary)
     else:
         facts["Privacy"] = guarantee([run])
+    if search := summary.get("selection"):
+        score = SCORE_NAMES.get(search["score"], search["score"])
+        facts["Chosen"] = (
+            f"{search['chosen']}, by {score if score.isupper() else score.lower()}, in a search "
+            f"of {len(search['grid']):,} settings. Being the best, its scores are a little hopeful."
+        )
     if summary["nominal_epsilon"] is not None:
         facts["Nominal ε"] = f"{nominal_epsilon(summary)}; not a guarantee"
     if (rule := kind_named(summary["clipping"])).bounds_updates:
@@ -37,7 +44,9 @@ def run_facts(run: RunRecord) -> dict[str, str]:
         facts["Clip norm"] = f"{format_number(summary['clip_norm'])} ({summary['clipping']}{last})"
     if mechanism := mechanism_of(summary):
         facts["Mechanism"] = mechanism
-    if summary.get("training_epsilon") is not None:
+    if search:
+        facts["Privacy"] += ", with the search counted"
+    elif summary.get("training_epsilon") is not None:
         facts["Privacy"] += (
             f". Training alone takes ε = {format_epsilon(summary['training_epsilon'])}"
         )
@@ -107,10 +116,10 @@ def shared_facts(runs: Sequence[RunRecord]) -> list[str]:
         notes.append(f"In brackets is the mean prediction's bias against the mean label{whose}.")
     if protected:
         notes.append(f"Each private run: {guarantee(protected)}.")
-    if len(protected) > 1:
-        notes.append("Each ε is for one model. Publishing several spends more than any one ε.")
-    if len(protected) < len(runs):
-        nominal = any(run.summary["nominal_epsilon"] is not None for run in runs)
+    notes += together.sentences(runs)
+    nominal = any(run.summary["nominal_epsilon"] is not None for run in runs)
+    # Beside private runs, the others were just named as left out.
+    if nominal or (runs and not protected):
         also = ", whatever its nominal ε" if nominal else ""
         notes.append(f"A run whose ε is 'none' has no privacy guarantee{also}.")
     if any(run.summary["seeded"] for run in protected):

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from tff_clientdp.errors import InputError
-from tff_clientdp.report import overview, page, statement, tables
+from tff_clientdp.report import overview, page, statement, tables, together
 from tff_clientdp.report.repeats import private, shared
 from tff_clientdp.report.text import printable
 from tff_clientdp.runs.storage.folder import make_folder, note_page, rounds_shown, write_atomically
@@ -57,11 +57,12 @@ class Results:
 
     @property
     def summary(self) -> dict[str, Any]:
-        """JSON values: a run's summary, or every run's and what the private ones agree on."""
+        """JSON values: a run's summary, or every run's, what they share and their ε `together`."""
         if run := overview.only_run(self.study):
             return copy.deepcopy(dict(run.summary))
         runs = self.study.runs
         summary = {name: shared(private(runs), name) for name in _SHARED_FACTS}
+        summary["together"] = together.together(runs)._asdict()
         summary["runs"] = [{"label": run.label, **run.summary} for run in runs]
         return copy.deepcopy(summary | {"failures": self.study.failures})
 

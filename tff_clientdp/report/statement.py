@@ -9,6 +9,7 @@ from tff_clientdp.privacy.accounting.spending import LARGE_EPSILON
 from tff_clientdp.privacy.clipping import kind_named
 from tff_clientdp.privacy.noise import noise_named
 from tff_clientdp.privacy.participation import PoissonSampling, participation_named
+from tff_clientdp.report import together
 from tff_clientdp.report.overview import guarantee, nominal_epsilon, why_no_guarantee
 from tff_clientdp.report.repeats import by_label, is_finished, private
 from tff_clientdp.report.text import counted, format_delta, format_epsilon, format_number
@@ -26,8 +27,8 @@ _FAILURES = (
     "or trained on. Repeating a run until it succeeds doesn't undo that."
 )
 _TUNING = (
-    "Tuning settings on these clients, and choosing among runs. Both spend privacy that ε does "
-    "not count."
+    "Tuning settings on these clients, and choosing among runs. Both spend privacy that a run's "
+    "ε does not count, unless sweep --select made the choice."
 )
 _ARITHMETIC = "Attacks on floating-point arithmetic: ε is proved for exact noise."
 
@@ -71,6 +72,8 @@ def sections(runs: Runs) -> list[Section]:
     found = [
         Section("Who is protected", said(_unit)),
         Section("The guarantee", _guarantees(runs)),
+        Section("The search", said(_search, _search_secrecy)),
+        Section("These runs together", _together(runs)),
         Section("The ledger", _ledgers(protected, runs)),
         Section("Sampling", said(_sampling)),
         Section("Clipping", said(_clipping)),
@@ -139,6 +142,38 @@ def _ledgers(protected: Runs, among: Runs) -> list[str]:
     return [point for say in sayings for point in _said_of(protected, among, say)]
 
 
+def _search(run: RunRecord) -> str | None:
+    if not (search := run.summary.get("selection")):
+        return None
+    return (
+        f"This is the best of a random number of runs, {search['expected_runs']:g} on average, "
+        f"each with one of {len(search['grid']):,} settings drawn at random. ε covers that whole "
+        "search and the choice (Papernot and Steinke, arXiv 2110.03620). The run's own "
+        f"ε = {format_epsilon(run.summary['training_epsilon'])} would hold only if it had been "
+        "the only one."
+    )
+
+
+def _search_secrecy(run: RunRecord) -> str | None:
+    if "selection" not in run.summary:
+        return None
+    return (
+        "The other runs stay secret, as does whatever tells their number: how long the search "
+        "took, and how often any client was asked to train."
+    )
+
+
+def _together(runs: Runs) -> list[str]:
+    points = together.sentences(runs)
+    if len(private(runs)) > 1 and together.together(runs).epsilon is not None:
+        points.append(
+            "The combined ε is for someone who is at most one client in each run, and in no "
+            "run's test data. It needs all that each run assumes. It covers choosing among "
+            "these runs, but takes their settings as fixed before any result was seen."
+        )
+    return points
+
+
 def _trust(run: RunRecord) -> str:
     summary = run.summary
     kind = noise_named(summary.get("correlation", "none"), summary.get("trust", "central"))
@@ -146,6 +181,9 @@ def _trust(run: RunRecord) -> str:
 
 
 def _secrecy(run: RunRecord) -> str:
+    if "selection" in run.summary:
+        # Even where clients take turns, as a list of who joined would count the runs.
+        return "Who joined each round stays secret, and doesn't depend on anyone's records."
     return participation_named(run.summary["sampling"]).secrecy
 
 

@@ -75,6 +75,8 @@ def run_jobs(
         raise InputError("Two runs have the same settings. Give each value once.")
     if out and (out / SUMMARY_FILE).exists():
         raise InputError(f"{out} holds a single run. Choose another folder.")
+    if out:
+        storage.refuse_search(out)
     for dealing in dict.fromkeys(job.dealing for job in jobs):
         load(dealing)  # Bad options are refused before anything trains.
     failures: dict[str, str] = {}
@@ -102,7 +104,7 @@ def run_jobs(
         waiting = [job for job in jobs if finished.get(job.name) is None]
         save()
         attempts = (
-            _on_ray(load, waiting, out, execution)
+            on_ray(load, waiting, out, execution)
             if execution.ray and waiting
             else (_attempt(load(job.dealing), job, out, execution) for job in waiting)
         )
@@ -149,7 +151,7 @@ def _attempt(
         gc.collect()
 
 
-def _on_ray(
+def on_ray(
     load: Loader, jobs: Sequence[Job], out: Path | None, execution: Execution
 ) -> Iterator[RunRecord | Exception]:
     if execution.workers is not None:

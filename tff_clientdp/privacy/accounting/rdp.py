@@ -39,7 +39,10 @@ class RenyiBound:
     classic: bool = False
 
     def epsilon(self, events: Events, delta: float) -> float:
-        return max(0.0, float(np.min(self.total(events) + self._conversion(delta))))
+        return self.converted(self.total(events), delta)
+
+    def converted(self, divergences: np.ndarray, delta: float) -> float:
+        return max(0.0, float(np.min(divergences + self._conversion(delta))))
 
     def epsilon_by_round(self, events: Events, delta: float) -> np.ndarray:
         by_kind = np.array([divergences(kind, self.orders) for kind in events.kinds])

@@ -23,14 +23,15 @@ from tff_clientdp.runs.storage.records import (
     MODEL_FILE,
     REPORT_FILE,
     ROUNDS_FILE,
+    SEARCH_FILE,
     STUDY_FILE,
     SUMMARY_FILE,
     RunRecord,
     read_json,
 )
 
-_CHECKPOINT = "private/checkpoint.npz"
-_BACKUP = "private/backup.npz"
+CHECKPOINT = "private/checkpoint.npz"
+BACKUP = "private/backup.npz"
 _PAGES = "private/pages.json"
 FULL_DESCRIPTION_FILE = "private/model.json"
 REPORT_FILES = (REPORT_FILE, FIGURE_FILE)
@@ -131,7 +132,7 @@ def rounds_shown(folder: Path) -> int:
 
 
 def make_private_folder(folder: Path) -> None:
-    private = (folder / _CHECKPOINT).parent
+    private = (folder / CHECKPOINT).parent
     if not private.exists():
         private.mkdir(mode=0o700)
     if not (private / ".gitignore").exists():
@@ -147,21 +148,31 @@ def save_run(folder: Path, checkpoint: Checkpoint, record: RunRecord) -> None:
         _discard_pages(folder)
     make_private_folder(folder)
     if checkpoint.frozen_file:
-        frozen = (folder / _CHECKPOINT).with_name(checkpoint.frozen_file)
+        frozen = (folder / CHECKPOINT).with_name(checkpoint.frozen_file)
         if not frozen.exists():
             write_atomically(frozen, checkpoint.frozen_bytes(), mode=0o600)
     content = checkpoint.to_bytes()
-    write_atomically(folder / _BACKUP, content, mode=0o600)
-    write_atomically(folder / _CHECKPOINT, content, mode=0o600)
+    write_atomically(folder / BACKUP, content, mode=0o600)
+    write_atomically(folder / CHECKPOINT, content, mode=0o600)
     write_atomically(folder / ROUNDS_FILE, record.rounds.to_csv(index=False).encode())
     write_json(folder / SUMMARY_FILE, record.summary)
+
+
+def refuse_search(folder: Path) -> None:
+    summary = folder / SUMMARY_FILE
+    if (folder / SEARCH_FILE).exists() or (summary.exists() and "selection" in read_json(summary)):
+        raise InputError(
+            f"{folder} holds a search, whose ε covers no further round or run. Repeat its sweep "
+            "with select to resume it, or choose another folder."
+        )
 
 
 def load_checkpoint(folder: Path) -> Checkpoint | None:
     """Returns the checkpoint of the run in `folder`, or None if none has started there."""
     if (folder / STUDY_FILE).exists():
         raise InputError(f"{folder} holds a comparison or sweep. Choose another folder.")
-    copies = [folder / name for name in (_CHECKPOINT, _BACKUP) if (folder / name).exists()]
+    refuse_search(folder)
+    copies = [folder / name for name in (CHECKPOINT, BACKUP) if (folder / name).exists()]
     try:
         checkpoint = Checkpoint.read(copies[0]) if copies else None
     except DamagedCheckpointError as error:

@@ -11,6 +11,7 @@ _PAGE = rb"\A<!doctype html>.{,200}\"default-src 'none'; img-src data:; style-sr
 _SIGNS = {
     "summary.json": (b'"format"', b'"no_guarantee"'),
     "study.json": (b'"format"', b'"kind"', b'"labels"'),
+    "search.json": (b'"format"', b'"asked"'),
     "audit.json": (b'"format"', b'"canaries_in"'),
     "model.json": (b'"format"', b'"classes"', b'"encoding"'),
     "rounds.csv": (rb"\A\W*round\W+epsilon\W+nominal_epsilon",),
@@ -39,7 +40,9 @@ def is_ours(path: Path, kind: str | None = None) -> bool:
     """An empty file counts too, as it holds nothing to lose. One of any other name is a page."""
     if path.name == "private" and path.is_dir():
         names = {each.name for each in path.iterdir()}
-        return bool(names & {"checkpoint.npz", "backup.npz"}) or all(map(_PRIVATE.fullmatch, names))
+        is_search = "search.json" in names and is_ours(path / "search.json")
+        is_run = bool(names & {"checkpoint.npz", "backup.npz"})
+        return is_search or is_run or all(map(_PRIVATE.fullmatch, names))
     if not path.is_file():
         return False
     if not (head := _read(path)):

@@ -23,6 +23,7 @@ MODEL_FORMAT = 2
 SUMMARY_FILE = "summary.json"
 ROUNDS_FILE = "rounds.csv"
 STUDY_FILE = "study.json"
+SEARCH_FILE = "private/search.json"
 REPORT_FILE = "report.html"
 FIGURE_FILE = "figure.png"
 MODEL_FILE = "model.keras"
@@ -68,6 +69,15 @@ class Scores(TypedDict, total=False):
     verdict: str | None  # what went wrong, and the likely remedy
 
 
+class Chosen(TypedDict):
+    """What may be shared of a search: no other run, and not how many there were."""
+
+    expected_runs: float
+    grid: list[str]
+    chosen: str
+    score: str
+
+
 class Extras(Scores, total=False):
     """The keys that only some mechanisms have."""
 
@@ -84,7 +94,7 @@ class Extras(Scores, total=False):
     ledger_noise: dict[str, float]  # all but training, as Gaussian noise multipliers
     protects_everyone: bool
     scores_note: str
-    selection: dict[str, Any]  # of the search that this run won
+    selection: dict[str, Any]  # the search that this run won, as `Chosen` has it
 
 
 class Summary(Extras):
@@ -201,6 +211,8 @@ def read_run(folder: Path, label: str | None = None) -> RunRecord:
         is_empty = value == [] and name not in ("public_facts", "groups")
         if is_low or is_empty or (name in known and value not in known[name]):
             raise damaged(path, f"its {name} can't be {value!r}")
+    if "selection" in summary:
+        check_kinds(path, summary["selection"], get_type_hints(Chosen))
     if kind_named(summary["clipping"]).is_constant:
         check_kinds(path, summary["settings"], {"clip_norm": float | list[float]})
     try:
@@ -232,6 +244,11 @@ def read_study(folder: Path) -> Study:
     """Reads the folder of a run, a comparison or a sweep, leaving out runs not yet started."""
     if (folder / SUMMARY_FILE).exists():
         return Study("train", (read_run(folder),), {})
+    if (folder / SEARCH_FILE).exists():
+        raise InputError(
+            f"The search in {folder} has published nothing. If it was interrupted, repeat its "
+            "command."
+        )
     if not (folder / STUDY_FILE).exists():
         raise InputError(
             f"{folder} holds no {SUMMARY_FILE} or {STUDY_FILE}. "

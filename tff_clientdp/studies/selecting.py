@@ -1,0 +1,152 @@
+"""Carries out a search in secret, and publishes its best run once all have ended."""
+
+import contextlib
+import gc
+import hashlib
+import json
+import os
+import shutil
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tff_clientdp.data.population import FederatedData
+from tff_clientdp.errors import InputError
+from tff_clientdp.runs.execution import Execution
+from tff_clientdp.runs.identity import identify
+from tff_clientdp.runs.loop import run
+from tff_clientdp.runs.storage import folder as storage
+from tff_clientdp.runs.storage.records import ROUNDS_FILE, SUMMARY_FILE, RunRecord, read_run
+from tff_clientdp.runs.trained_model import TrainedModel
+from tff_clientdp.studies.batch import Job, on_ray
+from tff_clientdp.studies.journal import Journal
+from tff_clientdp.studies.search import Search, rank
+
+_RUNS = "private/search"
+_NO_SCORE = "The model has no score on the test data."
+
+Trained = tuple[RunRecord, TrainedModel | None]
+
+
+def select_best(
+    data: FederatedData, search: Search, out: Path | None, execution: Execution
+) -> Trained:
+    """Returns the winner, and its model unless `out` held it already."""
+    if execution.tensorboard:
+        raise InputError("tensorboard would log every run, and select keeps them secret.")
+    if execution.ray and out is None:
+        raise InputError("A search on Ray keeps its best model in a folder. Give out.")
+    asked = _asked(data, search)
+    with storage.locked(out, *storage.RUN_FILES) if out else contextlib.nullcontext():
+        journal = (out and Journal.read(out, asked)) or Journal(asked, search.draw())
+        if out and journal.is_published:
+            shutil.rmtree(out / _RUNS, ignore_errors=True)  # A crash may have left it.
+            return read_run(out), None
+        journal.save(out)
+        if execution.progress:
+            print(_announcement(search), file=sys.stderr)
+        quietly, runs = replace(execution, progress=False), out and out / _RUNS
+        jobs = [search.job(*each) for each in enumerate(journal.draws)]
+        winner = _contest(data, jobs, journal, out, quietly)
+        if journal.best is None:
+            raise InputError(
+                "No run of the search succeeded. Trying again in another folder is another "
+                f"search, with an ε of its own. One failure: {journal.failure}"
+            )
+        if winner is None or out:
+            # Opening it again gives the model here, with nothing in it of when it was trained.
+            winner = _train(data, jobs[journal.best], runs, replace(quietly, ray=None))
+        record = replace(search.shareable(winner[0]), folder=out)
+        record = replace(record, label=out.resolve().name if out else "run")
+        if out and winner[1]:
+            _publish(record, winner[1], Journal(asked, []), out)
+    return record, winner[1]
+
+
+def _asked(data: FederatedData, search: Search) -> dict[str, Any]:
+    identities = [identify(data, job.settings) for job in search.candidates]
+    return {
+        "data": identities[0].data,
+        "expected_runs": search.selection.expected_runs,
+        "budget": search.budget,
+        "grid": [job.label for job in search.candidates],
+        "settings": _digest([each.asked for each in identities]),
+        # A later release may fill them in otherwise, and the runs would no longer be alike.
+        "defaults": _digest(
+            [(each.plan.clients_per_round, each.plan.noise_multipliers) for each in identities]
+        ),
+    }
+
+
+def _digest(values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+
+
+def _announcement(search: Search) -> str:
+    return (
+        f"Searching {len(search.candidates):,} settings with {search.selection.expected_runs:g} "
+        "runs on average, and now and then many more. Nothing is published until all have ended."
+    )
+
+
+def _contest(
+    data: FederatedData, jobs: list[Job], journal: Journal, out: Path | None, execution: Execution
+) -> Trained | None:
+    """Ends the runs that are left. Returns the best of all the runs, if it is one of these."""
+    winner, runs, waiting = None, out and out / _RUNS, jobs[journal.done :]
+    for job, outcome in zip(waiting, _attempts(data, waiting, runs, execution), strict=True):
+        loser: Job | None = job
+        if isinstance(outcome, Exception):
+            if isinstance(outcome.__cause__ or outcome, OSError):
+                raise outcome  # A full disk is an interruption, and says nothing of the run.
+            # Otherwise a setting that can never train would lose without a word.
+            warnings.warn(f"Not private: {job.label} failed: {outcome}", stacklevel=2)
+            journal.failure = journal.failure or str(outcome)
+        elif (place := rank(outcome[0])) is None:
+            journal.failure = journal.failure or outcome[0].summary["verdict"] or _NO_SCORE
+        elif journal.rank is None or place > journal.rank:
+            loser = None if journal.best is None else jobs[journal.best]
+            winner, journal.best, journal.rank = outcome, job.repeat, place
+        journal.done += 1
+        journal.save(out)
+        if runs and loser:
+            shutil.rmtree(runs / loser.name, ignore_errors=True)
+    return winner
+
+
+def _attempts(
+    data: FederatedData, jobs: Sequence[Job], runs: Path | None, execution: Execution
+) -> Iterator[Trained | Exception]:
+    if execution.ray and jobs:
+        for outcome in on_ray(lambda _: data, jobs, runs, execution):
+            yield outcome if isinstance(outcome, Exception) else (outcome, None)
+        return
+    for job in jobs:
+        try:
+            yield _train(data, job, runs, execution)
+        except Exception as error:
+            yield error
+        # A run's graphs hold its copy of the examples in cycles, which would pile up.
+        gc.collect()
+
+
+def _train(data: FederatedData, job: Job, runs: Path | None, execution: Execution) -> Trained:
+    from tff_clientdp.learning.names import restart_names
+
+    restart_names()
+    return run(data, job.settings, runs and runs / job.name, execution, job.label)
+
+
+def _publish(record: RunRecord, model: TrainedModel, closed: Journal, out: Path) -> None:
+    storage.write_atomically(out / ROUNDS_FILE, record.rounds.to_csv(index=False).encode())
+    storage.write_json(out / SUMMARY_FILE, record.summary)
+    model.save(out)
+    closed.save(out)
+    # The winner's own folder goes too, as its summary and checkpoint know nothing of the search.
+    shutil.rmtree(out / _RUNS)
+    # The lock's time would tell when the search began.
+    with contextlib.suppress(OSError):
+        os.utime(out / ".lock")
