@@ -69,7 +69,7 @@ def test_the_sampler_keeps_both_limits_across_a_restart(cohorts, separation, tur
     first = cdp.TurnSampler(12, cohorts, separation, turns, order=np.random.default_rng(0))
     second = cdp.TurnSampler(12, cohorts, separation, turns, order=first.order)
     log = [(first if n < len(cohorts) / 2 else second).cohort(n) for n in range(len(cohorts))]
-    kept = turns_in(log)
+    kept = turns_in(log, 12)
     assert kept["max_participations"] <= turns
     assert kept["min_separation"] >= min(separation, len(log))
     assert all(len(joined) <= planned for joined, planned in zip(log, cohorts, strict=True))
@@ -77,8 +77,8 @@ def test_the_sampler_keeps_both_limits_across_a_restart(cohorts, separation, tur
 
 def test_a_sampler_with_a_new_order_would_break_the_separation():
     samplers = [cdp.TurnSampler(100, 10, order=np.random.default_rng(seed)) for seed in (0, 1)]
-    assert turns_in([samplers[0].cohort(n) for n in range(20)])["min_separation"] == 10
-    assert turns_in([samplers[n // 10].cohort(n) for n in range(20)])["min_separation"] < 10
+    assert turns_in([samplers[0].cohort(n) for n in range(20)], 100)["min_separation"] == 10
+    assert turns_in([samplers[n // 10].cohort(n) for n in range(20)], 100)["min_separation"] < 10
 
 
 def test_banded_noise_is_charged_as_sampled_rounds_of_each_group():
@@ -87,7 +87,7 @@ def test_banded_noise_is_charged_as_sampled_rounds_of_each_group():
     assert cdp.epsilon(1.5, 0.05, 50, correlation=banded) == cdp.epsilon(1.5, 0.2, 13)
     groups, rng = cdp.CyclicSampler(4000, 200, 4), np.random.default_rng(0)
     log = [groups.cohort(n, rng) for n in range(50)]
-    assert turns_in(log)["min_separation"] == 4
+    assert turns_in(log, 4000)["min_separation"] == 4
     assert np.mean(list(map(len, log))) == pytest.approx(200, rel=0.03)
 
 
@@ -135,7 +135,7 @@ def test_shares_are_sized_for_the_fewest_honest_clients():
     ("choices", "message"),
     [
         ({"correlation": "blt", "sampling": "poisson"}, "nearest.*min-separation"),
-        ({"correlation": "banded", "sampling": "fixed"}, "nearest.*cyclic-poisson"),
+        ({"correlation": "banded", "bands": 2, "sampling": "fixed"}, "nearest.*cyclic-poisson"),
         ({"correlation": "blt", "trust": "local"}, "nearest.*trust central"),
         ({"trust": "local", "sampling": "poisson"}, "nearest.*min-separation"),
         ({"trust": "distributed", "max_dropouts": 6, "max_colluders": 4}, "nobody is left"),
@@ -154,3 +154,14 @@ def test_what_has_no_proof_is_refused(choices, message):
 def test_a_blt_whose_column_could_rise_is_refused():
     with pytest.raises(cdp.InputError, match="at most 1"):
         cdp.BLT(10, 2, 2, decays=[0.9, 0.9], weights=[0.6, 0.6])
+
+
+def test_nothing_is_chosen_for_a_user_who_draws_the_cohorts():
+    with pytest.raises(cdp.InputError, match="cyclic-poisson"):
+        cdp.epsilon(2, 0.1, 100, sampling="poisson", correlation=cdp.Banded(100, 10))
+    with pytest.raises(cdp.InputError, match="give bands"):
+        cdp.calibrate_noise(8, 0.01, 100, correlation="banded")
+    closer = {"correlation": cdp.BLT(16, 16, 1), "min_separation": 2}
+    assert cdp.epsilon(4, 0.02, 16, **closer) == cdp.epsilon(
+        4, 0.02, 16, **closer, max_participations=8
+    )

@@ -62,7 +62,8 @@ def test_empty_clients_and_unused_slots_send_their_noise(nobody, settings, varia
 
 def test_a_secure_sum_with_too_few_clients_releases_nothing(nobody):
     settings = {"trust": "distributed", "client_dropout": 0.15, "max_dropouts": 1, "rounds": 12}
-    identity = identify(nobody, cdp.Settings(**PLAN | settings, seed=0))
+    with pytest.warns(UserWarning, match="will release nothing"):
+        identity = identify(nobody, cdp.Settings(**PLAN | settings, seed=0))
     with Simulation(nobody, identity, cdp.Execution()) as run:
         are_enough = [len(run.cohorts.of_round(index)) >= 9 for index in range(12)]
         assert [run.run_round().mean.any() for _ in range(12)] == are_enough
@@ -106,7 +107,10 @@ def test_an_unseeded_extension_keeps_the_turns_and_buffers_and_draws_fresh_noise
     (record, one), (_, other) = (
         train(blobs, tmp_path / n, **settings | {"rounds": 14}) for n in "ab"
     )
-    assert turns_in([log[n] for n in range(14)]) == {"min_separation": 4, "max_participations": 4}
+    assert turns_in([log[n] for n in range(14)], 40) == {
+        "min_separation": 4,
+        "max_participations": 4,
+    }
     assert record.summary["max_participations"] == 4 and not np.allclose(one, other)
     same_blt = {"noise_filter": first["settings"]["noise_filter"], "correlation": "blt"}
     assert record.summary["epsilon"] == cdp.epsilon(2.0, 0.25, 14, accountant="rdp", **same_blt)
@@ -122,7 +126,7 @@ def test_an_unseeded_extension_keeps_the_turns_and_buffers_and_draws_fresh_noise
         {"noise_multiplier": [2.0] * 6 + [1.0] * 6},
         {"min_separation": 2},
         {"correlation": "none"},
-        {"noise_multiplier": None, "epsilon": 5},
+        {"noise_multiplier": None, "epsilon": 4.5},
     ],
 )
 def test_an_extension_changes_nothing_that_the_proof_needs(blobs, train, tmp_path, change):
@@ -130,6 +134,12 @@ def test_an_extension_changes_nothing_that_the_proof_needs(blobs, train, tmp_pat
     train(blobs, tmp_path, **settings)
     with pytest.raises(cdp.InputError):
         train(blobs, tmp_path, **settings | {"rounds": 12} | change)
+
+
+def test_rounds_that_the_limits_leave_empty_send_no_updates(blobs):
+    with pytest.warns(UserWarning, match="fill only"):
+        results = cdp.train(blobs, cdp.Settings(**PLAN, max_participations=1))
+    assert results.summary["client_updates"] == 40
 
 
 @pytest.mark.parametrize("name", ["blt", "distributed"])

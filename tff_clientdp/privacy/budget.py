@@ -18,7 +18,7 @@ from typing import Unpack
 from tff_clientdp.errors import InputError, PrivacyWarning
 from tff_clientdp.privacy.accounting.calibration import make_plan
 from tff_clientdp.privacy.accounting.spending import delta_at, spent, warn_if_weak
-from tff_clientdp.privacy.choices import USUAL_SAMPLING, Choices
+from tff_clientdp.privacy.choices import USUAL_SAMPLING, Choices, check_as_drawn
 from tff_clientdp.privacy.plan import Plan
 from tff_clientdp.privacy.schedules import Schedule, as_schedule
 
@@ -89,6 +89,7 @@ def calibrate_noise(
     >>> calibrate_noise(epsilon=2, sampling_rate=120 / 3383, rounds=100, accountant="rdp")
     1.196
     """
+    check_as_drawn(sampling, choices)
     plan = make_plan(
         clients=clients,
         sampling_rate=sampling_rate,
@@ -118,6 +119,7 @@ def calibrate_rounds(
     >>> calibrate_rounds(8, noise_multiplier=1.0, sampling_rate=0.3, delta=1e-3, accountant="rdp")
     21
     """
+    check_as_drawn(sampling, choices)
     plan = make_plan(
         clients=clients,
         sampling_rate=sampling_rate,
@@ -147,6 +149,7 @@ def _given(
     rates = as_schedule("sampling_rate", sampling_rate)
     if rounds is None and len(noises) == len(rates) == 1:
         raise InputError("Give rounds, or a noise_multiplier or sampling_rate for each round.")
+    check_as_drawn(sampling, choices)
     plan = make_plan(
         clients=clients,
         sampling_rate=rates,

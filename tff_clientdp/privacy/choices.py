@@ -77,4 +77,16 @@ def parts_of(sampling: str, choices: Mapping[str, Any]) -> Parts:
     planned = noise.planned_turns if own or "noise_filter" in given else {}
     if not own or participation.name not in noise.samplings:
         planned = {name: value for name, value in planned.items() if name in noise.fields}
+    if "min_separation" in given:
+        # The cap was planned for another separation.
+        planned.pop("max_participations", None)
     return Parts(participation, noise, planned | given)
+
+
+def check_as_drawn(sampling: str, choices: Mapping[str, Any]) -> None:
+    """For a user who draws the cohorts and gets only a number: nothing may be chosen for them."""
+    participation, noise, given = parts_of(sampling, choices)
+    if not isinstance(sampling, Unsaid) and participation.name != sampling:
+        noise.check_sampling(participation_named(sampling))
+    if "bands" in noise.fields and "bands" not in given:
+        raise InputError("ε depends on the bands, so give bands. The command calibrate picks them.")

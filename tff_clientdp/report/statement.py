@@ -255,7 +255,10 @@ def _unit(run: RunRecord) -> str:
     hidden = participation_named(summary["sampling"]).hides
     listed = "It doesn't hide the number of slots, and so not whether a client is on the list."
     if summary["settings"].get("population"):
-        listed = "An unused slot counts as a client with none, so it also hides who is on the list."
+        listed = (
+            "An unused slot counts as a client with none, so it also hides who is on the list, "
+            "though not from whoever sees who joins the rounds."
+        )
     slots = counted(summary["clients"], "public slot")
     return (
         f"Each whole client, with all of their records, among {slots}. "

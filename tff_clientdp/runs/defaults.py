@@ -64,11 +64,18 @@ def _filled(settings: Settings, clients: int, recipe: dict[str, Any]) -> FilledS
         limits = parts.choices | {"rounds": values["rounds"]}
         if (cohort := parts.participation.usual_cohort(limits, clients, usual)) != usual:
             values |= {"clients_per_round": cohort, "sampling_rate": None}
-    if "max_dropouts" in parts.noise.fields and settings.max_dropouts is None:
+    if "max_dropouts" in parts.noise.fields:
         cohort = np.max(
             values["clients_per_round"] or np.multiply(values["sampling_rate"], clients)
         )
-        values["max_dropouts"] = _rarely_passed(cohort, values["client_dropout"])
+        if settings.max_dropouts is None:
+            values["max_dropouts"] = _rarely_passed(cohort, values["client_dropout"])
+        elif settings.max_dropouts < (expected := cohort * values["client_dropout"]):
+            warnings.warn(
+                f"About {expected:,.3g} clients a round will drop out, which is above "
+                "max_dropouts. So about half of the rounds, or more, will release nothing.",
+                stacklevel=4,
+            )
     return FilledSettings(**values)
 
 

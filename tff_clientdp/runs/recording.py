@@ -48,7 +48,9 @@ def summarise(
     split = plan.noise.split(
         plan.noise_multipliers[done - 1], plan.clients_per_round[done - 1], subject.statistic_bound
     )
-    client_updates = round(sum(plan.clients_per_round[:done]))
+    client_updates = round(
+        plan.participation.places_filled(plan.clients, plan.clients_per_round[:done])
+    )
     summary: Any = {
         "format": FORMAT,
         **describe_privacy(plan, done),

@@ -64,6 +64,9 @@ def test_a_log_of_who_joined_gives_the_limits():
     assert factory.epsilon(state, 2, 1e-5, log=[["a"], ["a"], ["a"], ["b"]]) > 1.2 * planned
     with pytest.raises(cdp.InputError, match="min-separation"):
         factory.epsilon(state, 2, 1e-5, sampling="poisson")
+    for log in ([[object()] for _ in range(4)], [["a"], ["b"], ["c"], ["d"]]):
+        with pytest.raises(cdp.InputError, match="ids"):
+            factory.epsilon(state, 2, 1e-5, log=log)
 
 
 @pytest.mark.parametrize(("trust", "deviation"), [("local", 2.0), ("distributed", 1.0)])

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -52,7 +52,8 @@ class ClientDPFactory(tff.aggregators.UnweightedAggregationFactory):
         correlation: A `BLT` or `Banded`. The state then holds buffers of past noise, which are as
             secret as the data. Draw the cohorts with a `TurnSampler` or a `CyclicSampler`.
         trust: Who adds the noise: `central`, `local`, or `distributed` under a secure sum, which
-            may also be a `DistributedNoise`. For the last two, clients take turns.
+            may also be a `DistributedNoise`. For the last two, clients take turns. TFF runs a
+            secure sum only inside `tff_worker()`.
 
     >>> factory = ClientDPFactory(noise_multiplier=1.0, clients_per_round=100)
     >>> factory.create(tff.TensorType(np.float32, [3])).next.type_signature.result.result
@@ -113,7 +114,7 @@ class ClientDPFactory(tff.aggregators.UnweightedAggregationFactory):
         )
         def next_round(state: Any, value: Any) -> tff.templates.MeasuredProcessOutput:
             draw = functools.partial(self._draws, size=size)
-            key = _fresh_key if self._clients_draw else None
+            key = _client_keys() if self._clients_draw else None
             there = InTff(mechanism, layout, self._summing, summation, draw, key, value, state.sum)
             own, release = run_round(mechanism, there, state.mechanism)
             mean, measurements = there.at_server(
@@ -147,7 +148,7 @@ class ClientDPFactory(tff.aggregators.UnweightedAggregationFactory):
                 out, it is taken as the noise's usual one, with a warning.
             min_separation: With `max_participations`, the limits that the turns kept. By default
                 those of the `BLT`, or else those of a `TurnSampler`.
-            log: Instead, the clients who really joined each round. It gives the limits.
+            log: Instead, the ids of the clients who really joined each round.
         """
         turns = {"min_separation": min_separation, "max_participations": max_participations}
         return epsilon_of(
@@ -177,6 +178,12 @@ class ClientDPFactory(tff.aggregators.UnweightedAggregationFactory):
     def _refreshed(self, key: tf.Tensor) -> tf.Tensor:
         """Without a seed, returns another key at each call, so that no state replays its noise."""
         return key if self._seed is not None else tf.bitwise.bitwise_xor(key, _fresh_key())
+
+
+def _client_keys() -> Callable[[], tf.Tensor]:
+    """TensorFlow seeds its generator with only 32 bits, so 128 more come from outside."""
+    secret = Secret.from_seed(None).noise_key()
+    return lambda: tf.bitwise.bitwise_xor(secret, _fresh_key())
 
 
 def _fresh_key() -> tf.Tensor:

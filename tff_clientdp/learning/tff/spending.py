@@ -13,7 +13,7 @@ from tff_clientdp.learning.mechanism import Mechanism
 from tff_clientdp.learning.tff.states import Rules, aggregators_in, holds_tffs_own_release
 from tff_clientdp.privacy.accounting.calibration import make_plan
 from tff_clientdp.privacy.accounting.spending import spent, warn_if_weak
-from tff_clientdp.privacy.choices import USUAL_SAMPLING
+from tff_clientdp.privacy.choices import USUAL_SAMPLING, check_as_drawn
 from tff_clientdp.privacy.participation.turns import turns_in
 from tff_clientdp.privacy.plan import Plan
 
@@ -34,26 +34,29 @@ class Drawn(NamedTuple):
                 f"log must list each of the state's {rounds:,} rounds, empty ones too. It gives "
                 "min_separation and max_participations, so leave those out."
             )
-        return turns_in(self.log)
+        return turns_in(self.log, self.clients)
 
 
 def epsilon_of(state: Any, own: Rules, drawn: Drawn, delta: float, accountant: str) -> float:
     """Returns what `ClientDPFactory.epsilon` does, for the factory whose rules are `own`."""
     all_rules, rounds = _rules_and_rounds(state, own)
     limits = drawn.limits(rounds)
+    sampling = USUAL_SAMPLING if drawn.sampling is None else drawn.sampling
 
     def plan_of(mechanism: Mechanism) -> Plan:
         noise = mechanism.noise
+        choices = limits | {"trust" if noise.by_clients else "correlation": noise}
+        check_as_drawn(sampling, choices)
         return make_plan(
             clients=drawn.clients,
             clients_per_round=mechanism.clients_per_round,
             noise_multiplier=mechanism.noise_multipliers,
             rounds=max(rounds, 1),
             delta=delta,
-            sampling=USUAL_SAMPLING if drawn.sampling is None else drawn.sampling,
+            sampling=sampling,
             clipping=mechanism.clipping,
             accountant=accountant,
-            **limits | {"trust" if noise.by_clients else "correlation": noise},
+            **choices,
         ).first(rounds)
 
     plans = [plan_of(rules.mechanism) for rules in all_rules]

@@ -71,7 +71,8 @@ class DistributedNoise(Noise):
         "{max_colluders:,} clients of each round. A round that more than {max_dropouts:,} drop "
         "out of releases nothing. The secure sum is only simulated. A deployment must supply a "
         "secure aggregation protocol that enforces that least cohort, clients that the server "
-        "can't fake, and clients that keep to their own turns."
+        "can't fake, and clients that keep to their own turns and draw their own noise from a "
+        "cryptographic generator."
     )
     samplings = ("min-separation",)
     fields = ("bits", "max_dropouts", "max_colluders")

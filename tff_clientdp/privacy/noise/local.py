@@ -15,7 +15,8 @@ class LocalNoise(Noise):
         "Nobody else is trusted: each client adds Gaussian noise to its own update and keeps to "
         "its own turns, even if it has no records. ε holds against the server and all other "
         "clients together. Between any two sets of records, it is that of half the noise "
-        "multiplier. The clients are simulated in one program, which holds all of their records."
+        "multiplier. The clients are simulated in one program, which holds all of their records. "
+        "A deployment must give each client a cryptographic generator of its own."
     )
     samplings = ("min-separation",)
     by_clients = True

@@ -83,6 +83,10 @@ class Participation(ABC):
     def facts(self, rounds: int) -> dict[str, Any]:
         return {}
 
+    def places_filled(self, clients: int, cohorts: Sequence[float]) -> float:
+        """Returns the expected number of updates in all rounds."""
+        return sum(cohorts)
+
     def concern(self, clients: int, cohorts: Sequence[float]) -> str | None:
         """Says why cohorts will fall short of their planned size, if they will."""
         return None

@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -27,7 +28,7 @@ class TakingTurns(Participation):
 
     name = "min-separation"
     sentence = (
-        "Clients take turns, {cohort} in a round. Each joins at most {max_participations:,} "
+        "Clients take turns, up to {cohort} in a round. Each joins at most {max_participations:,} "
         "times, at least {min_separation:,} rounds apart. Sampling amplifies nothing."
     )
     secrecy = (
@@ -76,15 +77,18 @@ class TakingTurns(Participation):
         turns = min(math.ceil(rounds / self.min_separation), self.max_participations or rounds)
         return {"min_separation": self.min_separation, "max_participations": turns}
 
-    def concern(self, clients: int, cohorts: Sequence[float]) -> str | None:
+    def places_filled(self, clients: int, cohorts: Sequence[float]) -> float:
         ends: list[float] = []
         for cohort in cohorts:
             ends.append(self.next_end(ends, clients, cohort))
-        if not ends or ends[-1] >= sum(cohorts) * (1 - 1e-9):
+        return ends[-1] if ends else 0
+
+    def concern(self, clients: int, cohorts: Sequence[float]) -> str | None:
+        if (filled := self.places_filled(clients, cohorts)) >= sum(cohorts) * (1 - 1e-9):
             return None
         return (
             f"Within min_separation and max_participations, clients can fill only "
-            f"{ends[-1] / sum(cohorts):.0%} of the cohorts' places, and ε holds only if the rest "
+            f"{filled / sum(cohorts):.0%} of the cohorts' places, and ε holds only if the rest "
             "stay empty. Lower clients_per_round, or loosen the limits."
         )
 
@@ -141,10 +145,10 @@ class TurnSampler(Sampler):
         return self.cohort(round_index)
 
 
-def turns_in(log: Sequence[Iterable[Hashable]]) -> dict[str, int]:
+def turns_in(log: Sequence[Iterable[Hashable]], clients: int) -> dict[str, int]:
     """Returns the tightest limits that a log of each round's clients keeps.
 
-    >>> turns_in([["a", "b"], ["c"], [], ["a"], ["c"]])
+    >>> turns_in([["a", "b"], ["c"], [], ["a"], ["c"]], 3)
     {'min_separation': 3, 'max_participations': 2}
     """
     latest: dict[Hashable, int] = {}
@@ -153,9 +157,16 @@ def turns_in(log: Sequence[Iterable[Hashable]]) -> dict[str, int]:
         if isinstance(cohort, str | bytes) or not isinstance(cohort, Iterable):
             raise InputError(f"log must list the clients of each round, but has {cohort!r}.")
         for client in cohort:
+            # Any other object could differ each time that one client joins.
+            if not isinstance(client, str | bytes | Integral):
+                raise InputError(f"log must hold ids, as text or whole numbers, not {client!r}.")
             separation = min(separation, index - latest.get(client, -len(log)))
             if not separation:
                 raise InputError(f"A client joined round {index} twice, which no ε here covers.")
             latest[client] = index
             turns[client] += 1
+    if len(turns) > check_count("clients", clients):
+        raise InputError(
+            f"log has {len(turns):,} different ids, but there are {clients:,} clients."
+        )
     return {"min_separation": separation, "max_participations": max(turns.values(), default=1)}
