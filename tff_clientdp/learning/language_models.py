@@ -9,8 +9,8 @@ from tff_clientdp.learning.vectors import Shape
 layers = tf.keras.layers
 
 _EMBEDDING, _HEADS = 16, 2
-# By a context's length: its table's rows, and its weight. Short ones would take most of the norm.
-_CONTEXTS = {1: (256, 0.3), 2: (2048, 1.0), 3: (8192, 1.0)}
+# By a context's length: its table's rows, and its weight.
+_CONTEXTS = {1: (256, 0.7), 2: (2048, 1.0), 3: (8192, 0.7)}
 _PRIME = 2**31 - 1
 
 
