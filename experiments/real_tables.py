@@ -54,18 +54,34 @@ def score(model, rows: pd.DataFrame, classes: np.ndarray | None) -> tuple[float,
     return log_loss(rows["label"], probabilities, labels=classes), probabilities[:, -1].mean()
 
 
-def trials(source: Source, seed: int, budgets: dict) -> list[dict]:
-    table = source.read()
+def split(table: pd.DataFrame, seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Returns the rows that a run gets, and those of a fifth of the clients, to score it on."""
     table = table.fillna(dict.fromkeys(table.select_dtypes(object), ""))
     clients = table["client"].unique()
     is_new = table["client"].isin(clients[np.random.default_rng(seed).random(len(clients)) < 0.2])
-    seen, new = table[~is_new], table[is_new]
-    classes = None if source.is_regression else np.unique(table["label"])
+    return table[~is_new], table[is_new]
+
+
+def baselines(source: Source, seen: pd.DataFrame, new: pd.DataFrame, classes) -> list[tuple]:
+    """Returns the scores of the constant guess and of the central model."""
     dummy = DummyRegressor() if source.is_regression else DummyClassifier()
-    (constant, _), (central, central_mean) = (
-        score(model.fit(seen, seen["label"]), new, classes)
-        for model in (dummy, central_model(seen, source))
+    models = dummy, central_model(seen, source)
+    return [score(model.fit(seen, seen["label"]), new, classes) for model in models]
+
+
+def with_skill(means: pd.DataFrame) -> pd.DataFrame:
+    gain, possible = (means["constant"] - means[name] for name in ("loss", "central"))
+    return means.assign(
+        skill=(gain / possible).where(possible > 0), over_constant=means["loss"] / means["constant"]
     )
+
+
+def trials(source: Source, seed: int, budgets: dict) -> list[dict]:
+    table = source.read()
+    seen, new = split(table, seed)
+    clients = table["client"].unique()
+    classes = None if source.is_regression else np.unique(table["label"])
+    (constant, _), (central, central_mean) = baselines(source, seen, new, classes)
     task = {"task": "regression"} if classes is None else {"classes": classes}
     with contextlib.redirect_stderr(io.StringIO()):
         data = cdp.from_table(seen, client_column="client", label_column="label", **task)
@@ -97,12 +113,7 @@ def main() -> None:
         for row in trials((FITTED | UNFITTED)[name], seed, budgets)
     )
     means = runs.groupby(["table", "fitted_on", "clients", "epsilon"], sort=False).mean()
-    gain, possible = (means["constant"] - means[name] for name in ("loss", "central"))
-    means = means.assign(
-        skill=(gain / possible).where(possible > 0),
-        over_constant=means["loss"] / means["constant"],
-        over_central_mean=means["mean"] / means["central_mean"],
-    )
+    means = with_skill(means).assign(over_central_mean=means["mean"] / means["central_mean"])
     common.save_table(means.reset_index(), arguments.results / "real_tables.csv")
 
 

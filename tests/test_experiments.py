@@ -40,6 +40,7 @@ def idx_folder(tmp_path_factory):
         ("beat_the_paper", "scatter", "accuracy"),
         ("clipping_study", "clipping", "score"),
         ("real_tables", "real_tables", "skill"),
+        ("protect_everyone", "everyone", "skill"),
         ("differential_attack", "attack", "auc"),
         ("audit_the_audit", "audit_power", "estimate"),
     ],
@@ -51,7 +52,8 @@ def test_quick_form(script, result, column, idx_folder, tmp_path, monkeypatch):
     runpy.run_path(str(EXPERIMENTS / f"{script}.py"), run_name="__main__")
     results = tmp_path / "runs/quick/results"
     assert pd.read_csv(results / f"{result}.csv")[column].gt(-1).all()
-    assert script in ("schedule_search", "real_tables") or list(results.glob("*.png"))
+    draws_nothing = script in ("schedule_search", "real_tables", "protect_everyone")
+    assert draws_nothing or list(results.glob("*.png"))
 
 
 def test_the_text_encoders_quick_form(make_encoder, tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tff_clientdp.audits.result import Audit
-from tff_clientdp.data.given import Data, federated
+from tff_clientdp.data.given import Data, federated, for_one_run, refuse_sealed
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.errors import InputError, check_count, check_number
 from tff_clientdp.privacy.accounting.selection import Selection
@@ -45,7 +45,7 @@ def train(
     folder = _checked(settings, execution, out)
     warn_of_unused([settings])
     label = folder.resolve().name if folder else "run"
-    record, model = run(federated(data), settings, folder, execution, label)
+    record, model = run(for_one_run(data), settings, folder, execution, label)
     results = Results(Study("train", (record,), {}), folder, model)
     if folder:
         _write_report(results, folder)
@@ -68,6 +68,7 @@ def compare(
     execution: Execution = _DEFAULT_EXECUTION,
 ) -> Results:
     """Trains without privacy, at each fixed clip norm and with adaptive clipping, at one budget."""
+    refuse_sealed(data, "compare")
     folder, clients = _checked(settings, execution, out), federated(data)
     jobs = designs.comparison(settings, public_slots(clients, settings), clip_norms)
     return _study("compare", clients, jobs, repeats, folder, execution)
@@ -95,6 +96,7 @@ def sweep(
         expected_runs: The mean of that number, 10 by default.
     """
     folder, jobs = _checked(settings, execution, out), designs.grid(settings, grid)
+    refuse_sealed(data, "sweep --select" if select else "sweep")
     if not isinstance(select, bool):
         raise InputError(f"select must be True or False, not {select!r}.")
     if not select:
@@ -123,6 +125,7 @@ def audit(
     """
     check_number("confidence", confidence, above=0, below=1)
     _checked(settings, execution)
+    refuse_sealed(data, "audit")
     warn_of_unused([settings])
     from tff_clientdp.audits.training import audit_training
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tff_clientdp.data.population import Partition
-from tff_clientdp.data.tables.cells import as_text, category, fold, text_hash
+from tff_clientdp.data.tables.cells import TOTAL, as_text, category, fold, text_hash
 from tff_clientdp.data.tables.table import Table, listing
 from tff_clientdp.errors import InputError, PrivacyWarning, check_count, check_number
 
@@ -86,9 +86,9 @@ class Examples:
     def split(self, test_fraction: float) -> tuple[Examples, Examples, TestOrigin]:
         """Returns the protected clients' examples, and the held-out clients'."""
         held, origin = hold_out(self.ids, test_fraction)
-        return self._of(~held), self._of(held), origin
+        return self.of_clients(~held), self.of_clients(held), origin
 
-    def _of(self, clients: np.ndarray) -> Examples:
+    def of_clients(self, clients: np.ndarray) -> Examples:
         ids, kept = list(itertools.compress(self.ids, clients)), clients[self.owners]
         arrays = (None if each is None else each[kept] for each in (self.features, self.targets))
         owners = (clients.cumsum() - 1)[self.owners[kept]]
@@ -105,6 +105,28 @@ def group_rows(table: Table, column: str) -> tuple[list[str], np.ndarray]:
     check_ids(cells, table.name, dtype.type if dtype.kind == "f" else np.float64)
     _warn_of_lookalikes(ids)
     return ids, owners
+
+
+def group_leniently(table: Table, column: str | None) -> Examples:
+    """Groups the rows, by the source's own list if there is no column, and refuses no id."""
+    cells: Sequence[object]
+    if column is None:
+        cells, sizes = zip(*table.clients or (), strict=True)
+        codes, precision = np.repeat(np.arange(len(cells)), sizes), np.float64
+    else:
+        (codes, cells), dtype = table.distinct(column), table.frame[column].dtype
+        precision = dtype.type if dtype.kind == "f" else np.float64
+    ids, positions = _sorted_ids(cells)
+    try:
+        check_ids(cells, table.name, precision)
+    except InputError as error:
+        warnings.warn(str(error), PrivacyWarning, stacklevel=2)
+    _warn_of_lookalikes(ids)
+    # A row of totals would carry every client's values.
+    is_client = np.array([bool(name) and not TOTAL.fullmatch(fold(name)) for name in ids], bool)
+    if column is not None:
+        table.warn(column, ~is_client[positions[codes]], "is no client id, so the row is left out.")
+    return Examples(table, ids, positions[codes]).of_clients(is_client)
 
 
 def deal(
@@ -194,7 +216,8 @@ def _sorted_ids(cells: Iterable[object]) -> tuple[list[str], np.ndarray]:
 def _held_out_notice(held: np.ndarray, unit: str) -> str:
     return (
         f"{held.sum():,} of the {len(held):,} {unit} are held out as test data, with no privacy "
-        "protection. To protect them all, give public test data (--test-data, or test=)."
+        "protection. To protect them all, give public test data (--test-data, or test=), or for a "
+        "table use --protect-everyone (protect_everyone=True)."
     )
 
 

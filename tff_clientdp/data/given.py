@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tff_clientdp.data.population import FederatedData
+from tff_clientdp.data.sealed import SealedTable
 from tff_clientdp.data.sources import load_data
 from tff_clientdp.errors import InputError
 
@@ -15,7 +16,26 @@ class Source(NamedTuple):
     options: dict[str, Any]
 
 
-Data = FederatedData | str | Path | Source
+Data = FederatedData | SealedTable | str | Path | Source
+_CAUSES = {
+    "compare": "one of its runs has no privacy",
+    "sweep": "each run would spend the whole budget again, on an encoding and scores of its own",
+    "sweep --select": "the search's ε counts training alone, and ranks runs on unprotected data",
+    "audit": "its canaries test training alone, and not the encoding or the scores",
+}
+
+
+def refuse_sealed(data: Data, job: str) -> None:
+    if isinstance(data, SealedTable):
+        raise InputError(
+            f"{job} can't take --protect-everyone (protect_everyone=True): {_CAUSES[job]}. Use "
+            "train, with settings that were chosen on public data. For several such runs, report "
+            "gives the ε of them all."
+        )
+
+
+def for_one_run(data: Data) -> FederatedData | SealedTable:
+    return data if isinstance(data, SealedTable) else federated(data)
 
 
 def federated(data: Data, dealing: tuple[tuple[str, Any], ...] = ()) -> FederatedData:

@@ -20,6 +20,10 @@ TASKS = ("classification", "regression")
 MAX_CLASSES = 20_000
 _FEW_CLASSES = 20
 _MISSING, _UNKNOWN = -1, -2
+_LIST_THEM = (
+    "Unless they are given, they come from the test data alone. List them all as the classes, or "
+    "set the task to regression."
+)
 _TRUTHS = dict.fromkeys(("no", "false", "0", "n", "f"), False) | dict.fromkeys(
     ("yes", "true", "1", "y", "t"), True
 )
@@ -45,16 +49,28 @@ class Labels:
     def target_scale(self) -> tuple[float, float]:
         return (self.target.mean, self.target.scale) if self.target else (0.0, 1.0)
 
-    def encode(self, table: Table) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the labels of the rows that have one, and which rows those are."""
+    def encode(self, table: Table, lenient: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the labels of the rows that have one, and which rows those are.
+
+        Args:
+            lenient: Whether a label that is not among the classes counts as missing.
+        """
         if self.target:
             labels = self.target.standardize(table, self.target.read(table)).astype(np.float32)
             missing = np.isnan(labels)
         else:
             labels = self._positions(table, self.classes or ())
-            missing = labels == _MISSING
+            missing, unknown = labels == _MISSING, labels == _UNKNOWN
+            problem = f"is not among the classes {listing(self.classes or ())}"
+            if not lenient:
+                table.refuse(self.column, unknown, f"{problem}. {_LIST_THEM}")
+            table.warn(self.column, unknown, f"{problem}, so the row is left out.")
         table.warn(self.column, missing, "is a missing label, so the row is left out.")
-        return labels[~missing], ~missing
+        kept = ~missing if self.target else labels >= 0
+        return labels[kept], kept
+
+    def are_unknown(self, table: Table) -> np.ndarray:
+        return self._positions(table, self.classes or ()) == _UNKNOWN
 
     def _positions(self, table: Table, classes: tuple[str, ...]) -> np.ndarray:
         exact = {name: position for position, name in enumerate(classes)}
@@ -70,14 +86,7 @@ class Labels:
         def find(cell: object) -> int:
             return exact.get(cells.as_text(cell), loose.get(cells.category(cell), _UNKNOWN))
 
-        positions = table.map(self.column, find, np.int32)
-        table.refuse(
-            self.column,
-            positions == _UNKNOWN,
-            f"is not among the classes {listing(classes)}. Unless they are given, they come from "
-            "the test data alone. List them all as the classes, or set the task to regression.",
-        )
-        return positions
+        return table.map(self.column, find, np.int32)
 
 
 def fit_labels(
@@ -167,10 +176,10 @@ def _classes_seen(test: Table, column: str) -> tuple[str, ...]:
             f"The test data's column {column!r} holds {listing(names.values()) or 'no label'}, "
             "and a model needs at least two classes. List the classes, or use more test data."
         )
-    return tuple(check_classes(names[key] for key in sorted(names, key=_numbers_first)))
+    return tuple(check_classes(names[key] for key in sorted(names, key=numbers_first)))
 
 
-def _numbers_first(name: str) -> tuple[float, str]:
+def numbers_first(name: str) -> tuple[float, str]:
     number = cells.read_number(name, ".")
     return number if math.isfinite(number) else math.inf, name
 

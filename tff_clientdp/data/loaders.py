@@ -4,6 +4,7 @@ Whatever shapes the features, the labels or the model comes from the unprotected
 from an argument. So one client's records never change what another client trains on.
 """
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -28,7 +29,9 @@ from tff_clientdp.data.fields import unpacked
 from tff_clientdp.data.labels import check_classes
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.data.records import Records
+from tff_clientdp.data.sealed import SealedTable, not_private, refuse_unproved, seal
 from tff_clientdp.data.tables import cells
+from tff_clientdp.data.tables.declared import PublicSource
 from tff_clientdp.data.tables.encoder import Encoder
 from tff_clientdp.data.tables.files import TableSource, read_table, table_files
 from tff_clientdp.data.tables.formats import leaf
@@ -64,7 +67,9 @@ def from_table(
     date_order: str | None = None,
     encoding: str | None = None,
     tokens: str | None = None,
-) -> FederatedData:
+    protect_everyone: bool = False,
+    public: PublicSource | None = None,
+) -> FederatedData | SealedTable:
     """Makes a client of each id in a table, and features of its other columns.
 
     Args:
@@ -89,7 +94,22 @@ def from_table(
         date_order: "dmy" or "mdy", for dates like 01/02/2024. By default the test data decides.
         encoding: That of text files, as Python names it. By default UTF-8.
         tokens: For "next-token", "characters" (the default) or "words".
+        protect_everyone: Leave no client unprotected. The table is then only split into rows, and
+            each run learns its encoding and its scores within its own budget.
+        public: With that, facts about the columns that are public, as a JSON file or a dict.
     """
+    if not isinstance(protect_everyone, bool):
+        raise InputError(f"protect_everyone must be True or False, not {protect_everyone!r}.")
+    if protect_everyone:
+        refuse_unproved(
+            task,
+            test=test,
+            clients=clients,
+            text_encoder=text_encoder,
+            public_columns=_names(public_columns) or None,
+        )
+    elif public is not None:
+        raise InputError("--public (public=) is for --protect-everyone (protect_everyone=True).")
     if task == corpus.TASK and label_column is None and len(texts := _names(text_columns)) == 1:
         label_column = texts[0]
     if text_encoder is not None and task == corpus.TASK:
@@ -99,14 +119,30 @@ def from_table(
     client = None if client_column is None else cells.fold(client_column)
     label = _label(table, label_column)
     categorical, numeric, text = map(_names, (categorical_columns, numeric_columns, text_columns))
-    ignored, public = _names(ignore_columns), _names(public_columns)
+    ignored, shared = _names(ignore_columns), _names(public_columns)
     _check_table_options(client, label, clients, decimal, date_order)
     _check_apart(table, test)
     needed = [label] if client is None else [client, label]
-    rows = read_table(table, needed, client=client, encoding=encoding)
-    rows.require([*categorical, *numeric, *text, *ignored, *public])
+    with not_private() if protect_everyone else contextlib.nullcontext():
+        rows = read_table(table, needed, client=client, encoding=encoding, lenient=protect_everyone)
+    rows.require([*categorical, *numeric, *text, *ignored, *shared])
     names, typed = sorted(set(rows.columns) - {*needed, *ignored}), rows.typed
-    stored_as_categories = sorted(rows.categorical.intersection(names))
+    options = Options(
+        label,
+        task,
+        _classes(classes),
+        features=names,
+        categorical=categorical,
+        numeric=numeric,
+        text=text,
+        typed_categorical=sorted(rows.categorical.intersection(names)),
+        public=shared,
+        decimal=decimal,
+        date_order=date_order,
+    )
+    name = "table" if isinstance(table, pd.DataFrame) else Path(table).absolute().name
+    if protect_everyone:
+        return seal(name, rows, client, options, public, test_fraction)
     train, tested, origin = _divide(rows, client, clients, test_fraction if test is None else None)
     del rows  # Splitting has copied them.
     if test is not None:
@@ -117,24 +153,10 @@ def from_table(
             warn_of_overlap(train.ids, tested.ids)
         elif clients is None:
             origin = TestOrigin(notices=(_NO_TEST_IDS,))
-    name = "table" if isinstance(table, pd.DataFrame) else Path(table).absolute().name
     if task == corpus.TASK:
-        return corpus.next_tokens(name, label, train, tested, origin, tokens, _classes(classes))
+        return corpus.next_tokens(name, label, train, tested, origin, tokens, options.classes)
     if client is None and tested.has_ids:
-        names = [name for name in names if not _repeats_ids(tested, name)]
-    options = Options(
-        label,
-        task,
-        _classes(classes),
-        features=names,
-        categorical=categorical,
-        numeric=numeric,
-        text=text,
-        typed_categorical=stored_as_categories,
-        public=public,
-        decimal=decimal,
-        date_order=date_order,
-    )
+        options = replace(options, features=[n for n in names if not _repeats_ids(tested, n)])
     encoder = None if text_encoder is None else Encoder.find(text_encoder)
     return Records(name, train, tested, origin, options, typed, encoder).load()
 

@@ -40,7 +40,7 @@ _WITHHELD_LABELS = (
     f"Labels that fewer than {MIN_HOLDERS} test clients hold are named only in "
     "private/model.json. If they may be shared, list all labels in --classes (classes=)."
 )
-_FRAME_FACT = (
+FRAME_FACT = (
     "The table came with typed columns, and how it was made is outside the guarantee. pandas "
     "chooses a column's type from all its rows, so one client's cell can change how the others' "
     "ids, labels and categories are spelt, as 007 or 7. A CSV file, or dtype=str, rules that out."
@@ -222,7 +222,7 @@ class Records:
             self.origin.fact,
             *(_TABLE_FACTS if self._is_table else [_ARRAY_FACT]),
             *([_ENCODER_FACT] if self.encoder else []),
-            *([_FRAME_FACT] if self.typed_by_pandas else []),
+            *([FRAME_FACT] if self.typed_by_pandas else []),
             f"The task and the {'scale of the targets' if labels.target else 'label set'} come "
             "only from the test data and the settings, and are public. A row without a label is "
             "left out.",

@@ -65,13 +65,15 @@ def _score_facts(run: RunRecord) -> dict[str, str]:
     summary: dict[str, Any] = dict(run.summary)
     facts, names = {}, scores_of([run])
     for name in names or ["accuracy"]:
-        text = format_score(name, summary.get(name))
-        if interval := summary.get("intervals", {}).get(name):
-            text += " ({} to {})".format(*(format_score(name, end) for end in interval))
+        text = _ranged(name, summary.get(name), summary.get("intervals", {}).get(name))
         if name in summary.get("constant", {}):
             beside = "the mean label is" if name == "mean_prediction" else "a constant guess gets"
-            text += f"; {beside} {format_score(name, summary['constant'][name])}"
+            interval = summary.get("constant_intervals", {}).get(name)
+            text += f"; {beside} {_ranged(name, summary['constant'][name], interval)}"
         facts[SCORE_NAMES[name]] = text
+    if gain := summary.get("gain"):
+        loss = "mean squared error" if "rmse" in names else "log loss"
+        facts["Gain"] = f"{_ranged(loss, gain[0], gain[1:])} less {loss} than a constant guess"
     if summary.get("mean_of"):
         facts[SCORE_NAMES["mean_prediction"]] += f", for class {summary['mean_of']}"
     for name, each in summary.get("metrics", {}).items():
@@ -98,6 +100,11 @@ def _score_facts(run: RunRecord) -> dict[str, str]:
     if note := summary.get("scores_note"):
         facts["Scores"] = note
     return facts | ({"Warning": summary["verdict"]} if summary.get("verdict") else {})
+
+
+def _ranged(name: str, value: float | None, interval: Sequence[float | None] | None) -> str:
+    ends = " ({} to {})".format(*(format_score(name, end) for end in interval)) if interval else ""
+    return format_score(name, value) + ends
 
 
 def _verdicts(runs: Sequence[RunRecord]) -> list[str]:

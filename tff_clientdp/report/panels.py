@@ -10,6 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
+from numpy.typing import ArrayLike
 
 from tff_clientdp.report.repeats import SCORE_NAMES, Repeats, constant_score
 
@@ -48,7 +49,10 @@ class Line(NamedTuple):
 
 
 def by_round(axes: Axes, lines: Sequence[Line], column: str) -> None:
-    """Draws each setting's mean, with a band of one standard deviation over its repeats."""
+    """Draws each setting's mean, with a band of one standard deviation over its repeats.
+
+    A single run's noised score has its interval as the band.
+    """
     for line in lines:
         values = line.group.by_round(column)
         if values.empty:
@@ -68,7 +72,9 @@ def by_round(axes: Axes, lines: Sequence[Line], column: str) -> None:
         if len(line.group.runs) > 1 and not is_bound and line.layer > 1:
             spread = values.std(axis=1)
             low, high = middle - spread, middle + spread
-            axes.fill_between(values.index, low, high, color=line.color, alpha=0.15, linewidth=0)
+            _shade(axes, line, values.index, low, high)
+        elif not (lows := line.group.by_round(f"{column}_low")).empty:
+            _shade(axes, line, lows.index, lows[0], line.group.by_round(f"{column}_high")[0])
     # Runs with one budget spend it alike, so one line hides the rest.
     curves = {np.asarray(curve.get_xydata()).tobytes() for curve in axes.lines}
     alike = " (the lines coincide)" if len(axes.lines) > 1 and len(curves) == 1 else ""
@@ -130,8 +136,12 @@ def curve(axes: Axes, lines: Sequence[Line], name: str) -> None:
     """Draws one of the summary's curves, for the first run of each setting."""
     for line in lines:
         if points := line.group.runs[0].summary.get("curves", {}).get(name):
+            x, y, *interval = np.array(points, float)
+            if interval:
+                _shade(axes, line, x, *interval)
             axes.plot(
-                *np.array(points, float),
+                x,
+                y,
                 color=line.color,
                 linestyle=line.dashes,
                 linewidth=line.width,
@@ -146,8 +156,14 @@ def curve(axes: Axes, lines: Sequence[Line], name: str) -> None:
     summary = lines[0].group.runs[0].summary
     if name == "calibration" and summary.get("mean_of") and "auc" not in summary:
         across, up = "Probability of the likeliest class", "Accuracy"
+    if summary.get("protects_everyone"):
+        title = f"{title.partition(',')[0]}, with 95% intervals"
     _dress(axes, title, across)
     axes.set_ylabel(up, fontsize=9)
+
+
+def _shade(axes: Axes, line: Line, x: ArrayLike, low: ArrayLike, high: ArrayLike) -> None:
+    axes.fill_between(x, low, high, color=line.color, alpha=0.15, linewidth=0)
 
 
 def _mark_constant(axes: Axes, lines: Sequence[Line], metric: str) -> None:

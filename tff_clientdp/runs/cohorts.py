@@ -26,6 +26,9 @@ class Cohorts:
         slots = self.sampler.cohort(index, rng)
         # Every slot is drawn alike, so it doesn't matter which of them the clients fill.
         clients = slots[slots < len(task.partition)]
+        if self._identity.books:
+            # The plan's clients are only a noised count, which may fall short. Everyone joins.
+            clients = np.arange(len(task.partition))
         cohort = Cohort.of(task.partition, clients, secret.generator(f"clients {index}"))
         # A seed's batches are the same in every release, and come from one stream for the cohort.
         draws = (

@@ -14,6 +14,7 @@ from tff_clientdp.privacy.noise import IndependentNoise
 from tff_clientdp.privacy.plan import Plan
 from tff_clientdp.privacy.secret import Secret
 from tff_clientdp.runs.defaults import default_momentum, plan_for, with_defaults
+from tff_clientdp.runs.everyone.books import Books
 from tff_clientdp.runs.settings import SCHEDULES, FilledSettings, Settings
 from tff_clientdp.runs.storage.checkpoint import Checkpoint
 
@@ -22,6 +23,10 @@ MAX_ROWS_A_ROUND = 200_000_000
 _LIMITS = ("rounds", "epsilon")
 _MOST_EXTRA_NOISE = 5
 _REMEDY = "Use the first settings to resume, more rounds to extend, or another folder."
+OTHER_DATA = (
+    "The folder holds a run on other data: its clients or their examples differ. Use the same "
+    "data to resume, or another folder."
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,7 @@ class Identity:
         asked: The settings as they were given, as JSON values.
         data: The data's fingerprint.
         secret: Never stored. Without a seed each start draws its own, so none can replay noise.
+        books: Those of a run that protects everyone.
     """
 
     asked: dict[str, Any]
@@ -39,6 +45,7 @@ class Identity:
     plan: Plan
     data: str
     secret: Secret
+    books: Books | None = None
 
     def with_gaps_filled(self, values: dict[str, Any]) -> "Identity":
         gaps = {name: value for name, value in values.items() if self.asked.get(name) is None}
@@ -61,12 +68,11 @@ def identify(data: FederatedData, settings: Settings, saved: Checkpoint | None =
         plan = plan_for(filled, slots)
         # A later release may optimise otherwise, so the run keeps the parts that it got.
         filled = replace(filled, **plan.choices())
+    elif saved.books is not None:
+        raise InputError("The folder holds a run with --protect-everyone. Give that to resume.")
     elif saved.data != data.fingerprint():
         # The old noise on new data would cancel in the difference between the two runs.
-        raise InputError(
-            "The folder holds a run on other data: its clients or their examples differ. Use the "
-            "same data to resume, or another folder."
-        )
+        raise InputError(OTHER_DATA)
     else:
         asked, filled, plan = _resumed(saved, asked, filled)
     if max(plan.clients_per_round) / slots * data.partition.lengths.sum() > MAX_ROWS_A_ROUND:
@@ -134,7 +140,14 @@ def _resumed(
         and name != "eval_every"
     ]
     if conflicts := [n for n in changed if n not in _LIMITS and not _continues(saved, n, asked)]:
-        raise _conflict(saved, asked, conflicts)
+        raise conflict(saved, asked, conflicts)
+    old, plan = stored_run(saved, now)
+    if not changed:
+        return saved.asked, old, plan
+    return asked, *_extended(saved, old, plan, asked, changed)
+
+
+def stored_run(saved: Checkpoint, now: FilledSettings) -> tuple[FilledSettings, Plan]:
     # The user's own model and rule are objects, which only the request can give.
     stored = {name: value for name, value in saved.settings.items() if name in vars(now)}
     stored |= {"model": now.model, "eval_every": now.eval_every}
@@ -152,9 +165,7 @@ def _resumed(
         old.accountant,
         parts.noise if old.rule.bounds_updates else IndependentNoise(),
     )
-    if not changed:
-        return saved.asked, old, plan
-    return asked, *_extended(saved, old, plan, asked, changed)
+    return old, plan
 
 
 def _extended(
@@ -162,7 +173,7 @@ def _extended(
 ) -> tuple[FilledSettings, Plan]:
     """Returns the run with more rounds, which is the only change allowed."""
     if (asked["rounds"] or planned.rounds + 1) <= planned.rounds:
-        raise _conflict(saved, asked, changed)
+        raise conflict(saved, asked, changed)
     given = [*_LIMITS, "noise_multiplier", *(name for name in changed if asked[name] is not None)]
     new, before = (
         replace(old, **{name: asked[name] for name in given}),
@@ -174,7 +185,7 @@ def _extended(
         new = replace(new, rounds=planned.rounds)
     plan = plan_for(new, planned.clients, done=planned.first(saved.rounds_done))
     if plan.rounds <= planned.rounds and plan != planned:
-        raise _conflict(saved, asked, changed)
+        raise conflict(saved, asked, changed)
     after = plan.noise_multipliers[-1]
     if new.noise_multiplier is None and after > _MOST_EXTRA_NOISE * before:
         raise InputError(
@@ -197,7 +208,9 @@ def _continues(saved: Checkpoint, name: str, asked: dict[str, Any]) -> bool:
     return isinstance(value, list) and tuple(value[:rounds]) == planned.get(name)
 
 
-def _conflict(saved: Checkpoint, asked: dict[str, Any], names: list[str]) -> InputError:
+def conflict(
+    saved: Checkpoint, asked: dict[str, Any], names: list[str], remedy: str = _REMEDY
+) -> InputError:
     def difference(name: str) -> str:
         if name == "seed":
             return "seed: differs"
@@ -207,4 +220,4 @@ def _conflict(saved: Checkpoint, asked: dict[str, Any], names: list[str]) -> Inp
         return f"{name}: was {was}, now {'not given' if asked.get(name) is None else asked[name]}"
 
     lines = "\n  ".join(map(difference, names))
-    return InputError(f"The folder holds a run with other settings:\n  {lines}\n{_REMEDY}")
+    return InputError(f"The folder holds a run with other settings:\n  {lines}\n{remedy}")

@@ -1,13 +1,16 @@
 """Carries one run from its settings, or its last checkpoint, to its last round."""
 
 import contextlib
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from tff_clientdp.data.population import FederatedData
+from tff_clientdp.data.sealed import SealedTable
 from tff_clientdp.errors import InputError
 from tff_clientdp.privacy.accounting.spending import warn_if_weak
+from tff_clientdp.runs.everyone.opening import open_sealed
 from tff_clientdp.runs.execution import Execution
 from tff_clientdp.runs.identity import Identity, identify
 from tff_clientdp.runs.settings import MODELS, Settings
@@ -22,7 +25,11 @@ _WORK_PER_SAVE = 20
 
 
 def run(
-    data: FederatedData, settings: Settings, out: Path | None, execution: Execution, label: str
+    data: FederatedData | SealedTable,
+    settings: Settings,
+    out: Path | None,
+    execution: Execution,
+    label: str,
 ) -> tuple[RunRecord, TrainedModel | None]:
     """Trains, or resumes the run in `out`. A run that diverges stops there, and has no model.
 
@@ -30,13 +37,19 @@ def run(
     running those rounds again spends nothing.
     """
     with contextlib.ExitStack() as resources:
-        data, identity, saved = resources.enter_context(opened(data, settings, out, execution))
+        clients, identity, saved = resources.enter_context(opened(data, settings, out, execution))
 
         # Only now is TensorFlow imported, so that bad settings are refused at once.
         from tff_clientdp.runs.progress import Progress
         from tff_clientdp.runs.simulation import Simulation
 
-        simulation = resources.enter_context(Simulation(data, identity, execution, saved))
+        simulation = resources.enter_context(Simulation(clients, identity, execution, saved))
+        if identity.books and not saved:
+            # What was learnt of the table is a release too, and so is shown only once it is saved.
+            if out is not None:
+                save_run(out, simulation.checkpoint(), simulation.record(label, out))
+            for notice in clients.notices:
+                print(f"note: {notice}", file=sys.stderr)
         logs = out / "tensorboard" if out and execution.tensorboard else None
         rounds = identity.plan.rounds
         progress = resources.enter_context(
@@ -64,21 +77,30 @@ def run(
 
 @contextlib.contextmanager
 def opened(
-    data: FederatedData, settings: Settings, out: Path | None, execution: Execution
+    data: FederatedData | SealedTable, settings: Settings, out: Path | None, execution: Execution
 ) -> Iterator[tuple[FederatedData, Identity, Checkpoint | None]]:
     """Holds the run's folder, and yields what the run starts or resumes from."""
     if execution.tensorboard and out is None:
         raise InputError("tensorboard logs go into the run's folder. Give out.")
     with locked(out, *RUN_FILES) if out else contextlib.nullcontext():
         saved = load_checkpoint(out) if out else None
-        data = data.as_fitted(saved.fitted) if saved else data
-        if not saved and data.encoding and settings.model not in MODELS:
-            from tff_clientdp.learning.preparation import ModelChoice, encoded_for
-
-            data = encoded_for(data, ModelChoice(settings.model))
-        identity = identify(data, settings, saved)
+        if isinstance(data, SealedTable):
+            data, identity = open_sealed(data, settings, saved)
+        else:
+            data = _encoded(data, settings, saved)
+            identity = identify(data, settings, saved)
         warn_if_weak(identity.plan)
         yield data, identity, saved
+
+
+def _encoded(data: FederatedData, settings: Settings, saved: Checkpoint | None) -> FederatedData:
+    if saved:
+        return data.as_fitted(saved.fitted)
+    if data.encoding and settings.model not in MODELS:
+        from tff_clientdp.learning.preparation import ModelChoice, encoded_for
+
+        return encoded_for(data, ModelChoice(settings.model))
+    return data
 
 
 def pause_after(seconds_saving: float) -> float:

@@ -26,13 +26,15 @@ class Subject(NamedTuple):
 
 def rounds_table(identity: Identity, done: int, history: Mapping[str, np.ndarray]) -> pd.DataFrame:
     plan = identity.plan
-    epsilon = epsilon_by_round(plan)[:done]
+    books = identity.books
+    epsilon = np.full(done, books.ledger.epsilon) if books else epsilon_by_round(plan)[:done]
     privacy = {
         "round": np.arange(1, done + 1),
         "epsilon": np.nan if plan.no_guarantee else epsilon,
         "nominal_epsilon": epsilon if plan.no_guarantee else np.nan,
     }
     shown = (*_SHOWN, *(DIAGNOSTICS if identity.settings.diagnostics else ()))
+    shown += tuple(sorted(name for name in history if name.endswith(("_low", "_high"))))
     table = pd.DataFrame(privacy | {name: history.get(name, np.nan) for name in shown})
     table.loc[np.equal(plan.noise_multipliers[:done], 0), "signal_to_noise"] = np.nan
     return table.replace(np.inf, np.nan)
@@ -72,6 +74,7 @@ def summarise(
         "public_facts": _public_facts(subject.facts, settings.population),
         "seeded": settings.seed is not None,
         "settings": {name: value for name, value in settings.as_json().items() if name != "seed"},
+        **(identity.books.describe(plan, done) if identity.books else {}),
         **scores,
     }
     return summary | {"verdict": verdict(summary)}

@@ -13,6 +13,7 @@ import numpy as np
 import tree
 
 from tff_clientdp.data.population import FederatedData
+from tff_clientdp.data.sealed import Unsealed
 from tff_clientdp.errors import InputError
 from tff_clientdp.learning.algorithm import Algorithm
 from tff_clientdp.learning.client_optimizer import ClientOptimizer
@@ -27,6 +28,8 @@ from tff_clientdp.learning.preparation import PreparedModel
 from tff_clientdp.learning.runtime import Cores, seed_models
 from tff_clientdp.learning.vectors import digest
 from tff_clientdp.runs.cohorts import Cohorts
+from tff_clientdp.runs.everyone.scorer import PrivateScorer
+from tff_clientdp.runs.everyone.tuning import PrivateTuning
 from tff_clientdp.runs.execution import Execution
 from tff_clientdp.runs.identity import Identity, check_model
 from tff_clientdp.runs.recording import Subject, rounds_table, summarise
@@ -72,11 +75,10 @@ class Simulation(contextlib.ExitStack):
             self._fingerprint["layers"] += [f"{name}={value}" for name, value in compiled.items()]
             identity = identity.with_gaps_filled(compiled)
         self.identity = identity.for_model(task.size)
-        self._scorer = Scorer(data, self.model)
+        self._scorer, self._tuning = self._judges()
         self.algorithm = _algorithm(self.identity, len(task.shapes), task.size)
         self._drawer = Drawer(identity.secret, self.algorithm.mechanism, self._cores)
         self.cohorts = Cohorts(self.identity, task, saved.state.get("order") if saved else None)
-        self._tuning = Tuning(data, self.identity)
         self._course = Course(self._tuning.first_weights(self.model.first_weights))
         self._server = self.algorithm.initial_state(self._course.average)
         self._history: dict[str, np.ndarray] = defaultdict(
@@ -140,6 +142,7 @@ class Simulation(contextlib.ExitStack):
             frozen_file=self._frozen_file,
             state={"/".join(path): leaf for path, leaf in tree.flatten_with_path(state)},
             frozen=self.model.task.frozen,
+            books=identity.books.to_json() if identity.books else None,
         )
 
     def record(self, label: str, folder: Path | None) -> RunRecord:
@@ -189,6 +192,14 @@ class Simulation(contextlib.ExitStack):
             workers=self._execution.workers,
         )
         return self.enter_context(engine)
+
+    def _judges(self) -> tuple[Scorer | PrivateScorer, Tuning | PrivateTuning]:
+        data, identity, books = self._data, self.identity, self.identity.books
+        if books is None:
+            return Scorer(data, self.model), Tuning(data, identity)
+        assert isinstance(data, Unsealed)
+        scorer = PrivateScorer(data, identity, books, lambda: self.rounds_done)
+        return scorer, PrivateTuning(data, identity, books)
 
     def _history_so_far(self) -> dict[str, np.ndarray]:
         return {name: values[: self.rounds_done] for name, values in self._history.items()}

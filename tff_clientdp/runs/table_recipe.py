@@ -6,7 +6,8 @@ The constants affect only accuracy. docs/results.md says which tables they were 
 """
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,7 +25,7 @@ _OWN_STEPS = (
 )
 # Bias and noise balance when the share that is clipped is about this many times the noise's norm.
 _CLIPPED_PER_NOISE = 6
-_LEAST_QUANTILE = 0.3
+LEAST_QUANTILE = 0.3
 # The share of the constant's loss that the noise may add.
 _BEARABLE_HARM = 1 / 50
 # The most that whitening stretches a feature, squared.
@@ -49,42 +50,76 @@ def privacy_defaults(settings: Settings) -> dict[str, Any]:
     return {"clients_per_round": None, "sampling_rate": 1.0, "clipping": clipping}
 
 
-def training_defaults(settings: Settings, plan: Plan, data: FederatedData) -> dict[str, Any]:
-    held, rounds = HeldOut(data), plan.rounds
-    top, trace = held.spread()
-    # That of the mean over all rounds, in clip norms.
-    noise = math.hypot(*np.divide(plan.noise_multipliers, plan.clients_per_round)) / rounds
-    noise = min(noise, 1e6)
+class Survey(NamedTuple):
+    """What the recipe needs to know of the clients, from the test data or from noised sums.
 
-    clipped = _CLIPPED_PER_NOISE * noise * math.sqrt(trace * max(held.outputs - 1, 1))
+    Attributes:
+        top: The largest eigenvalue of the rows' second moment, whose trace is `trace`.
+        hashed: The largest value that a hashed feature takes.
+        rows: How many there are to train on.
+        mean_size: Those over the plan's clients, or 1 where that isn't known.
+        clip_norm_for: From a share of the plan's clients to the norm that their gradients pass.
+        curvature: This and the next two are as in `HeldOut`.
+    """
+
+    top: float
+    trace: float
+    hashed: float
+    outputs: int
+    rows: float
+    mean_size: float
+    has_clients: bool
+    clip_norm_for: Callable[[float], float]
+    curvature: float
+    total_curvature: float
+    constant_loss: float
+
+
+def training_defaults(settings: Settings, plan: Plan, data: FederatedData) -> dict[str, Any]:
+    held, features = HeldOut(data), data.test_features
     norms = held.gradient_norms(held.constant)
-    clip_norm = max(np.quantile(norms, max(1 - clipped, _LEAST_QUANTILE)), 1e-3)
-    has_clients = data.test_owners is not None
+    survey = Survey(
+        *held.spread(),
+        hashed=features.largest_in_tail() if isinstance(features, SparseRows) else 0,
+        outputs=held.outputs,
+        rows=max(plan.clients * held.sizes.mean(), 4 * len(held.rows)),
+        mean_size=held.sizes.mean(),
+        has_clients=data.test_owners is not None,
+        clip_norm_for=lambda clipped: np.quantile(norms, max(1 - clipped, LEAST_QUANTILE)),
+        curvature=held.curvature,
+        total_curvature=held.total_curvature,
+        constant_loss=held.constant_loss,
+    )
+    return defaults_from(survey, settings, plan)
+
+
+def defaults_from(seen: Survey, settings: Settings, plan: Plan) -> dict[str, Any]:
+    rounds, trace = plan.rounds, seen.trace
+    # That of the mean over all rounds, in clip norms.
+    noise = min(math.hypot(*plan.deviations / plan.clients_per_round) / rounds, 1e6)
+
+    clipped = _CLIPPED_PER_NOISE * noise * math.sqrt(trace * max(seen.outputs - 1, 1))
+    clip_norm = max(seen.clip_norm_for(clipped), 1e-3)
     # Without test clients to size them by, clients send their mean, which is shorter than a row's.
-    clip_norm = _rounded(clip_norm if has_clients else clip_norm / 2)
+    clip_norm = _rounded(clip_norm if seen.has_clients else clip_norm / 2)
     is_ours = settings.clip_norm is None and "clip_norm" in plan.clipping.fields
-    used = clip_norm if is_ours else np.linalg.norm(plan.clipping.first_clip_norm(2))
+    used = clip_norm if is_ours else float(np.linalg.norm(plan.clipping.first_clip_norm(2)))
 
     # How far the weights may move in all stands in for a penalty: that of ridge regression with
     # the usual weight of 1, or more where the noise would otherwise do harm.
-    rows = max(plan.clients * held.sizes.mean(), 4 * len(held.rows))
-    hashed = (
-        data.test_features.largest_in_tail() if isinstance(data.test_features, SparseRows) else 0
-    )
-    scale = max(_WHITENED_SCALE, hashed**2)
-    distance = rows / scale / min(held.outputs, 2)
+    distance = seen.rows / max(_WHITENED_SCALE, seen.hashed**2) / min(seen.outputs, 2)
     if noise:
-        harm = trace * held.total_curvature * (noise * used / held.curvature) ** 2 / 2
-        bearable = _BEARABLE_HARM * max(held.constant_loss, 1e-6)
-        distance = min(distance, (bearable / max(harm, 1e-30)) ** 0.75 / held.curvature)
+        harm = trace * seen.total_curvature * (noise * used / seen.curvature) ** 2 / 2
+        bearable = _BEARABLE_HARM * max(seen.constant_loss, 1e-6)
+        distance = min(distance, (bearable / max(harm, 1e-30)) ** 0.75 / seen.curvature)
     momentum = settings.server_momentum
     momentum = min(max(1 - 10 / rounds, 0), 0.9) if momentum is None else momentum
-    stable = 1 / (held.curvature * top)
+    stable = 1 / (seen.curvature * seen.top)
     return {
         "batch_size": WHOLE_CLIENT,
-        "client_loss": "sum" if has_clients else "mean",
+        "client_loss": "sum" if seen.has_clients else "mean",
         # The slope of a squared error is twice the error.
-        "client_learning_rate": float(1 / held.sizes.mean() / (1 if data.classes else 2)),
+        "client_learning_rate": float(1 / seen.mean_size / (1 if seen.outputs > 1 else 2)),
         "server_learning_rate": _rounded(min(stable, distance * (1 - momentum) / rounds)),
         "server_momentum": momentum,
         "averaging": max(1 - 3 / rounds, 0),

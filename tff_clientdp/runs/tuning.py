@@ -20,6 +20,13 @@ class Course(NamedTuple):
     pace: float = 1.0
 
 
+def averaged(course: Course, state: State, decay: float) -> Course:
+    """A moving average of the weights has less of their noise."""
+    rounds = int(state.mechanism.rounds_done) - int(course.restarted_at)
+    share = (1 - decay) / (1 - decay**rounds)
+    return course._replace(average=(1 - share) * course.average + share * state.weights)
+
+
 class Tuning:
     """It reads only released values and unprotected data, so it costs no privacy."""
 
@@ -40,11 +47,7 @@ class Tuning:
 
     def follow(self, course: Course, before: State, after: State) -> tuple[Course, State]:
         """Takes in a round. A tuned run that heads away from the constant starts again, slower."""
-        done, held, decay = (
-            int(after.mechanism.rounds_done),
-            self._held_out,
-            self._settings.averaging,
-        )
+        done, held = int(after.mechanism.rounds_done), self._held_out
         if course.pace != 1:
             step = np.float32(course.pace) * (after.weights - before.weights)
             after = after._replace(weights=before.weights + step)
@@ -52,9 +55,7 @@ class Tuning:
             at_rest = after.optimizer._replace(velocity=np.zeros_like(after.weights))
             restarted = State(held.constant, at_rest, after.mechanism)
             return Course(held.constant, done, course.pace / _SLOWING), restarted
-        # A moving average of the weights has less of their noise.
-        share = (1 - decay) / (1 - decay ** (done - int(course.restarted_at)))
-        return course._replace(average=(1 - share) * course.average + share * after.weights), after
+        return averaged(course, after, self._settings.averaging), after
 
     def model_weights(self, course: Course, state: State) -> np.ndarray:
         """Returns the weights that are scored and saved."""

@@ -15,6 +15,7 @@ DECIMALS = (".", ",")
 DATE_ORDERS = ("dmy", "mdy")
 MISSING_LABELS = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "?"})
 MISSING_NUMBERS = MISSING_LABELS | {"none", "nat", "<na>", "\\n", ".", "-", "--", "–", "—"}
+TOTAL = re.compile(r"(grand )?(totals?|sum):?")
 
 _INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\0\u200b\ufeff]")
 _WHOLE_WITH_POINT = re.compile(r"^(-?\d+)\.0+$")

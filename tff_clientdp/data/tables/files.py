@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 import pandas as pd
 
-from tff_clientdp.data.tables.cells import fold
+from tff_clientdp.data.tables.cells import TOTAL, fold
 from tff_clientdp.data.tables.folders import joined, list_tables
 from tff_clientdp.data.tables.formats.delimited import read_delimited
 from tff_clientdp.data.tables.formats.leaf import read_leaf
@@ -29,7 +29,6 @@ _READERS = {
 }
 _FOREIGN = re.compile(r"\.(pkl|pickle|tar|tgz|zst|7z|rar|xlsb|ods|feather|arrow|dta|sav|rds|h5)")
 _FORMATS = "A table is CSV or TSV, or its name ends in .parquet, .xlsx or, for LEAF's, .json."
-_TOTAL = re.compile(r"(grand )?(totals?|sum):?")
 _PANDAS_NAMELESS = re.compile(r"unnamed: \d+")
 
 TableSource: TypeAlias = str | Path | pd.DataFrame
@@ -43,6 +42,7 @@ def read_table(
     *,
     encoding: str | None = None,
     keep_empty_rows: bool = False,
+    lenient: bool = False,
 ) -> Table:
     """Reads a table that must have `columns`, which also tell a file's header from its title.
 
@@ -51,8 +51,9 @@ def read_table(
         client: The column of ids, if the table may have one.
         encoding: That of text files. By default UTF-8.
         keep_empty_rows: Whether a file's rows without a value stay. A DataFrame's always do.
+        lenient: Whether to let pass a last row of totals, and bytes that aren't text.
     """
-    request = Request(frozenset(columns), client, encoding, keep_empty_rows)
+    request = Request(frozenset(columns), client, encoding, keep_empty_rows, lenient)
     if isinstance(source, pd.DataFrame):
         table = _without_nameless_columns(_from_frame(source, columns, role))
     elif not isinstance(source, str | Path):
@@ -105,7 +106,7 @@ def _from_file(path: Path, request: Request) -> Table:
             f"{path} is not {request.encoding or 'UTF-8'} text. Name its encoding with --encoding "
             f"(encoding=), such as cp1252 for Western Windows, or utf-16. {_FORMATS}"
         ) from None
-    if not table.clients:
+    if not (table.clients or request.lenient):
         _refuse_total_row(table)
     return _without_nameless_columns(table)
 
@@ -113,7 +114,7 @@ def _from_file(path: Path, request: Request) -> Table:
 def _refuse_total_row(table: Table) -> None:
     last = table.frame.iloc[-1:].to_numpy(object).ravel()
     cells = ["" if pd.isna(cell) else fold(cell) for cell in last]
-    if "" in cells and _TOTAL.fullmatch(next(filter(None, cells), "")):
+    if "" in cells and TOTAL.fullmatch(next(filter(None, cells), "")):
         raise InputError(
             f"In {table.name}, row {table.frame.index[-1]} looks like a row of totals. Delete it."
         )

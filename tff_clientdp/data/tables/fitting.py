@@ -108,7 +108,12 @@ def fit_encoding(
         encoding = Encoding(columns, *fit_whitening(RawRows(columns, test)), encoder)
     kinds = {name: column.kind for name, column in (numeric | tokens).items()}
     kinds |= dict.fromkeys(embedded, "embedded")
-    return encoding, [_how_read(options.features, kinds, seen)]
+    counts = {
+        name: len(each.tokens)
+        for name, each in seen.items()
+        if kinds.get(name) in ("category", "id")
+    }
+    return encoding, [how_read("By the test data", options.features, kinds, counts)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -192,11 +197,11 @@ def _fit_numeric(guess: Quantity, values: np.ndarray, holders: Holders) -> Numer
     return replace(column, bend=replace(bend, mean=mean, scale=scale))
 
 
-def _how_read(names: list[str], kinds: dict[str, str], seen: dict[str, _Seen]) -> str:
+def how_read(source: str, names: list[str], kinds: dict[str, str], counts: dict[str, int]) -> str:
     groups: dict[str, list[str]] = {heading: [] for heading in _HEADINGS.values()}
     for name in names:
         kind = kinds.get(name, "")
-        count = f" ({len(seen[name].tokens):,})" if kind in ("category", "id") else ""
+        count = f" ({counts[name]:,})" if name in counts else ""
         groups[_HEADINGS[kind.partition(":")[0]]].append(listing([name]) + count)
     lines = [
         f"  {heading}: {', '.join(found[:30])}"
@@ -206,7 +211,7 @@ def _how_read(names: list[str], kinds: dict[str, str], seen: dict[str, _Seen]) -
     ]
     return "\n".join(
         [
-            "By the test data, the columns are read as",
+            f"{source}, the columns are read as",
             *lines,
             "  To overrule that, use --numeric-columns, --categorical-columns, --text-columns or "
             "--ignore-columns (numeric_columns= and so on).",

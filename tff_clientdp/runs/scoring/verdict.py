@@ -18,6 +18,11 @@ def verdict(summary: Mapping[str, Any]) -> str | None:
         )
     if not summary.get("learnt_nothing"):
         return None
+    if (gain := summary.get("gain")) and gain[2] > 0:
+        return (
+            "The noised scores can't tell whether the model beats a constant guess. More clients, "
+            "a larger --epsilon or a larger --test-fraction would narrow their intervals."
+        )
     if is_clipped and _is_biased(summary):
         remedy = (
             "Its mean prediction is off, as when clipping cuts the clients with rare outcomes or "

@@ -14,7 +14,7 @@ import numpy as np
 from tff_clientdp.errors import InputError
 from tff_clientdp.runs.storage.migrations import migrate
 
-FORMAT = 2
+FORMAT = 3
 _DAMAGE = (zipfile.BadZipFile, OSError, EOFError, ValueError, KeyError, TypeError, RuntimeError)
 
 
@@ -35,6 +35,7 @@ class Checkpoint:
         frozen_file: The name of the file, beside this one, that holds any frozen weights.
         state: The leaves of the state's tree, by their paths.
         frozen: Those weights. They never change, so they are written once, and read on demand.
+        books: Those of a run that protects everyone. Formats 1 and 2 had none.
     """
 
     asked: dict[str, Any]
@@ -48,6 +49,7 @@ class Checkpoint:
     frozen_file: str | None
     state: dict[str, np.ndarray]
     frozen: tuple[np.ndarray, ...]
+    books: dict[str, Any] | None = None
 
     @property
     def rounds_done(self) -> int:

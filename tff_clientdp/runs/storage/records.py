@@ -60,10 +60,14 @@ class Scores(TypedDict, total=False):
     mean_of: str | None  # the class whose share those two are
     constant: dict[str, float | None]  # the same scores for the best constant guess
     intervals: dict[str, list[float | None]]  # 95%, from resampling the test clients
+    constant_intervals: dict[str, list[float | None]]  # where the constant's scores are noised
+    gain: list[float | None]  # there, its mean loss less the model's, and that figure's interval
     test_examples: int
     test_clients: int | None
     groups: list[dict[str, Any]]  # the scores by class, by client size and of the worst tenth
-    curves: dict[str, list[list[float | None]]]  # x and y of calibration, and roc or residuals
+    curves: dict[
+        str, list[list[float | None]]
+    ]  # x, y and any interval: calibration, roc, residuals
     learnt_nothing: bool
     diverged: bool
     verdict: str | None  # what went wrong, and the likely remedy

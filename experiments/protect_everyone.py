@@ -1,0 +1,103 @@
+"""Scores --protect-everyone on real tables, with skill and splits as in real_tables.py.
+
+A run is told the task and nothing else. Its own noised loss is set beside the loss on new clients.
+"""
+
+import contextlib
+import io
+import warnings
+
+import common
+import numpy as np
+import pandas as pd
+import real_tables
+from sklearn.metrics import log_loss
+from table_sources import FITTED, UNFITTED, Source
+
+import tff_clientdp as cdp
+
+SMALL = (100, 300, 1000)
+SMALL_TABLES = ("rwm5yr", "randhie_cost", "flights_july", "egsingle", "guPrenat", "muscatine")
+# What a class gets that was too rare to be published.
+UNNAMED_CHANCE = 1e-3
+
+
+def loss_of(model, rows: pd.DataFrame, classes: np.ndarray | None) -> float:
+    if classes is None:
+        return real_tables.score(model, rows, None)[0]
+    known = pd.DataFrame(model.predict_proba(rows), columns=model.classes)
+    chances = known.reindex(columns=[str(c).lower() for c in classes], fill_value=UNNAMED_CHANCE)
+    return log_loss(rows["label"], chances.div(chances.sum(axis=1), axis=0), labels=classes)
+
+
+def trial(source: Source, seen: pd.DataFrame, new: pd.DataFrame, classes, settings) -> dict:
+    task = "regression" if source.is_regression else "classification"
+    columns = {"client_column": "client", "label_column": "label"}
+    with contextlib.redirect_stderr(io.StringIO()):
+        table = cdp.from_table(seen, **columns, task=task, protect_everyone=True)
+        try:
+            run = cdp.train(table, settings, execution=cdp.Execution(progress=False))
+        except cdp.InputError as error:
+            if "too few clients" not in str(error):
+                raise
+            return {"refused": 1}
+    summary = run.summary
+    return {
+        "refused": 0,
+        "loss": loss_of(run.model, new, classes),
+        "own_loss": summary["log_loss"] if summary["rmse"] is None else summary["rmse"] ** 2,
+        "says_it_learnt": not summary["learnt_nothing"],
+        "training_epsilon": summary["training_epsilon"],
+    }
+
+
+def trials(source: Source, most: int | None, seed: int, budgets: list, validation: bool) -> list:
+    """`most` is how many clients the run gets, if not all. A refused run counts as the constant."""
+    table = source.read()
+    classes = None if source.is_regression else np.unique(table["label"])
+    seen, new = real_tables.split(table, seed)
+    if validation:
+        seen, new = real_tables.split(seen, seed + 100)
+    kept = np.random.default_rng(seed).permutation(seen["client"].unique())[:most]
+    seen = seen[seen["client"].isin(kept)]
+    (constant, _), (central, _) = real_tables.baselines(source, seen, new, classes)
+    return [
+        {"epsilon": epsilon, "clients": len(kept), "constant": constant, "central": central}
+        | {"loss": constant}
+        | trial(source, seen, new, classes, cdp.Settings(epsilon=epsilon, seed=seed))
+        for epsilon in budgets
+    ]
+
+
+def main() -> None:
+    options = common.parser(__doc__)
+    options.add_argument("--tables", nargs="+", default=[*FITTED, *UNFITTED])
+    options.add_argument("--epsilons", nargs="+", type=float, default=[1, 3, 8])
+    options.add_argument("--seeds", type=int, default=3)
+    options.add_argument("--small", action="store_true", help=f"cut tables to {SMALL} clients")
+    options.add_argument("--validation", action="store_true", help="score inside the run's part")
+    arguments = common.parse(options)
+    names, budgets, seeds = arguments.tables, arguments.epsilons, range(arguments.seeds)
+    if arguments.quick:
+        names, budgets, seeds = ["rwm5yr", "egsingle"], [3], range(1)
+    if arguments.small:
+        names = [name for name in names if name in SMALL_TABLES]
+    warnings.simplefilter("ignore")
+    runs = pd.DataFrame(
+        {"table": name, "fitted_on": name in FITTED, "cut_to": most or "all", **row}
+        for name in names
+        for most in (SMALL if arguments.small else [None])
+        for seed in seeds
+        for row in trials((FITTED | UNFITTED)[name], most, seed, budgets, arguments.validation)
+    )
+    runs["says_it_learnt"] = runs["says_it_learnt"].astype(float)
+    keys = ["table", "fitted_on", "cut_to", "epsilon"]
+    means = real_tables.with_skill(runs.groupby(keys, sort=False).mean())
+    worst = real_tables.with_skill(runs).groupby(keys, sort=False)["over_constant"].max()
+    name = "everyone" + "_small" * arguments.small + "_validation" * arguments.validation
+    table = means.assign(worst_over_constant=worst).reset_index()
+    common.save_table(table, arguments.results / f"{name}.csv")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,177 @@
+"""What a user declares to be public about a table, so that it need not be learnt privately."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from tff_clientdp.data.labels import check_classes
+from tff_clientdp.data.tables import cells
+from tff_clientdp.data.tables.columns import FORGIVING_READERS, MAX_MAGNITUDE
+from tff_clientdp.data.tables.encoding import Encoding, from_json
+from tff_clientdp.data.tables.features import Numeric, words
+from tff_clientdp.data.tables.options import Options
+from tff_clientdp.data.tables.table import listing
+from tff_clientdp.errors import InputError, check_choice, check_number
+
+PublicSource: TypeAlias = str | Path | Mapping[str, Any]
+
+# Each kind of quantity, and its reader that takes a bad cell as missing.
+QUANTITIES = {"number": "measure", "date": "moment", "time": "time"}
+KINDS = (*QUANTITIES, "category", "text")
+# The kind that each fact implies.
+_FACTS = {
+    **dict.fromkeys(("range", "mean", "scale"), "number"),
+    **{"categories": "category", "words": "text", "kind": ""},
+}
+_EXAMPLE = '{"columns": {"age": {"range": [18, 90]}, "city": {"categories": ["Oslo", "Rome"]}}}'
+
+
+@dataclass(frozen=True)
+class Declared:
+    """JSON values, by the name of the column. The label's column may be among them.
+
+    Attributes:
+        scales: A quantity's mean and deviation.
+        tokens: The categories or words that get a feature each.
+        encoding: A whole encoding, which leaves nothing to learn of the features.
+    """
+
+    kinds: dict[str, str] = field(default_factory=dict)
+    scales: dict[str, list[float]] = field(default_factory=dict)
+    tokens: dict[str, list[str]] = field(default_factory=dict)
+    classes: list[str] | None = None
+    whitens: bool = True
+    encoding: dict[str, Any] | None = None
+
+
+def read_declared(source: PublicSource | None, options: Options) -> Declared:
+    """Joins the facts in `source` to those that the table's options give."""
+    facts = {} if source is None else _read(source)
+    declared = _of_model(facts, options) if "encoding" in facts else _of_columns(facts, options)
+    kinds = dict.fromkeys(options.typed_categorical, "category") | declared.kinds
+    named = {"number": options.numeric, "category": options.categorical, "text": options.text}
+    for kind, names in named.items():
+        for name in names:
+            said = declared.kinds.get(name, kind)
+            if said != kind and not (kind == "number" and said in QUANTITIES):
+                raise InputError(f"The column {name!r} is declared as both {kind} and {said}.")
+            kinds[name] = said
+    classes = options.classes or declared.classes
+    if classes and (options.task == "regression" or options.label in declared.scales):
+        raise InputError("Regression has no classes. Leave out the classes or the task.")
+    if options.task == "classification" and options.label in declared.scales:
+        raise InputError("The label's range or scale is for regression. Declare its classes.")
+    if options.task == "regression" and kinds.get(options.label, "number") != "number":
+        raise InputError("Regression needs a label whose kind is number.")
+    return replace(declared, kinds=kinds, classes=classes)
+
+
+def _read(source: PublicSource) -> Mapping[str, Any]:
+    facts: Any = source
+    if isinstance(source, str | Path):
+        try:
+            facts = json.loads(Path(source).expanduser().read_bytes())
+        except OSError as error:
+            raise InputError(
+                f"The public facts {source} can't be read: {error.strerror}."
+            ) from None
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{source} is not JSON: {error}. Write it as {_EXAMPLE}") from None
+    if not isinstance(facts, Mapping):
+        raise InputError(f"The public facts must be a JSON file or a dict, such as {_EXAMPLE}")
+    return facts
+
+
+def _of_columns(facts: Mapping[str, Any], options: Options) -> Declared:
+    columns = facts.get("columns", {})
+    if facts.keys() - {"columns", "classes", "whitening"} or not isinstance(columns, Mapping):
+        raise InputError(f"The public facts are columns, classes and whitening, as in {_EXAMPLE}")
+    if not isinstance(whitens := facts.get("whitening", True), bool):
+        raise InputError("whitening is true or false. To give one, declare a whole model.json.")
+    classes, kinds, scales, tokens = facts.get("classes"), {}, {}, {}
+    for given, said in columns.items():
+        name = _known(cells.fold(given), options)
+        kind = kinds[name] = _kind(name, said)
+        if said.keys() & {"range", "mean", "scale"}:
+            scales[name] = _scale(name, said, QUANTITIES[kind], options)
+        if (listed := said.get("categories", said.get("words"))) is None:
+            continue
+        if not isinstance(listed, list | tuple) or not listed:
+            raise InputError(f"The categories or words of {name!r} must be a list of some.")
+        if name == options.label:
+            classes = listed
+        elif kind == "text":
+            tokens[name] = sorted({word for each in listed for word in words(each)})
+        else:
+            tokens[name] = sorted(set(map(cells.category, listed)))
+    classes = None if classes is None else check_classes(classes)
+    return Declared(kinds, scales, tokens, classes, whitens)
+
+
+def _known(name: str, options: Options) -> str:
+    if name not in (*options.features, options.label):
+        raise InputError(
+            f"The public facts name the column {name!r}, which is neither the label nor among the "
+            f"features, {listing(options.features)}."
+        )
+    return name
+
+
+def _kind(name: str, said: Any) -> str:
+    if not isinstance(said, Mapping) or not said or said.keys() - _FACTS.keys():
+        raise InputError(
+            f"The public facts of {name!r} must be some of {', '.join(_FACTS)}, as in {_EXAMPLE}"
+        )
+    implied = {_FACTS[fact] for fact in said} - {""}
+    kind = said.get("kind", min(implied, default=""))
+    check_choice(f"The kind of {name!r}", kind, KINDS)
+    if implied - {"number" if kind in QUANTITIES else kind}:
+        raise InputError(f"The public facts of {name!r} don't all fit the kind {kind}.")
+    return kind
+
+
+def _scale(name: str, said: Mapping[str, Any], reader: str, options: Options) -> list[float]:
+    def value(given: Any) -> float:
+        notation = options.date_order if reader == "moment" else "."
+        number = FORGIVING_READERS[reader](given, notation) if isinstance(given, str) else given
+        if isinstance(given, str) and not math.isfinite(number):
+            raise InputError(f"{given!r} is no value of {name!r}. For dates, set its kind to date.")
+        return check_number(name, number, at_least=-MAX_MAGNITUDE, at_most=MAX_MAGNITUDE)
+
+    ends = said.get("range")
+    if said.keys() - {"kind"} == {"mean", "scale"}:
+        mean, scale = value(said["mean"]), check_number(f"The scale of {name!r}", said["scale"])
+    elif said.keys() - {"kind"} == {"range"} and isinstance(ends, list | tuple) and len(ends) == 2:
+        low, high = map(value, ends)
+        mean, scale = (low + high) / 2, (high - low) / 4
+    else:
+        raise InputError(f"Give {name!r} either a range, as [low, high], or a mean and a scale.")
+    if not scale > 1 / MAX_MAGNITUDE:
+        raise InputError(f"The range of {name!r} must rise, and its scale be above 0.")
+    return [mean, scale]
+
+
+def _of_model(model: Mapping[str, Any], options: Options) -> Declared:
+    """Takes the `model.json` of a run on public data."""
+    encoding = from_json(model["encoding"])
+    if not isinstance(encoding, Encoding) or encoding.encoder:
+        raise InputError("A public model.json must be of this version, without a text encoder.")
+    columns = [
+        replace(column, kind=QUANTITIES.get(column.kind, column.kind))
+        if isinstance(column, Numeric)
+        else column
+        for column in encoding.columns
+    ]
+    if options.label in [_known(column.name, options) for column in columns]:
+        raise InputError(f"The public model takes the label, {options.label!r}, as a feature.")
+    if model.get("classes"):
+        label: dict[str, Any] = {"categories": model["classes"]}
+    else:
+        label = dict(zip(("mean", "scale"), model.get("target_scale") or (), strict=False))
+    declared = _of_columns({"columns": {options.label: label} if label else {}}, options)
+    return replace(declared, encoding=replace(encoding, columns=columns).to_json())
