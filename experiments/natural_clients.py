@@ -22,7 +22,7 @@ def main() -> None:
     options.add_argument("--only", nargs="+", choices=RUNS, default=list(RUNS))
     options.add_argument("--seeds", type=int, default=3)
     arguments = common.parse(options)
-    for name in arguments.only:
+    for name in arguments.only[:1] if arguments.quick else arguments.only:
         (model, epsilon), data = RUNS[name], common.natural_clients(arguments, name.split("-")[0])
         for seed in range(arguments.seeds):
             settings = cdp.Settings(

@@ -1,5 +1,6 @@
-"""Runs each experiment's quick form, on a small stand-in for MNIST."""
+"""Runs each experiment's quick form, on small stand-ins for MNIST and Shakespeare."""
 
+import gzip
 import runpy
 import struct
 import subprocess
@@ -28,7 +29,21 @@ def idx_folder(tmp_path_factory):
         header = struct.pack(f">3xB{values.ndim}I", values.ndim, *values.shape)
         content = b"\0\0\x08" + header[3:] + values.astype(np.uint8).tobytes()
         (folder / f"{name}-ubyte").write_bytes(content)
+    for name, labels in {"train": digits.labels, "test": digits.test_labels}.items():
+        rows = np.zeros((len(labels), 8), ">i4")
+        rows[:, 0], rows[:, 2] = labels, np.arange(len(labels)) % 60
+        content = gzip.compress(bytes(12) + rows.tobytes())
+        (folder / f"qmnist-{name}-labels-idx2-int.gz").write_bytes(content)
     return str(folder)
+
+
+@pytest.fixture(scope="module")
+def plays(tmp_path_factory):
+    play = tmp_path_factory.mktemp("plays") / "play"
+    play.mkdir()
+    speech = "<A NAME=speech1><b>Lord {}</b></a><A NAME=1.1.1>Who goes there?</A>"
+    (play / "full.html").write_text("".join(map(speech.format, range(80))))
+    return str(play.parent)
 
 
 @pytest.mark.parametrize(
@@ -39,21 +54,26 @@ def idx_folder(tmp_path_factory):
         ("schedule_search", "schedules", "accuracy"),
         ("beat_the_paper", "scatter", "accuracy"),
         ("clipping_study", "clipping", "score"),
+        ("fair_tuning", "fair_tuning", "score"),
+        ("natural_clients", "natural_clients", "accuracy"),
+        ("secret", "secret", "rank"),
+        ("mechanisms", "mechanisms", "accuracy"),
+        ("mechanism_costs", "mechanism_noise", "BLT"),
         ("real_tables", "real_tables", "skill"),
         ("protect_everyone", "everyone", "skill"),
         ("differential_attack", "attack", "auc"),
         ("audit_the_audit", "audit_power", "estimate"),
     ],
 )
-def test_quick_form(script, result, column, idx_folder, tmp_path, monkeypatch):
+def test_quick_form(script, result, column, idx_folder, plays, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(EXPERIMENTS)
-    monkeypatch.setattr(sys, "argv", [script, "--quick", "--data", idx_folder])
+    monkeypatch.setattr(sys, "argv", [script, "--quick", "--data", idx_folder, "--plays", plays])
     runpy.run_path(str(EXPERIMENTS / f"{script}.py"), run_name="__main__")
     results = tmp_path / "runs/quick/results"
     assert pd.read_csv(results / f"{result}.csv")[column].gt(-1).all()
-    draws_nothing = script in ("schedule_search", "real_tables", "protect_everyone")
-    assert draws_nothing or list(results.glob("*.png"))
+    draws = "save_figure" in (EXPERIMENTS / f"{script}.py").read_text()
+    assert bool(list(results.glob("*.png"))) == draws
 
 
 def test_the_text_encoders_quick_form(make_encoder, tmp_path, monkeypatch):
