@@ -1,6 +1,7 @@
 """`sweep(select=True)`: what it trains, what it publishes, and how it resumes."""
 
 import json
+import shutil
 import zipfile
 from dataclasses import replace
 
@@ -108,6 +109,19 @@ def test_a_resume_draws_no_more_and_the_winner_cant_go_on(
         cdp.train(blobs, replace(SETTINGS, rounds=3), out=tmp_path)
     with pytest.raises(cdp.InputError, match="Choose another folder"):
         cdp.sweep(blobs, GRID, SETTINGS, out=tmp_path)
+
+
+def test_a_lost_winner_is_not_trained_again(blobs, trained, draw, tmp_path, monkeypatch):
+    def stopping(*_):
+        raise KeyboardInterrupt
+
+    draw(1)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(selecting, "_publish", stopping)
+        search(blobs, out=tmp_path)
+    shutil.rmtree(tmp_path / "private/search")
+    with pytest.raises(cdp.InputError, match="best run is gone"):
+        search(blobs, out=tmp_path)
 
 
 def test_a_failed_run_loses_and_is_not_drawn_again(blobs, trained, draw):

@@ -56,6 +56,11 @@ def select_best(
                 "No run of the search succeeded. Trying again in another folder is another "
                 f"search, with an ε of its own. One failure: {journal.failure}"
             )
+        if runs and not (runs / jobs[journal.best].name / SUMMARY_FILE).exists():
+            raise InputError(
+                f"The search's best run is gone from {runs}, and ε doesn't cover training it "
+                "again. Restore that folder, or start another search in another folder."
+            )
         if winner is None or out:
             # Opening it again gives the model here, with nothing in it of when it was trained.
             winner = _train(data, jobs[journal.best], runs, replace(quietly, ray=None))
