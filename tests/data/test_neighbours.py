@@ -39,20 +39,22 @@ def write_unquoted(frame, path, separator=","):
 @pytest.mark.parametrize("order", ["id note x y", "note id y", "id y note", "id note y"])
 @pytest.mark.parametrize("cells", [('"', '"'), ('"tall', '6 foot 2"'), ('"\nsee below', '"')])
 @pytest.mark.parametrize("names", [False, True])
-def test_stray_quotes_that_swallow_rows_are_refused(frame, tmp_path, order, cells, names):
+@pytest.mark.parametrize("everyone", [False, True])
+def test_stray_quotes_that_swallow_rows_are_refused(frame, tmp_path, order, cells, names, everyone):
     if names:
         frame["id"] = [chr(97 + i // 26) + chr(97 + i % 26) for i in frame["id"]]
     frame.loc[[10, 50], "note"] = cells
     with pytest.raises(cdp.InputError, match=r"quote in row 12 runs on to row 5[23]"):
-        load(write_unquoted(frame[order.split()], tmp_path / "t.csv"))
+        load(write_unquoted(frame[order.split()], tmp_path / "t.csv"), protect_everyone=everyone)
 
 
-def test_stray_quotes_in_adjacent_rows_or_in_ids_are_refused(frame, tmp_path):
+@pytest.mark.parametrize("everyone", [False, True])
+def test_stray_quotes_in_adjacent_rows_or_in_ids_are_refused(frame, tmp_path, everyone):
     for column in ("note", "id"):
         spoilt = frame.astype(str)
         spoilt.loc[[11, 12], column] = '"'
         with pytest.raises(cdp.InputError, match="row 13 runs on to row 14"):
-            load(write_unquoted(spoilt, tmp_path / "t.tsv", "\t"))
+            load(write_unquoted(spoilt, tmp_path / "t.tsv", "\t"), protect_everyone=everyone)
 
 
 @pytest.mark.parametrize("order", ["id note x y", "note id y", "id y note", "id note y"])

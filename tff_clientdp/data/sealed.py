@@ -35,7 +35,8 @@ _FACTS = (
     "encoding and the labels is in the ledger. The client id is not a feature.",
     "Each row is encoded on its own. A cell that can't be read counts as missing, and a row "
     "without an id or a known label is left out, so no record can make a run fail.",
-    "The file can be split into rows. One that can't, as with a ragged row, a stray quote, a cell "
+    "The file can be split into rows, and no quote runs on over another client's row. One that "
+    "can't, as with a ragged row, a stray quote, a quoted text whose lines look like rows, a cell "
     "or a size past the limits, or no client at all, is still refused, and that is not private.",
 )
 _REFUSED = {

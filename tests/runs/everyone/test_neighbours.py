@@ -4,6 +4,7 @@ The second run is handed the first one's noised releases. If the exact sums unde
 their bounds, and the files come out the same, then the files are a function of the releases alone.
 """
 
+import json
 import zipfile
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ import tensorflow as tf
 
 import tff_clientdp as cdp
 from tff_clientdp.data.sealed import SealedTable
+from tff_clientdp.data.tables import cells
 from tff_clientdp.learning.fast.fast_engine import FastEngine
 from tff_clientdp.privacy.accounting.gaussian import epsilon_between
 from tff_clientdp.privacy.curator import Curator, Noised
@@ -162,3 +164,30 @@ def test_an_exact_count_is_caught(neighbours, monkeypatch):
     monkeypatch.setattr(SealedTable, "_public_facts", lambda t: (str(len(t.examples.ids)),))
     (one, other), _ = neighbours(ROWS["unique"], False, rounds=1)
     assert one["summary.json"] != other["summary.json"]
+
+
+@pytest.mark.parametrize("other", ["p9,31,Oslo,cough,No", "p9,31,Xanadu,cough,xenophobia"])
+def test_one_persons_cells_cant_make_anothers_text_pass_for_rows(sealed, tmp_path, other):
+    def load(text):
+        rows = [f"p{n % 5},40,Oslo,cough,No" for n in range(20)]
+        lines = ["id,age,city,note,ill", *rows, f'p7,40,Oslo,"first\n{text}\nlast",No', other]
+        (path := tmp_path / "table.csv").write_text("\n".join(lines))
+        return sealed(path, ignore_columns=[])
+
+    assert len(load("well, I think, on the whole, that it is, as you say").examples.ids) == 7
+    with pytest.raises(cdp.InputError, match="look like rows"):
+        load("p1,40,Xanadu,cough,xenophobia")
+
+
+@pytest.mark.parametrize("cell", ["tall", True, [1], {}, 10**400], ids=lambda c: str(c)[:5])
+def test_a_bad_value_in_leafs_json_changes_no_other_row(tmp_path, cell):
+    def encoded(users):
+        (path := tmp_path / "leaf.json").write_text(
+            json.dumps({"users": list(users), "user_data": users})
+        )
+        rows = cdp.from_table(path, protect_everyone=True).examples.rows
+        return [rows.map(name, cells.category, object).tolist() for name in rows.columns]
+
+    users = {"a": {"x": [[10**17 + 1, "red"], [None, None], [2.5, ""]], "y": [0, 1, 1]}}
+    more = encoded(users | {"z": {"x": [[cell, cell]], "y": [cell]}})
+    assert [column[:-1] for column in more] == encoded(users)

@@ -51,7 +51,8 @@ def read_table(
         client: The column of ids, if the table may have one.
         encoding: That of text files. By default UTF-8.
         keep_empty_rows: Whether a file's rows without a value stay. A DataFrame's always do.
-        lenient: Whether to let pass a last row of totals, and bytes that aren't text.
+        lenient: Whether to let pass a last row of totals, bytes that aren't text and LEAF's
+            mixed values, and to judge each quoted text by its own row alone.
     """
     request = Request(frozenset(columns), client, encoding, keep_empty_rows, lenient)
     if isinstance(source, pd.DataFrame):

@@ -40,7 +40,7 @@ def _read_lines(lines: Iterator[str], name: str, request: Request) -> Table:
     table = _collect(_whole_rows(rows, len(header), name, request.keep_empty_rows), header, name)
     if long_rows:
         long = table.frame.index.intersection(long_rows)
-        refuse_swallowed_rows(table, long, separator, request.client)
+        refuse_swallowed_rows(table, long, separator, request)
     return table
 
 

@@ -1,6 +1,8 @@
 """Reads LEAF's JSON as a table with the columns y and x, or y and x0, x1, … for lists."""
 
 import json
+import math
+import sys
 from dataclasses import replace
 from typing import IO, Any
 
@@ -26,6 +28,8 @@ def read_leaf(file: IO[bytes], name: str, request: Request) -> Table:
     names = _names(inputs[0]) if inputs else []
     check_size(name, len(inputs), len(names) + 1)
     rows = [x if isinstance(x, list) else [x] for x in inputs]
+    if request.lenient:
+        labels = [None if isinstance(label, list | dict) else label for label in labels]
     for place, row, label in zip(places, rows, labels, strict=True):
         if len(row) != len(names) or isinstance(label, list | dict):
             raise InputError(
@@ -33,7 +37,7 @@ def read_leaf(file: IO[bytes], name: str, request: Request) -> Table:
                 f"first, which has {len(names):,} values, and every y must be one value."
             )
     columns = [
-        _column(cells, column, name)
+        _lenient_column(cells) if request.lenient else _column(cells, column, name)
         for column, cells in zip(names, zip(*rows, strict=True), strict=True)
     ]
     columns.append(np.array([_SPELT_OUT.get(label, label) for label in labels], object))
@@ -66,6 +70,20 @@ def _users(file: IO[bytes], name: str, request: Request) -> dict[str, Any]:
 
 def _names(x: object) -> list[str]:
     return [f"x{position}" for position in range(len(x))] if isinstance(x, list) else ["x"]
+
+
+def _lenient_column(cells: tuple[object, ...]) -> np.ndarray:
+    """Each value is read on its own, and one that is no number or text is missing."""
+
+    def read(cell: object) -> object:
+        if isinstance(cell, str | bool):
+            return cell
+        if isinstance(cell, int | float) and abs(cell) <= sys.float_info.max:
+            return float(cell)
+        return math.nan
+
+    values = list(map(read, cells))
+    return np.array(values, np.float64 if set(map(type, values)) <= {float} else object)
 
 
 def _column(cells: tuple[object, ...], column: str, name: str) -> np.ndarray:

@@ -5,11 +5,12 @@ Both are valid CSV, so the test is whether the lines would pass for rows of the 
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import pandas as pd
 
 from tff_clientdp.data.tables.cells import MISSING_NUMBERS, fold
+from tff_clientdp.data.tables.formats.request import Request
 from tff_clientdp.data.tables.table import Table
 from tff_clientdp.errors import InputError
 
@@ -18,22 +19,27 @@ _DIGIT, _LETTER = re.compile(r"\d"), re.compile(r"[^\W\d]")
 _CELLS_PER_MISFIT = 3
 
 
-def refuse_swallowed_rows(table: Table, rows: pd.Index, separator: str, client: str | None) -> None:
+def refuse_swallowed_rows(table: Table, rows: pd.Index, separator: str, request: Request) -> None:
     """Looks at `rows`, those that take up more than one line of the file."""
     width = len(table.columns)
-    fits = functools.cache(functools.partial(_fits_column, table, client))
+    column = functools.cache(functools.partial(_fits_column, table, request.client))
 
-    def is_row(line: str, plain: list[int]) -> bool:
+    def fits(position: int, text: str, own: str) -> bool:
+        # Where everyone is protected, no other client's cells may decide on a refusal.
+        return _is_like(text, fold(own)) if request.lenient else column(position)(text)
+
+    def is_row(line: str, own: Sequence[str], plain: list[int]) -> bool:
         cells = line.split(separator)
         if len(cells) != width:
             return False
-        return sum(not fits(i)(fold(cells[i])) for i in plain) <= len(plain) // _CELLS_PER_MISFIT
+        misfits = sum(not fits(i, fold(cells[i]), own[i]) for i in plain)
+        return misfits <= len(plain) // _CELLS_PER_MISFIT
 
     for row, cells in zip(rows, table.frame.loc[rows].to_numpy(object, copy=True), strict=True):
         plain = [i for i, cell in enumerate(cells) if not _LINE_BREAK.search(cell)]
         for i in plain:
             cells[i] = cells[i].replace(separator, "")
-        found = [is_row(line, plain) for line in _LINE_BREAK.split(separator.join(cells))]
+        found = [is_row(line, cells, plain) for line in _LINE_BREAK.split(separator.join(cells))]
         # The first or the last line holds the row's own cells, so it alone proves nothing.
         if any(found[1:-1]) or (found[0] and found[-1]):
             raise InputError(
@@ -57,6 +63,10 @@ def _fits_column(table: Table, client: str | None, position: int) -> Callable[[s
         return text in known or (may_be_new and _shape(text) in shapes)
 
     return fits
+
+
+def _is_like(text: str, other: str) -> bool:
+    return bool({text, other} & MISSING_NUMBERS) or _shape(text) == _shape(other)
 
 
 def _shape(text: str) -> tuple[bool, bool, bool]:
