@@ -26,6 +26,10 @@ _FAILURES = (
     "Errors and warnings on the terminal, and whether a run fails on a record that can't be read "
     "or trained on. Repeating a run until it succeeds doesn't undo that."
 )
+_TERMINAL = (
+    "Errors and warnings on the terminal, and how long the run took, which the times of its files "
+    "show. Repeating a refused run spends again."
+)
 _TUNING = (
     "Tuning settings on these clients, and choosing among runs. Both spend privacy that a run's "
     "ε does not count, unless sweep --select made the choice."
@@ -199,7 +203,7 @@ def _tuning(run: RunRecord) -> str:
 
 def _failures(run: RunRecord) -> str:
     is_sealed = run.summary.get("protects_everyone")
-    return "Errors and warnings on the terminal." if is_sealed else _FAILURES
+    return _TERMINAL if is_sealed else _FAILURES
 
 
 def _no_guarantee(run: RunRecord) -> str | None:
@@ -241,7 +245,8 @@ def _unfinished(run: RunRecord) -> str | None:
     if is_finished(run):
         return None
     done, planned = run.summary["rounds"], counted(run.summary["planned_rounds"], "round")
-    grows = "" if run.summary["epsilon"] is None else ", and ε will grow if it goes on"
+    is_fixed = run.summary["epsilon"] is None or "ledger" in run.summary
+    grows = "" if is_fixed else ", and ε will grow if it goes on"
     return f"Unfinished, at {done:,} of {planned}. Its figures are for those rounds only{grows}."
 
 

@@ -82,6 +82,11 @@ def opened(
     """Holds the run's folder, and yields what the run starts or resumes from."""
     if execution.tensorboard and out is None:
         raise InputError("tensorboard logs go into the run's folder. Give out.")
+    if execution.tensorboard and isinstance(data, SealedTable):
+        raise InputError(
+            "TensorBoard logs how long the rounds take, which follows the exact number of rows. "
+            "Leave out --tensorboard (tensorboard=), or leave out --protect-everyone."
+        )
     with locked(out, *RUN_FILES) if out else contextlib.nullcontext():
         saved = load_checkpoint(out) if out else None
         if isinstance(data, SealedTable):

@@ -1,6 +1,7 @@
 """Whole runs that protect everyone, as their user sees them."""
 
 import json
+import shutil
 import warnings
 
 import numpy as np
@@ -38,15 +39,20 @@ def test_the_command_needs_only_two_columns_and_a_budget(patients, tmp_path, cap
     warned = [line for line in err.splitlines() if "tall" in line or "perhaps" in line]
     assert len(warned) > 1 and all(line.startswith("warning: Not private") for line in warned)
     said = " ".join(results.statement.split())
-    for words in ("The label set, from all clients", "In all: ε = 3.000", "is still refused"):
+    for words in (
+        "The label set, from all clients",
+        "In all: ε = 3.000",
+        "is still refused",
+        "how long",
+    ):
         assert words in said
-    columns = {each["name"]: each for each in results.trained.encoding["columns"]}
+    columns = {each["name"]: each for each in results.model.encoding["columns"]}
     assert columns["age"]["mean"] == pytest.approx(50, abs=3)
     assert columns["age"]["scale"] == pytest.approx(12, rel=0.3)
     assert columns["city"]["listed"] == ["lima", "oslo", "rome"] and not columns["name"]["listed"]
     assert (columns["seen"]["kind"], columns["note"]["kind"]) == ("moment", "text")
     new = patients(seed=1)
-    accuracy = np.mean(results.trained.predict(new) == new["ill"].str.lower())
+    accuracy = np.mean(results.model.predict(new) == new["ill"].str.lower())
     low, high = summary["intervals"]["accuracy"]
     assert accuracy > 0.8 and low < accuracy < high
 
@@ -102,6 +108,26 @@ def test_the_ledger_holds_all_that_was_drawn_across_a_resume(
         trained(sealed(patients(), public=PUBLIC), tmp_path, seed=None)
     with pytest.raises(cdp.InputError, match="run with --protect-everyone"):
         trained(sealed(patients(), protect_everyone=False), tmp_path, seed=None)
+
+
+def test_what_was_shown_before_the_first_round_is_not_released_again(
+    patients, sealed, trained, tmp_path, monkeypatch
+):
+    def stopping(simulation):
+        raise KeyboardInterrupt
+
+    data = sealed(patients(12), public=PUBLIC, **FEW_COLUMNS)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Simulation, "run_round", stopping)
+        trained(data, tmp_path)
+    shutil.rmtree(tmp_path / "private")
+    with pytest.raises(cdp.InputError, match="forget spent privacy"):
+        trained(data, tmp_path)
+
+
+def test_no_file_logs_how_long_the_rounds_took(patients, sealed, tmp_path):
+    with pytest.raises(cdp.InputError, match="--tensorboard"):
+        cdp.train(sealed(patients(5)), out=tmp_path, execution=cdp.Execution(tensorboard=True))
 
 
 def test_too_few_clients_are_told_what_to_declare_and_that_is_free(patients, sealed, trained):

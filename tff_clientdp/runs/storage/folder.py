@@ -188,4 +188,11 @@ def load_checkpoint(folder: Path) -> Checkpoint | None:
             "reaches that far. Going on would forget spent privacy. Restore the newest "
             "checkpoint, or choose another folder."
         )
+    summary = folder / SUMMARY_FILE
+    if checkpoint is None and summary.exists() and "ledger" in read_json(summary):
+        raise InputError(
+            f"{folder} has spent privacy on its encoding, but its private/ folder has no "
+            "checkpoint. Going on would forget spent privacy. Restore the checkpoint, or choose "
+            "another folder."
+        )
     return checkpoint
