@@ -26,6 +26,14 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _freeze_survivors():
+    """TensorFlow keeps most graphs for good, and they would slow each later collection too."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("tff") and not HAS_TFF:
         pytest.skip("needs TensorFlow Federated")

@@ -19,20 +19,33 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NOT_RUN = re.compile(r"mnist|shakespeare|--ray|audit|compare$")
 
 
-@pytest.mark.tff
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    text, names = page.read_text(), {}
-    for language, block in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
-        if language == "python":
-            exec(compile(block, page.name, "exec"), names)
-        for line in re.findall(r"^tff-clientdp (.*)", block.replace("\\\n", ""), re.MULTILINE):
-            words = shlex.split(line, comments=True)
-            assert build_parser().parse_args(words)
-            assert NOT_RUN.search(" ".join(words)) or main(words) == 0
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def commands_in(text):
+    lines = re.findall(r"^tff-clientdp (.*)", text.replace("\\\n", ""), re.MULTILINE)
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+@each_page
+def test_commands_parse_and_links_lead_somewhere(page):
+    text = page.read_text()
+    assert all(build_parser().parse_args(words) for words in commands_in(text))
     for target in re.findall(r"\]\((?!http|#)([^)#]+)", text):
         assert (page.parent / target).exists()
+
+
+@pytest.mark.slow
+@pytest.mark.tff
+@each_page
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for language, block in re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL):
+        if language == "python":
+            exec(compile(block, page.name, "exec"), names)
+        for words in commands_in(block):
+            assert NOT_RUN.search(" ".join(words)) or main(words) == 0
 
 
 def test_the_reference_names_every_public_name_and_flag():

@@ -339,6 +339,7 @@ def test_one_client_moves_each_sum_within_its_bound_and_nothing_else(case):
     assert statistics <= allowed * left * measured["count_noise_stddev"]
 
 
+@pytest.mark.slow
 @settings(derandomize=True, max_examples=10, deadline=None, database=None, phases=[Phase.generate])
 @given(CASES)
 def test_generated_neighbours(case):

@@ -41,8 +41,10 @@ def test_false_alarms_stay_within_the_confidence_where_the_claim_is_tight():
     "options",
     [
         {"clipping": "fixed"},
-        {"server_optimizer": "adam", "model": "mlp", "rounds": 3},
-        pytest.param({"engine": "tff"}, marks=pytest.mark.tff),
+        pytest.param(
+            {"server_optimizer": "adam", "model": "mlp", "rounds": 3}, marks=pytest.mark.slow
+        ),
+        pytest.param({"engine": "tff"}, marks=[pytest.mark.tff, pytest.mark.slow]),
     ],
     ids=str,
 )
@@ -88,6 +90,7 @@ def allow_too_little_for_rounding(patch):
         (allow_too_little_for_rounding, "linear", "rows that cancel"),
     ],
 )
+@pytest.mark.slow
 def test_records_refute_a_fault_before_the_noise(population, monkeypatch, fault, model, canary):
     def audit():
         settings = cdp.Settings(model=model, epsilon=1, clipping="fixed", **ONE_RELEASE)

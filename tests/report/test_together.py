@@ -61,3 +61,9 @@ def test_it_says_what_runs_of_other_kinds_have_in_common(run, results):
 
 def test_correlated_noise_without_its_parameters_gets_no_total(run):
     assert together([run("a"), run("b", correlation="blt")]).epsilon is None
+
+
+def test_noised_scores_are_not_set_beside_exact_ones_without_a_word(run, results):
+    noised = run("sealed", scores_note="Noised.")
+    assert "The scores of sealed are noised" in str(results(noised, run("plain")))
+    assert "are noised" not in str(results(run("other"), run("plain")))

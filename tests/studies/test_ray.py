@@ -99,6 +99,7 @@ def listening():
     ]
 
 
+@pytest.mark.slow
 def test_local_stays_on_loopback_and_replaces_a_worker_that_dies(population, train, tmp_path):
     data = population([0, 3, 9, 30, 5, 5, 1, 12])
     model = dying_once(tmp_path / "died")

@@ -131,6 +131,11 @@ def shared_facts(runs: Sequence[RunRecord]) -> list[str]:
         notes.append(f"A run whose ε is 'none' has no privacy guarantee{also}.")
     if any(run.summary["seeded"] for run in protected):
         notes.append("A seeded run is only as private as its seed is secret.")
+    if capped := dict.fromkeys(run.label for run in runs if run.summary.get("scores_note")):
+        notes.append(
+            f"The scores of {', '.join(capped)} are noised, and cap each client's loss. With a "
+            "long tail they are too low, so don't compare them with another run's."
+        )
     if len(by_label(runs)) < len(runs):
         notes.append("Scores are the mean ± the standard deviation over repeats.")
     return notes

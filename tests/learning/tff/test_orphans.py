@@ -3,6 +3,8 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
 # It forks to pay for its imports once: the child is killed, and then the parent ends normally.
 # In each, one worker starts before the factory is made, and one after, in the user's own context.
 PROGRAM = """
@@ -34,6 +36,7 @@ def is_running(pid):
         return False
 
 
+@pytest.mark.slow
 def test_no_worker_outlives_a_program_that_never_asks_for_one():
     # An orphan would hold the pipe open, and this would time out.
     output = subprocess.check_output([sys.executable, "-c", PROGRAM], text=True, timeout=180)

@@ -61,13 +61,13 @@ class Quantity:
         table.warn(
             self.name,
             np.abs(scaled) > MAX_DEVIATIONS,
-            f"is over {MAX_DEVIATIONS} deviations from the test data's mean, and is cut.",
+            f"is over {MAX_DEVIATIONS} deviations from the column's mean, and is cut.",
         )
         return scaled.clip(-MAX_DEVIATIONS, MAX_DEVIATIONS)
 
     def find_missing(self, table: Table, values: np.ndarray) -> np.ndarray:
         missing = np.isnan(values)
-        table.warn(self.name, missing, "is a missing value, and takes the test data's mean.")
+        table.warn(self.name, missing, "is a missing value, and takes the column's mean.")
         return missing
 
     def _unreadable(self, kind: str) -> str:
