@@ -3,10 +3,10 @@ from .api import audit_factory as audit_factory
 from .api import compare as compare
 from .api import sweep as sweep
 from .api import train as train
-from .data.loaders import from_arrays as from_arrays
-from .data.loaders import from_client_data as from_client_data
-from .data.loaders import from_table as from_table
+from .data.array_loaders import from_arrays as from_arrays
+from .data.array_loaders import from_client_data as from_client_data
 from .data.sources import load_data as load_data
+from .data.table_loader import from_table as from_table
 from .errors import InputError as InputError
 from .errors import PrivacyWarning as PrivacyWarning
 from .learning.tff.factory import ClientDPFactory as ClientDPFactory

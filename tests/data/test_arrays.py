@@ -3,7 +3,7 @@ from collections import namedtuple
 import numpy as np
 import pytest
 
-from tff_clientdp.data.loaders import from_arrays, from_client_data
+from tff_clientdp.data.array_loaders import from_arrays, from_client_data
 from tff_clientdp.errors import InputError
 
 X = np.arange(24).reshape(4, 2, 3)

@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tff_clientdp.data.loaders import from_table
+from tff_clientdp.data.table_loader import from_table
 from tff_clientdp.data.tables.encoding import encode_rows
 from tff_clientdp.data.tables.formats import limits
 from tff_clientdp.data.tables.table import DataWarning

@@ -20,8 +20,8 @@ from tff_clientdp.cli.arguments import (
 )
 from tff_clientdp.cli.outcome import Outcome
 from tff_clientdp.data.given import Data, Source
-from tff_clientdp.data.loaders import from_table
 from tff_clientdp.data.sources import SOURCES
+from tff_clientdp.data.table_loader import from_table
 from tff_clientdp.data.tables.files import table_files
 from tff_clientdp.data.text import shakespeare
 from tff_clientdp.errors import InputError

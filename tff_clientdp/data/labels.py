@@ -196,3 +196,7 @@ def check_classes(classes: Iterable[object]) -> list[str]:
     if len(names) < 2 or len(set(names)) < len(names) or "" in names:
         raise InputError(f"classes must be two or more different labels, not [{listing(names)}].")
     return names
+
+
+def given_classes(classes: Iterable[object] | None) -> list[str] | None:
+    return None if classes is None else check_classes(classes)

@@ -2,7 +2,7 @@
 
 import functools
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from tff_clientdp.privacy.accounting.spending import LARGE_EPSILON
@@ -16,6 +16,7 @@ from tff_clientdp.report.text import counted, format_delta, format_epsilon, form
 from tff_clientdp.runs.storage.records import DIAGNOSTICS, RunRecord
 
 Runs = Sequence[RunRecord]
+Saying = Callable[[RunRecord], str | None]
 
 _PRIVATE_FOLDER = (
     "The run's private/ folder stays secret. It holds a fingerprint of the data and any seed, "
@@ -68,11 +69,11 @@ def sections(runs: Runs) -> list[Section]:
         return [Section("Who is protected", [nobody])] if runs else []
     public_facts = dict.fromkeys(fact for run in protected for fact in run.summary["public_facts"])
 
-    def said(*sayings: Callable[[RunRecord], str | None]) -> list[str]:
-        return [point for say in sayings for point in _said_of(protected, runs, say)]
+    def said(*sayings: Saying) -> list[str]:
+        return _all_said(protected, runs, sayings)
 
-    assumed = [*_of_each(protected, _trust, _secrecy), _PRIVATE_FOLDER, *public_facts]
-    left_out = _of_each(protected, _test_data, _tuning, _failures)
+    assumed = [*_all_said(protected, protected, [_trust, _secrecy]), _PRIVATE_FOLDER, *public_facts]
+    left_out = _all_said(protected, protected, [_test_data, _tuning, _failures])
     found = [
         Section("Who is protected", said(_unit)),
         Section("The guarantee", _guarantees(runs)),
@@ -102,7 +103,7 @@ def _bullet(point: str) -> str:
     )
 
 
-def _said_of(runs: Runs, among: Runs, say: Callable[[RunRecord], str | None]) -> list[str]:
+def _said_of(runs: Runs, among: Runs, say: Saying) -> list[str]:
     """Returns each distinct sentence once, naming its runs unless it is true of all `among`."""
     subjects: dict[str, list[RunRecord]] = {}
     for run in runs:
@@ -122,8 +123,8 @@ def _said_of(runs: Runs, among: Runs, say: Callable[[RunRecord], str | None]) ->
     return [attributed(sentence, some) for sentence, some in subjects.items()]
 
 
-def _of_each(runs: Runs, *sayings: Callable[[RunRecord], str | None]) -> list[str]:
-    return [point for say in sayings for point in _said_of(runs, runs, say)]
+def _all_said(runs: Runs, among: Runs, sayings: Iterable[Saying]) -> list[str]:
+    return [point for say in sayings for point in _said_of(runs, among, say)]
 
 
 def _ledgers(protected: Runs, among: Runs) -> list[str]:
@@ -143,7 +144,7 @@ def _ledgers(protected: Runs, among: Runs) -> list[str]:
 
     longest = max(len(run.summary.get("ledger", [])) for run in protected)
     sayings = (functools.partial(entry, number) for number in range(longest + 1))
-    return [point for say in sayings for point in _said_of(protected, among, say)]
+    return _all_said(protected, among, sayings)
 
 
 def _search(run: RunRecord) -> str | None:
