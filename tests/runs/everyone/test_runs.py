@@ -139,6 +139,14 @@ def test_too_few_clients_are_told_what_to_declare_and_that_is_free(patients, sea
     assert model.classes == ("No", "Yes") and model.encoding["columns"][0]["mean"] == 50
 
 
+def test_a_label_set_that_misses_many_rows_is_refused(patients, sealed, trained):
+    table = patients(300).replace({"ill": {"Yes": "ill", "No": "well"}})
+    assert trained(sealed(table, **FEW_COLUMNS))[1].classes == ("ill", "well")
+    table.loc[:129, "ill"] = [f"rare {row // 10}" for row in range(130)]
+    with pytest.raises(cdp.InputError, match="the classes of many rows"):
+        trained(sealed(table, **FEW_COLUMNS, task="classification"))
+
+
 @pytest.mark.parametrize("label", ["", "Yes"])
 def test_with_all_declared_even_one_row_runs(patients, sealed, trained, label):
     table = patients(1)[:1].assign(ill=label)

@@ -18,7 +18,7 @@ from tff_clientdp.data.tables.fitting import MAX_LISTED, MIN_SHARE
 from tff_clientdp.runs.everyone import purse as needs
 from tff_clientdp.runs.everyone.holdings import Holdings
 from tff_clientdp.runs.everyone.kinds import Kind, declared_kind, learn_kinds
-from tff_clientdp.runs.everyone.names import Common, learn_classes, learn_tokens
+from tff_clientdp.runs.everyone.names import CLASSES, OPPOSITES, Common, learn_classes, learn_tokens
 from tff_clientdp.runs.everyone.purse import Purse
 from tff_clientdp.runs.everyone.scales import COLUMNS, TARGET, Spread, learn_spreads
 from tff_clientdp.runs.everyone.whitening import Known, Shape, shape_of_public, whiten
@@ -28,6 +28,7 @@ _TAIL_KURTOSIS = 6
 _BUCKETS = {"category": 1024, "text": 4096}
 # Below this clarity, not even a value that every client holds would pass the threshold.
 _CLARITY_FOR_NAMES = 8
+_MOST_UNNAMED = 0.1
 
 
 class TooFewClientsError(Exception):
@@ -85,7 +86,9 @@ def _labels(table: SealedTable, purse: Purse, holdings: Holdings, kind: Kind) ->
         classes = learn_classes(purse.curator, cost, purse.delta_a_list, rows, holdings, name)
         if not 2 <= len(classes) <= MAX_CLASSES:
             raise TooFewClientsError("two classes that many clients hold")
-        return Labels(name, tuple(classes))
+        labels = Labels(name, tuple(classes))
+        _refuse_if_many_unnamed(table, purse, holdings, labels)
+        return labels
     target = Quantity(name, QUANTITIES["number"], kind.notation)
     if name in declared.scales:
         mean, scale = declared.scales[name]
@@ -96,6 +99,18 @@ def _labels(table: SealedTable, purse: Purse, holdings: Holdings, kind: Kind) ->
             raise TooFewClientsError("the size of the label's values")
         mean, scale = _centre_and_scale(found[name].histogram.sample())
     return Labels(name, target=replace(target, mean=mean, scale=scale))
+
+
+def _refuse_if_many_unnamed(
+    table: SealedTable, purse: Purse, holdings: Holdings, labels: Labels
+) -> None:
+    """A model could never predict a class that stayed below the threshold."""
+    # A pair such as no and yes is nearly always the whole set, so it takes little checking.
+    thrift, benefit_of_doubt = (0.1, 3) if labels.classes in OPPOSITES else (1, 0)
+    shares = holdings.means(labels.are_unknown(table.examples.rows) * 1.0)
+    lost = purse.curator.total(CLASSES, thrift * purse.cost(needs.UNNAMED), shares[:, None])
+    if lost.values[0] - benefit_of_doubt * lost.deviation > _MOST_UNNAMED * purse.clients:
+        raise TooFewClientsError("the classes of many rows")
 
 
 def _quantities(

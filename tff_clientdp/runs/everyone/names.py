@@ -23,7 +23,7 @@ _READERS: dict[str, Callable[[object], list[str]]] = {
     "text": words,
 }
 # A rare outcome may be too rare to publish, but its name follows from the common one's.
-_OPPOSITES = (("no", "yes"), ("false", "true"), ("0", "1"), ("n", "y"), ("negative", "positive"))
+OPPOSITES = (("no", "yes"), ("false", "true"), ("0", "1"), ("n", "y"), ("negative", "positive"))
 
 
 class Common(NamedTuple):
@@ -46,7 +46,7 @@ def learn_classes(
     counts = Counter(curator.common(CLASSES, cost, shares.sign(), names, _VOTES_FOR_CLASSES, delta))
     classes = sorted(counts, key=numbers_first)
     if len(classes) == 1:
-        return next((list(pair) for pair in _OPPOSITES if classes[0] in pair), classes)
+        return next((list(pair) for pair in OPPOSITES if classes[0] in pair), classes)
     with warnings.catch_warnings(action="ignore"):
         return yes_and_no(classes, counts) or classes
 

@@ -25,7 +25,6 @@ from tff_clientdp.runs.everyone import purse as needs
 from tff_clientdp.runs.everyone.books import SCORES, TRAINING, TUNING, Books, cost_of
 from tff_clientdp.runs.everyone.cases import Cases
 from tff_clientdp.runs.everyone.fitting import TooFewClientsError, fit
-from tff_clientdp.runs.everyone.holdings import Holdings
 from tff_clientdp.runs.everyone.limits import refuse_unproved
 from tff_clientdp.runs.everyone.purse import Purse
 from tff_clientdp.runs.everyone.survey import learn_baseline, learn_survey
@@ -81,7 +80,7 @@ def _started(
         if settings.population and data.clients > slots:
             warn(f"There are more clients than the population of {slots:,}. All of them train.")
         cases = Cases(data)
-        baseline = learn_baseline(purse, cases, _unnamed(table, labels))
+        baseline = learn_baseline(purse, cases)
         survey = None
         if table_recipe.applies(settings, data):
             survey = learn_survey(purse, cases, baseline, shape, 1 - table.test_fraction, slots)
@@ -155,12 +154,6 @@ def _declares_all(table: SealedTable) -> bool:
     has_label = bool(declared.classes) or options.label in declared.scales
     listed = declared.scales.keys() | declared.tokens.keys()
     return has_label and bool(declared.encoding or listed >= set(options.features))
-
-
-def _unnamed(table: SealedTable, labels: Labels) -> np.ndarray | None:
-    if labels.target or table.declared.classes:
-        return None
-    return Holdings(table.examples.owners).means(labels.are_unknown(table.examples.rows) * 1.0)
 
 
 def _notices(

@@ -24,6 +24,7 @@ class Need(NamedTuple):
 # The largest shares add up to under 0.9, so training always gets some.
 KINDS = Need(14, 0.002, 0.08)
 CLASSES = Need(400, 0.01, 0.16)
+UNNAMED = Need(60, 0.001, 0.06)
 TARGET = Need(60, 0.005, 0.2)
 SCALES = Need(80, 0.02, 0.16)
 TOKENS = Need(700, 0.01, 0.06)

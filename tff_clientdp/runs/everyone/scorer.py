@@ -74,6 +74,7 @@ class PrivateScorer:
         # A client's two losses move together, so their difference has a far narrower interval.
         gains = self._cases.losses(self._constant) - self._cases.losses(outputs)
         reach = means.reach(0.08, gains, guess=0.5)
+        reach = min(reach, bound) if self._data.classes else reach
         gain = means.of(0.22, gains, -reach, reach)
         constant = {"loss": Estimate(*np.add(found["loss"], gain).clip(0))}
         if self._data.classes:

@@ -7,7 +7,6 @@ import numpy as np
 from tff_clientdp.runs.everyone import purse as needs
 from tff_clientdp.runs.everyone.books import Baseline
 from tff_clientdp.runs.everyone.cases import Cases
-from tff_clientdp.runs.everyone.fitting import TooFewClientsError
 from tff_clientdp.runs.everyone.histograms import bound_for, octaves
 from tff_clientdp.runs.everyone.purse import Purse
 from tff_clientdp.runs.everyone.whitening import Shape
@@ -16,20 +15,14 @@ from tff_clientdp.runs.table_recipe import LEAST_QUANTILE, Survey
 _CONSTANT, _NORMS = "the clients' sizes and the constant guess", "the clip norm"
 # The target's centre is usually within this many deviations of its mean.
 _CENTRE_DOUBT = 0.3
-_MOST_UNNAMED = 0.1
 
 
-def learn_baseline(purse: Purse, cases: Cases, unnamed: np.ndarray | None) -> Baseline:
-    """`unnamed` is each client's share of rows whose label isn't among the learnt classes."""
+def learn_baseline(purse: Purse, cases: Cases) -> Baseline:
     curator, holdings, cost = purse.curator, cases.holdings, purse.cost(needs.CONSTANT)
     sizes = octaves(curator, _CONSTANT, purse.cost(needs.SIZES), holdings.sizes, 32, reach=5)
     cap = max(bound_for(sizes, cost / 4), 1.0)
     least = purse.clients / (10 * cap)
     if cases.width > 1:
-        if unnamed is not None:
-            lost = curator.total(_CONSTANT, cost / 10, unnamed[:, None])
-            if lost.values[0] - 3 * lost.deviation > _MOST_UNNAMED * purse.clients:
-                raise TooFewClientsError("the classes of many rows")
         found = curator.total(_CONSTANT, cost, holdings.shares(cases.labels, cases.width, cap))
         # A class that the noise may hide must not look impossible.
         counts = (found.values + np.hypot(found.values, 2 * found.deviation)) / 2
