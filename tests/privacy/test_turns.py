@@ -129,6 +129,8 @@ def test_shares_are_sized_for_the_fewest_honest_clients():
     )
     with pytest.raises(cdp.InputError, match="Raise bits"):
         cdp.DistributedNoise(8).grid(2.0, 100, 10_000)
+    with pytest.warns(UserWarning, match="raises the noise by 3.%. Raise bits to 20"):
+        cdp.DistributedNoise(16).grid(8.5, 100, 1_000_000)
 
 
 @pytest.mark.parametrize(

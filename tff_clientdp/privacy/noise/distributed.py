@@ -8,6 +8,7 @@ clients' shares add up to the variance μ = (z·D)². The rounding's slack comes
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -26,6 +27,7 @@ _MOST_VARIANCE = 2**32
 _MOST_NORM = 2**24
 # The sum wraps round at this many of its deviations.
 _HEADROOM = 5
+_NOTABLE_SLACK = 1.1
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,12 @@ class DistributedNoise(Noise):
             raise InputError(
                 f"{self.bits} bits are too few for the sum of {cohort:,.0f} updates of {size:,} "
                 f"values at a noise_multiplier of {multiplier:g}. Raise bits, to at most 32."
+            )
+        if (slack := math.sqrt(squared) / scale) > _NOTABLE_SLACK:
+            warnings.warn(
+                f"Rounding {size:,} values to {self.bits} bits raises the noise by "
+                f"{slack - 1:.0%}. Raise bits to {min(self.bits + 4, 32)} to avoid most of that.",
+                stacklevel=2,
             )
         return Grid(scale, squared, share * squared)
 
