@@ -19,8 +19,6 @@ MECHANISMS = {
     "Distributed": {"trust": "distributed"},
     "Local": {"trust": "local"},
 }
-# For the million weights of `ngram`, 16 bits are coarse.
-FINER = {"Distributed, 20 bits": {"trust": "distributed", "bits": 20}}
 # The clients, the settings, the budgets and the seeds. All else is the default.
 CASES = {
     "writers": ("writers", cdp.Settings(model="cnn", clients_per_round=100, rounds=50), (8, 1), 3),
@@ -57,7 +55,7 @@ def study(arguments: argparse.Namespace, case: str) -> pd.DataFrame:
         settings, budgets, seeds = replace(settings, rounds=2, clients_per_round=4), [8], 1
     data, rows = common.natural_clients(arguments, clients), []
     for epsilon in budgets:
-        for name, mechanism in (MECHANISMS | FINER if clients == "roles" else MECHANISMS).items():
+        for name, mechanism in MECHANISMS.items():
             for seed in range(seeds):
                 folder = arguments.runs / "mechanisms" / f"{case}-{epsilon}-{name}-{seed}"
                 found = run(
@@ -69,7 +67,7 @@ def study(arguments: argparse.Namespace, case: str) -> pd.DataFrame:
 
 
 def draw(table: pd.DataFrame) -> plt.Figure:
-    groups = table[table["mechanism"].isin(MECHANISMS)].groupby(["case", "epsilon"], sort=False)
+    groups = table.groupby(["case", "epsilon"], sort=False)
     figure, panels = plt.subplots(1, len(groups), figsize=(12, 2.8), sharey=True, squeeze=False)
     for axes, ((case, epsilon), rows) in zip(panels[0], groups, strict=True):
         axes.barh(rows["mechanism"], rows["accuracy"], xerr=rows["accuracy_std"].fillna(0))
