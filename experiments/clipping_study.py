@@ -74,7 +74,7 @@ def scores(
     split, rows = "validation" if validation else "test", []
     for label, rule in rules.items():
         found = []
-        for seed in range(1 if validation or arguments.quick else 3):
+        for seed in range(1 if validation or arguments.quick or clients == "roles" else 3):
             folder = arguments.runs / "clipping" / f"{case}-{split}" / f"{label}-{seed}"
             found.append(
                 score(cdp.train(data, replace(settings, clipping=rule, seed=seed), out=folder))

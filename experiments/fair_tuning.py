@@ -12,8 +12,7 @@ from table_sources import UNFITTED
 
 import tff_clientdp as cdp
 
-SEARCHED = [case for case in CASES if not case.startswith("roles")]
-REPEATS = 10
+SEARCHED, REPEATS = ["writers-8", "guPrenat-1", "baseball-1"], 8
 
 
 def clients_of(arguments: argparse.Namespace, name: str) -> tuple[Any, Scorer]:

@@ -11,8 +11,11 @@ import pandas as pd
 import tff_clientdp as cdp
 from tff_clientdp.data.text import shakespeare
 
-PROMPT, DIGITS, REPEATS = "My secret number is ", 6, 3
-HOLDERS, SECRETS_EACH, ALTERNATIVES = (0, 1, 4, 16), 5, 9_999
+PROMPT, LENGTH, REPEATS = "My password is ", 12, 3
+SECRETS_EACH, ALTERNATIVES = 5, 9_999
+# By a secret's holders: characters that the plays lack. In one alphabet, common secrets would
+# mask the rare ones.
+ALPHABETS = {1: "23456789", 4: "#$%*+/<=", 16: ">@^_{}|~"}
 STEPS = {"model": "ngram", "rounds": 50, "clients_per_round": 200, "seed": 0}
 CLIP = cdp.FixedClipping(1.0)
 RUNS = {
@@ -22,8 +25,9 @@ RUNS = {
 }
 
 
-def sentences(count: int, rng: np.random.Generator) -> list[str]:
-    return [f"{PROMPT}{number:0{DIGITS}}" for number in rng.integers(10**DIGITS, size=count)]
+def sentences(count: int, holders: int, rng: np.random.Generator) -> list[str]:
+    passwords = rng.choice(list(ALPHABETS[holders]), (count, LENGTH))
+    return [PROMPT + "".join(password) for password in passwords]
 
 
 def planted(arguments: argparse.Namespace, rng: np.random.Generator):
@@ -32,8 +36,9 @@ def planted(arguments: argparse.Namespace, rng: np.random.Generator):
     speeches = shakespeare.speeches(paths)
     roles = rng.permutation(speeches["role"].unique())
     is_test = speeches["role"].isin(roles[-len(roles) // 5 :])
-    holders = np.repeat(HOLDERS, 1 if arguments.quick else SECRETS_EACH)
-    secrets = pd.DataFrame({"holders": holders, "text": sentences(len(holders), rng)})
+    holders = np.repeat(list(ALPHABETS), 1 if arguments.quick else SECRETS_EACH)
+    texts = [sentences(1, each, rng)[0] for each in holders]
+    secrets = pd.DataFrame({"holders": holders, "text": texts})
     said = pd.DataFrame({"role": roles[: holders.sum()], "text": secrets["text"].repeat(holders)})
     table = pd.concat([speeches[~is_test], *[said] * REPEATS], ignore_index=True)
     columns = {"client_column": "role", "label_column": "text", "task": "next-token"}
@@ -43,23 +48,26 @@ def planted(arguments: argparse.Namespace, rng: np.random.Generator):
 def main() -> None:
     arguments, rng = common.parse(common.parser(__doc__)), np.random.default_rng(0)
     data, secrets = planted(arguments, rng)
-    alternatives, tables = sentences(ALTERNATIVES, rng), []
+    alternatives = {holders: sentences(ALTERNATIVES, holders, rng) for holders in ALPHABETS}
+    tables = []
     for index, (name, privacy) in enumerate(RUNS.items()):
         short = {"rounds": 2, "clients_per_round": 10} if arguments.quick else {}
         settings = cdp.Settings(**STEPS | privacy | short)
         results = cdp.train(data, settings, out=arguments.runs / "secret" / str(index))
-        others = results.model.log_likelihood(alternatives)
-        own = results.model.log_likelihood(secrets["text"])
-        ranks = 1 + (others >= own[:, np.newaxis]).sum(axis=1)
+        score = results.model.log_likelihood
+        others = {holders: score(texts) for holders, texts in alternatives.items()}
+        own = zip(secrets["holders"], score(secrets["text"]), strict=True)
+        ranks = [1 + (others[holders] >= likelihood).sum() for holders, likelihood in own]
         tables.append(secrets.assign(run=name, rank=ranks, accuracy=results.summary["accuracy"]))
 
     figure, axes = plt.subplots(figsize=(7, 3.6))
     for shift, table in zip((-0.2, 0, 0.2), tables, strict=True):
-        places = table["holders"].map(HOLDERS.index) + shift
+        places = table["holders"].map(list(ALPHABETS).index) + shift
         axes.plot(places, table["rank"], "o", alpha=0.7, label=table["run"][0])
     axes.set(yscale="log", xlabel="Roles that hold the secret", ylabel="Rank among 10,000")
-    axes.set_xticks(range(len(HOLDERS)), HOLDERS)
-    figure.legend(loc="outside upper center", ncols=len(RUNS))
+    axes.set_xticks(range(len(ALPHABETS)), ALPHABETS)
+    axes.axhline(ALTERNATIVES / 2, color="black", linestyle=":", label="Chance")
+    figure.legend(loc="outside upper center", ncols=len(RUNS) + 1)
     common.save_figure(figure, arguments.results / "secret.png")
     medians = pd.concat(tables).groupby(["run", "holders"], sort=False).median(numeric_only=True)
     common.save_table(medians.reset_index(), arguments.results / "secret.csv")

@@ -33,7 +33,7 @@ from tff_clientdp.runs.settings import FilledSettings, Settings
 from tff_clientdp.runs.storage.checkpoint import Checkpoint
 
 # Below the first signal, not even the constant is reliable. Below the second, little else is.
-_LEAST_SIGNAL, _WEAK_SIGNAL = 25, 200
+_LEAST_SIGNAL, _WEAK_SIGNAL = 50, 200
 _CURVE_POINTS = 5
 _DECLARE = (
     "Declare what is public with --public FILE (public=): the label's classes or range, and each "

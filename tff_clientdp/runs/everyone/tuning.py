@@ -13,7 +13,7 @@ from tff_clientdp.runs.tuning import Course, averaged
 
 # What is believed before the noised step: the bias is in deviations of the label.
 _BIAS_DOUBT, _USUAL_SCALE, _SCALE_DOUBT = 0.1, 0.8, 0.5
-_MOST_SCALE = 1.5
+_MOST_SCALE, _FEW_CLIENTS = 1.5, 30
 
 
 class PrivateTuning:
@@ -71,4 +71,11 @@ class PrivateTuning:
         (slope, rise), deviation = curator.total(TUNING, cost * 3 / 4, parts, bound)
         rise, prior = max(rise, 0), (deviation / _SCALE_DOUBT) ** 2
         scale = (rise * (rise - slope) + prior * _USUAL_SCALE) / (rise**2 + prior)
-        return float(np.clip(scale, 0, _MOST_SCALE))
+        return float(np.clip(scale, 0, _MOST_SCALE)) * self._caution()
+
+    def _caution(self) -> float:
+        """The slopes come from the clients who trained, so few of them flatter the model."""
+        if len(shares := self._baseline.shares) == 1:
+            return 1.0
+        telling = self._baseline.weight * min(2 * float(1 - shares @ shares), 1)
+        return telling**2 / (telling**2 + _FEW_CLIENTS**2)
