@@ -1,5 +1,6 @@
 """What a run promises about its ε and its noise."""
 
+import gc
 import json
 
 import numpy as np
@@ -129,3 +130,12 @@ def test_a_model_trained_on_a_table_predicts_new_rows(tmp_path, task):
 def test_bad_settings_are_refused_by_name(field):
     with pytest.raises(cdp.InputError, match=next(iter(field))):
         cdp.Settings(**field)
+
+
+def test_a_finished_run_keeps_no_copy_of_the_examples(population, train):
+    import tensorflow as tf
+
+    train(population([5] * 41, shape=(7,)), model="mlp", rounds=1)
+    gc.collect()
+    kept = [each for each in gc.get_objects() if issubclass(type(each), tf.Tensor)]
+    assert not [each for each in kept if hasattr(each, "numpy") and each.shape == (205, 7)]

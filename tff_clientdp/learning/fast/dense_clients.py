@@ -143,26 +143,29 @@ class DenseClients:
         self, first_sums: tf.Tensor, weights: list[tf.Tensor], labels: tf.Tensor, shares: tf.Tensor
     ) -> list[tf.Tensor]:
         """Returns the SGD steps for the first kernel's outputs and for all later weights."""
+        sources, biases = [first_sums, *weights], []
         with tf.GradientTape() as tape:
-            tape.watch([first_sums, *weights])
-            outputs, remaining = first_sums, iter(weights)
+            tape.watch(sources)
+            outputs, places = first_sums, iter(range(1, len(sources)))
             for depth, layer in enumerate(self._layers):
-                outputs = outputs @ next(remaining) if depth else outputs
-                outputs = layer.activation(
-                    _biased(outputs, next(remaining)) if layer.use_bias else outputs
-                )
+                outputs = outputs @ sources[next(places)] if depth else outputs
+                if layer.use_bias:
+                    outputs += sources[place := next(places)]
+                    if outputs.shape.rank == 3:
+                        sources[place] = outputs
+                        biases.append(place)
+                outputs = layer.activation(outputs)
             losses = self._task.objective.losses(labels, outputs)
-        return tape.gradient(losses, [first_sums, *weights], output_gradients=shares)
+        steps = tape.gradient(losses, sources, output_gradients=shares)
+        return [_summed(step) if place in biases else step for place, step in enumerate(steps)]
 
 
-def _biased(outputs: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
-    return outputs + bias if outputs.shape.rank == 2 else _each_biased(outputs, bias)
+def _summed(slopes: tf.Tensor) -> tf.Tensor:
+    """Gives a pack's bias steps by a product, since `reduce_sum` rounds by a client's place.
 
-
-@tf.custom_gradient
-def _each_biased(outputs: tf.Tensor, biases: tf.Tensor) -> tuple[tf.Tensor, Callable[..., object]]:
-    """Sums the slopes by a product, since `reduce_sum` rounds by a client's place in its pack."""
-    return outputs + biases, lambda slope: (slope, tf.ones_like(slope[:, tf.newaxis, :, 0]) @ slope)
+    As a `tf.custom_gradient`, it would keep each run's graph and examples in memory for good.
+    """
+    return tf.ones_like(slopes[:, tf.newaxis, :, 0]) @ slopes
 
 
 def _batch_shares(sizes: tf.Tensor, examples: tf.Tensor, batch_size: tf.Tensor) -> tf.Tensor:
