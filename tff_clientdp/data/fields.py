@@ -21,7 +21,8 @@ def packed(parts: Mapping[Any, np.ndarray], subject: str) -> np.ndarray:
 
 def unpacked(examples: Any) -> Any:
     """Returns a dict or a tuple of arrays, or the one array as it is."""
-    if not (names := examples.dtype.names):
+    names = examples.dtype.names  # AutoGraph can meet this function, and fails on ":=".
+    if not names:
         return examples
     parts = {name: np.ascontiguousarray(examples[name]) for name in names}
     return tuple(parts.values()) if names == tuple(map(str, range(len(names)))) else parts

@@ -104,7 +104,8 @@ def _head(data: FederatedData, labels: np.ndarray, probes: np.ndarray) -> Head |
 
 
 def _label_names(names: list[str], model: tf.keras.Model, outputs: Any) -> list[str]:
-    if len(names) != (count := len(tf.nest.flatten(outputs))):
+    count = len(tf.nest.flatten(outputs))
+    if len(names) != count:
         raise InputError(
             f"The model has {count} outputs, but the data has labels for {len(names)}. Give a dict "
             "or a tuple of labels, with one array for each output."

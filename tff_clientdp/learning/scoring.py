@@ -78,6 +78,7 @@ class Scoring:
 
 def _like(constant: Any, outputs: tf.Tensor) -> tf.Tensor:
     guess = tf.broadcast_to(constant, outputs.shape)
-    if (mask := getattr(outputs, "_keras_mask", None)) is not None:
+    mask = getattr(outputs, "_keras_mask", None)
+    if mask is not None:
         guess._keras_mask = mask
     return guess
