@@ -20,10 +20,11 @@ def clients_of(arguments: argparse.Namespace, name: str) -> tuple[Any, Scorer]:
     if name in UNFITTED:
         return table_clients(name, validation=False)
     new = common.natural_clients(arguments, name)
-    return (
-        common.natural_clients(arguments, name, validation=True),
-        lambda results: (results.model.predict(new.test_features) == new.test_labels).mean(),
-    )
+
+    def score(results: Any) -> float:
+        return (results.model.predict_proba(new.test_features).argmax(1) == new.test_labels).mean()
+
+    return common.natural_clients(arguments, name, validation=True), score
 
 
 def study(arguments: argparse.Namespace, case: str) -> pd.DataFrame:
