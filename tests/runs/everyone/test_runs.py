@@ -131,7 +131,9 @@ def test_no_file_logs_how_long_the_rounds_took(patients, sealed, tmp_path):
 
 
 def test_too_few_clients_are_told_what_to_declare_and_that_is_free(patients, sealed, trained):
-    with pytest.raises(cdp.InputError, match=r"too few clients.*--public FILE.*spent ε"):
+    with pytest.raises(
+        cdp.InputError, match=r"too few clients.*--public FILE.*spent ε = 3 at most"
+    ):
         trained(sealed(patients(12), **FEW_COLUMNS))
     summary, model = trained(sealed(patients(12), public=PUBLIC, **FEW_COLUMNS))
     paid = " ".join(line["release"] for line in summary["ledger"])

@@ -60,11 +60,11 @@ def open_sealed(
             raise TooFewClientsError("an encoding")
         return _started(table, settings, purse, secret)
     except TooFewClientsError as error:
-        spent = budget.epsilon_of(sum(purse.curator.costs.values()))
+        # Where a run stops follows from its releases, so only the whole budget is proved.
         raise InputError(
             f"There are too few clients, about {purse.clients:,} by a noised count, to learn "
             f"{error} at epsilon = {budget.epsilon:g}. {_DECLARE} Or raise --epsilon. Finding "
-            f"this out spent ε = {math.ceil(100 * spent) / 100:g}, and another run spends again."
+            f"this out spent ε = {budget.epsilon:g} at most, and another run spends again."
         ) from None
 
 
