@@ -160,6 +160,23 @@ def test_one_person_moves_each_sum_within_its_bound_and_no_shared_byte(
     assert epsilon_between(np.linalg.norm(separations) / (1 + ROUNDING), 9e-6) <= 3
 
 
+@pytest.mark.parametrize(
+    ("clients", "label", "lacking"), [(12, "ill", "an encoding"), (800, "name", "two classes")]
+)
+def test_one_person_changes_no_word_of_a_refusal(
+    patients, sealed, trained, monkeypatch, clients, label, lacking
+):
+    tape, table, messages = Tape(monkeypatch), patients(clients), []
+    for side, frame in enumerate([pd.concat([pd.DataFrame(ROWS["unique"]), table]), table]):
+        with pytest.raises(cdp.InputError, match=f"too few clients.*{lacking}") as refusal:
+            trained(sealed(frame, label))
+        messages.append(str(refusal.value))
+        if not side:
+            tape.rewind()
+    assert messages[0] == messages[1]
+    assert 0.9 < np.transpose(tape.moves)[0].max() <= 1 + ROUNDING
+
+
 def test_an_exact_count_is_caught(neighbours, monkeypatch):
     monkeypatch.setattr(SealedTable, "_public_facts", lambda t: (str(len(t.examples.ids)),))
     (one, other), _ = neighbours(ROWS["unique"], False, rounds=1)
