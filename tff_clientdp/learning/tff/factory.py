@@ -16,7 +16,7 @@ from tff_clientdp.learning.mechanism import MechanismState, Release
 from tff_clientdp.learning.noising import mechanism_for
 from tff_clientdp.learning.round import run_round
 from tff_clientdp.learning.tff.calling import NextRound, add_remedy_to_type_errors
-from tff_clientdp.learning.tff.orphans import end_workers_with_program
+from tff_clientdp.learning.tff.default_workers import take_over_workers
 from tff_clientdp.learning.tff.placement import InTff
 from tff_clientdp.learning.tff.spending import Drawn, epsilon_of
 
@@ -91,7 +91,7 @@ class ClientDPFactory(tff.aggregators.UnweightedAggregationFactory):
         self._seed = None if seed is None else check_count("seed", seed, at_least=0)
         self._summing = Summing(sum_factory)
         self._rules = Rules(self._mechanism, seed is not None, self._summing.unchecked)
-        end_workers_with_program()
+        take_over_workers()
 
     def create(self, value_type: tff.Type) -> tff.templates.AggregationProcess:
         layout = Layout(value_type := tff.to_type(value_type))

@@ -7,9 +7,9 @@ from typing import Any
 import tensorflow_federated as tff
 
 from tff_clientdp.errors import InputError
+from tff_clientdp.learning.tff.default_workers import take_over_workers
 from tff_clientdp.learning.tff.models import as_tff_model_fn
 from tff_clientdp.learning.tff.optimizers import as_tff_optimizer
-from tff_clientdp.learning.tff.orphans import end_workers_with_program
 
 
 def build_learning_process(
@@ -41,7 +41,7 @@ def build_learning_process(
             "aggregator must be an unweighted aggregation factory, such as a ClientDPFactory "
             f"without as_weighted_aggregator around it, not {aggregator!r}."
         )
-    end_workers_with_program()
+    take_over_workers()
     return federated_averaging(
         as_tff_model_fn(model_fn, input_spec, loss, not_private_metrics),
         aggregator,
