@@ -100,6 +100,7 @@ NOISES = {
     "turns": {"sampling": "min-separation"},
     "blt": {"correlation": "blt"},
     "banded": {"correlation": "banded"},
+    "banded turns": {"correlation": "banded", "sampling": "min-separation"},
     "local": {"trust": "local"},
     "distributed": {"trust": "distributed", "bits": 24},
 }
@@ -307,6 +308,7 @@ KNOWN_CASES = [
     Case("huge", model="ngram", clipping="per layer", noise="turns"),
     Case("large", clipping="adaptive", noise="blt"),
     Case("cancelling", clipping="per layer, adaptive", width=384, noise="banded"),
+    Case("extreme", clipping="adaptive", noise="banded turns"),
     Case("large", "gone", clipping="adaptive, high", noise="local"),
     Case("large", "gone", model="mlp, many epochs", clipping="adaptive", noise="distributed"),
     Case("extreme", clipping="the user's", others=("large", "empty"), noise="distributed"),

@@ -84,11 +84,12 @@ def test_engines_agree_on_unequal_clients_and_an_empty_round(population, train, 
     [
         {"correlation": "blt"},
         {"correlation": "banded", "bands": 2},
+        {"correlation": "banded", "min_separation": 2},
         # On TFF each client draws its share without a seed, so only the rest can agree.
         {"trust": "local", "noise_multiplier": 0},
         {"trust": "distributed", "bits": 32, "noise_multiplier": 0},
     ],
-    ids=["blt", "banded", "local", "distributed"],
+    ids=["blt", "banded", "banded turns", "local", "distributed"],
 )
 def test_engines_agree_on_each_kind_of_noise(population, train, mechanism):
     data = population([0, 1, 3, 4, 9, 14, 0, 30])

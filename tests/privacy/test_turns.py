@@ -1,15 +1,17 @@
 """Clients who take turns, and the ε of correlated noise and of noise that clients add."""
 
 import itertools
+import json
 import math
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import linalg, special, stats
+from scipy import linalg, optimize, special, stats
 
 import tff_clientdp as cdp
+from tff_clientdp.cli.main import main
 from tff_clientdp.privacy.accounting.calibration import make_plan
 from tff_clientdp.privacy.accounting.gaussian import epsilon_between
 from tff_clientdp.privacy.noise.distributed import SkellamEvent
@@ -91,6 +93,68 @@ def test_banded_noise_is_charged_as_sampled_rounds_of_each_group():
     assert np.mean(list(map(len, log))) == pytest.approx(200, rel=0.03)
 
 
+def gaussian_epsilon(shift, delta):
+    """From the normal distribution alone, for a release that a client moves by `shift` σ."""
+
+    def excess(epsilon):
+        above, below = stats.norm.cdf(np.array([shift, -shift]) / 2 - epsilon / shift)
+        return above - math.exp(epsilon) * below - delta
+
+    return optimize.brentq(excess, 0, 100)
+
+
+def test_banded_noise_under_turns_at_the_size_of_gboards_launch(capsys):
+    turns = {"min_separation": 1132, "max_participations": 2, "bands": 1000}
+    found = cdp.epsilon(8.35, 1 / 1132, 2000, 1e-10, correlation="banded", **turns)
+    assert found == pytest.approx(0.99355, abs=1e-5)
+    moved = matrix(cdp.Banded(2000, 1000).column(2000))[:, [0, 1132]].sum(1)
+    # The second column is cut short by the end of the run.
+    assert 0.99 * math.sqrt(2) < np.linalg.norm(moved) <= math.sqrt(2)
+    assert found == pytest.approx(gaussian_epsilon(math.sqrt(2) / 8.35, 1e-10), rel=1e-6)
+    line = "epsilon --noise-multiplier 8.35 --rounds 2000 --delta 1e-10 --correlation banded --json"
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in turns.items()]
+    assert main([*line.split(), *flags]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    assert printed["epsilon"] == found and printed.items() >= turns.items()
+
+
+@pytest.mark.parametrize(("bands", "limits"), [(3, (12, 3, 4)), (2, (12, 5, 2)), (4, (12, 4, 9))])
+def test_banded_noise_under_turns_pays_for_the_worst_schedule(bands, limits):
+    rounds, separation, turns = limits
+
+    def worst(bands):
+        columns = matrix(cdp.Banded(rounds, bands).column(rounds))
+        return max(np.linalg.norm(columns[:, each].sum(1)) for each in schedules(*limits))
+
+    choices = {"min_separation": separation, "max_participations": turns, "bands": bands}
+    printed = cdp.epsilon(2.0, 0.01, rounds, correlation="banded", **choices)
+    assert printed == pytest.approx(gaussian_epsilon(worst(bands) / 2, 1e-5), rel=1e-6)
+    # With one band more than the separation, the same figure would be too low.
+    assert printed < gaussian_epsilon(worst(separation + 1) / 2, 1e-5) * 0.999
+
+
+@pytest.mark.parametrize(
+    ("choices", "sampling", "bands"),
+    [
+        ({"bands": 4}, "cyclic-poisson", 4),
+        ({"bands": 4, "max_participations": 2}, "min-separation", 4),
+        ({"min_separation": 5}, "min-separation", 5),
+        ({"sampling": "min-separation"}, "min-separation", 32),
+    ],
+)
+def test_banded_noise_takes_turns_only_if_asked_and_then_bands_that_fit(choices, sampling, bands):
+    usual = {"sampling_rate": 0.01, "rounds": 200, "noise_multiplier": 4, "delta": 1e-5}
+    plan = make_plan(**usual, correlation="banded", **choices)
+    assert (plan.participation.name, plan.noise.bands) == (sampling, bands)
+
+
+def test_under_turns_epsilon_needs_no_bands():
+    turns = {"min_separation": 10}
+    assert cdp.epsilon(3, 0.1, 90, correlation="banded", **turns) == cdp.epsilon(
+        3, 0.1, 90, **turns
+    )
+
+
 @pytest.mark.parametrize(
     ("correlation", "least", "most"), [("none", 13, 13.2), ("blt", 7, 8.8), ("banded", 6, 7.4)]
 )
@@ -143,6 +207,10 @@ def test_shares_are_sized_for_the_fewest_honest_clients():
         ({"trust": "distributed", "max_dropouts": 6, "max_colluders": 4}, "nobody is left"),
         ({"sampling": "cyclic-poisson"}, "nearest.*poisson"),
         ({"correlation": "banded", "bands": 11}, "at most 10"),
+        ({"correlation": "banded", "bands": 11, "sampling": "min-separation"}, "at most 10 bands"),
+        ({"correlation": "banded", "bands": 5, "min_separation": 4}, "at most 4 bands"),
+        ({"correlation": cdp.Banded(20, 5), "min_separation": 4}, "at most 4 bands"),
+        ({"correlation": "banded", "bands": 2049, "min_separation": 9999}, "at most 2,048"),
         ({"correlation": "blt", "noise_multiplier": [2] * 10 + [1] * 10}, "one noise_multiplier"),
         ({"bits": 12}, "doesn't apply"),
     ],

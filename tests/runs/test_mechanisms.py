@@ -18,6 +18,7 @@ MECHANISMS = {
     "turns": {"sampling": "min-separation"},
     "blt": {"correlation": "blt"},
     "banded": {"correlation": "banded", "bands": 3},
+    "banded turns": {"correlation": "banded", "bands": 3, "min_separation": 4},
     "local": {"trust": "local"},
     "distributed": {"trust": "distributed"},
 }
@@ -37,7 +38,7 @@ def noise_of(data, **settings):
     return identity.plan, np.array([10 * r.mean / r.measurements["clip_norm"] for r in releases])
 
 
-@pytest.mark.parametrize("name", ["blt", "banded"])
+@pytest.mark.parametrize("name", ["blt", "banded", "banded turns"])
 def test_the_noise_has_its_covariance_across_rounds_while_the_clip_norm_falls(nobody, name):
     falling = cdp.ScheduledClipping([10, 10, 1, 1, 0.1, 0.1])
     plan, noise = noise_of(nobody, clipping=falling, **MECHANISMS[name])
@@ -142,12 +143,18 @@ def test_rounds_that_the_limits_leave_empty_send_no_updates(blobs):
     assert results.summary["client_updates"] == 40
 
 
-@pytest.mark.parametrize("name", ["blt", "distributed"])
+@pytest.mark.parametrize("name", ["blt", "banded turns", "distributed"])
 def test_the_statement_says_whom_epsilon_holds_against(blobs, name):
     results = cdp.train(blobs, cdp.Settings(**PLAN, **MECHANISMS[name]))
     said = " ".join(results.statement.split())
     assert "at most 2 times, at least 4 rounds apart" in said
-    assert ("is a further run" if name == "blt" else "only simulated") in said
+    assert ("only simulated" if name == "distributed" else "is a further run") in said
+
+
+def test_buffers_past_the_limit_are_refused_with_the_bands_that_fit(population):
+    turns = {"correlation": "banded", "bands": 1000, "min_separation": 1000, "population": 10_000}
+    with pytest.raises(cdp.InputError, match=r"limit is 1\.6 GB.* at most 953 bands"):
+        cdp.train(population([1] * 3, (70_000,)), cdp.Settings(**PLAN | turns, model="linear"))
 
 
 @pytest.mark.slow

@@ -71,7 +71,9 @@ def parts_of(sampling: str, choices: Mapping[str, Any]) -> Parts:
         raise InputError("Give a BLT or Banded as correlation, and DistributedNoise as trust.")
     noise = own[0] if own else kind.chosen(given)
     if isinstance(sampling, Unsaid):
-        taking = [name for name in noise.samplings if given.keys() & PARTICIPATIONS[name].fields]
+        # The noise's own settings, such as bands, go with any of its samplings.
+        telling = given.keys() - {*noise.fields}
+        taking = [name for name in noise.samplings if telling & {*PARTICIPATIONS[name].fields}]
         sampling = [*taking, *noise.samplings][0]
     participation = participation_named(noise.sampling_for(sampling))
     planned = noise.planned_turns if own or "noise_filter" in given else {}
@@ -88,5 +90,5 @@ def check_as_drawn(sampling: str, choices: Mapping[str, Any]) -> None:
     participation, noise, given = parts_of(sampling, choices)
     if not isinstance(sampling, Unsaid) and participation.name != sampling:
         noise.check_sampling(participation_named(sampling))
-    if "bands" in noise.fields and "bands" not in given:
+    if "bands" in {*noise.fields} & {*participation.fields} and "bands" not in given:
         raise InputError("ε depends on the bands, so give bands. The command calibrate picks them.")

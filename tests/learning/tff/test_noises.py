@@ -69,6 +69,28 @@ def test_a_log_of_who_joined_gives_the_limits():
             factory.epsilon(state, 2, 1e-5, log=log)
 
 
+def test_banded_noise_takes_turns_that_are_at_least_its_bands_apart():
+    factory = cdp.ClientDPFactory(3.0, 1, UNIT, correlation=cdp.Banded(4, 3))
+    states = [output.state for output in rounds(factory, *[[ZERO]] * 4)[1]]
+    once, twice = (cdp.epsilon(3.0, 1.0, turns) for turns in (1, 2))
+    log = [["a"], ["b"], ["c"], ["a"]]
+    for drawn in ({"log": log}, {"sampling": "min-separation"}):
+        assert factory.epsilon(states[3], 3, 1e-5, **drawn) == pytest.approx(twice, rel=1e-3)
+    assert factory.epsilon(states[1], 3, 1e-5, log=log[:2]) == pytest.approx(once, rel=1e-3)
+    for drawn in ({"log": [["a"], ["b"], ["a"], ["c"]]}, {"min_separation": 2}):
+        with pytest.raises(cdp.InputError, match="at most 2 bands"):
+            factory.epsilon(states[3], 3, 1e-5, **drawn)
+
+
+def test_a_thousand_bands_run_if_their_buffers_fit():
+    factory = cdp.ClientDPFactory(8.35, 1, UNIT, correlation=cdp.Banded(2000, 1000))
+    process = factory.create(tff.TensorType(np.float32, [3]))
+    state = process.next(process.initialize(), []).state
+    assert len(state.mechanism.buffers) == 999 and state.mechanism.buffers[0].all()
+    with pytest.raises(cdp.InputError, match=r"7\.99 GB.* at most 200 bands"):
+        factory.create(tff.TensorType(np.float32, [1_000_000]))
+
+
 @pytest.mark.parametrize(("trust", "deviation"), [("local", 2.0), ("distributed", 1.0)])
 def test_each_client_adds_noise_of_its_own(trust, deviation):
     long = np.float32(np.ones(SIZE))

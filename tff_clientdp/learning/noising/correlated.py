@@ -9,7 +9,7 @@ from tff_clientdp.errors import InputError
 from tff_clientdp.learning.mechanism import Mechanism, MechanismState, Release, Sums
 from tff_clientdp.privacy.noise.correlated import CorrelatedNoise
 
-# TFF sends the state as one message, of at most 2 GB.
+# They are float64, and TFF sends the state as one message, of at most 2 GB.
 _MOST_BUFFERED_VALUES = 200_000_000
 # By then, a round's own deviation has settled.
 _SETTLED = 2000
@@ -30,10 +30,12 @@ class CorrelatedMechanism(Mechanism):
     noise: CorrelatedNoise
 
     def first_state(self) -> CorrelatedState:
-        if self.noise.buffers * self.draw_size > _MOST_BUFFERED_VALUES:
+        if (values := self.noise.buffers * self.draw_size) > _MOST_BUFFERED_VALUES:
             raise InputError(
-                f"{self.noise.buffers} buffers of {self.size:,} weights pass the limit of "
-                f"{_MOST_BUFFERED_VALUES:,} values. Use fewer bands, or a smaller model."
+                f"{self.noise.buffers:,} buffers of past noise for {self.size:,} weights would "
+                f"take {8e-9 * values:,.2f} GB, and the limit is {8e-9 * _MOST_BUFFERED_VALUES:g} "
+                f"GB. Use banded noise with at most {_MOST_BUFFERED_VALUES // self.draw_size + 1:,}"
+                " bands, or a smaller model."
             )
         buffers = tf.zeros([self.noise.buffers, self.draw_size], tf.float64)
         return CorrelatedState(**super().first_state()._asdict(), buffers=buffers)

@@ -50,7 +50,8 @@ class ClientDPFactory(tff.aggregators.UnweightedAggregationFactory):
             `SecureSumFactory` the votes are summed securely too. One of TFF's that could enlarge
             a vector is refused. Its measurements have no noise, so they are dropped.
         correlation: A `BLT` or `Banded`. The state then holds buffers of past noise, which are as
-            secret as the data. Draw the cohorts with a `TurnSampler` or a `CyclicSampler`.
+            secret as the data. They may take 1.6 GB, at 8 bytes a weight each. Draw the cohorts
+            with a `TurnSampler`, or for `Banded` also with a `CyclicSampler`.
         trust: Who adds the noise: `central`, `local`, or `distributed` under a secure sum, which
             may also be a `DistributedNoise`. For the last two, clients take turns. TFF runs a
             secure sum only inside `tff_worker()`.

@@ -16,6 +16,7 @@ from tff_clientdp.privacy.accounting.spending import spent, warn_if_weak
 from tff_clientdp.privacy.choices import USUAL_SAMPLING, check_as_drawn
 from tff_clientdp.privacy.participation.turns import turns_in
 from tff_clientdp.privacy.plan import Plan
+from tff_clientdp.privacy.schedules import MAX_ROUNDS
 
 
 class Drawn(NamedTuple):
@@ -34,7 +35,11 @@ class Drawn(NamedTuple):
                 f"log must list each of the state's {rounds:,} rounds, empty ones too. It gives "
                 "min_separation and max_participations, so leave those out."
             )
-        return turns_in(self.log, self.clients)
+        limits = turns_in(self.log, self.clients)
+        if limits["max_participations"] == 1:
+            # Single turns keep any separation, even where the log is shorter than the bands.
+            limits["min_separation"] = MAX_ROUNDS
+        return limits
 
 
 def epsilon_of(state: Any, own: Rules, drawn: Drawn, delta: float, accountant: str) -> float:

@@ -1,4 +1,8 @@
-"""Banded noise, which keeps the gain from Poisson sampling (arXiv 2306.08153)."""
+"""Banded noise, under cyclic Poisson sampling or for clients who take turns (arXiv 2306.08153).
+
+Columns that are at least `bands` apart share no row. So a client's k turns move the release by at
+most √k, whichever way its updates point, and cost just what they do under independent noise.
+"""
 
 from __future__ import annotations
 
@@ -14,12 +18,14 @@ from tff_clientdp.errors import InputError, check_count, check_number
 from tff_clientdp.privacy.clipping.rule import Array
 from tff_clientdp.privacy.noise.correlated import TRUSTED_SERVER, CorrelatedNoise, running_error
 from tff_clientdp.privacy.noise.independent import Noise
-from tff_clientdp.privacy.participation import CyclicPoisson, Participation
+from tff_clientdp.privacy.participation import CyclicPoisson, Participation, TakingTurns
 from tff_clientdp.privacy.schedules import MAX_ROUNDS
 
-MAX_BANDS = 256
+MAX_BANDS = 2048
 # Each band is a model-sized buffer to read and write in every round.
 _USUAL_BANDS = (1, 2, 4, 8, 16, 32)
+# A trial of the optimiser takes about rounds × bands products.
+_PRODUCTS_OVER_ALL_TRIALS = 2_560_000_000
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,7 @@ class Banded(CorrelatedNoise):
 
     Args:
         rounds: A factory refuses a round past these.
+        bands: Under turns, at most the `min_separation`. The server keeps one buffer fewer.
         coefficients: The column, at any scale. Left out, it is optimised for the running sum.
 
     >>> Banded(100, 1).column(3)
@@ -40,7 +47,7 @@ class Banded(CorrelatedNoise):
 
     correlation = "banded"
     sentence = TRUSTED_SERVER.format("by a matrix of {bands:,} bands")
-    samplings = ("cyclic-poisson",)
+    samplings = ("cyclic-poisson", "min-separation")
     fields = ("bands",)
 
     def __post_init__(self) -> None:
@@ -74,7 +81,14 @@ class Banded(CorrelatedNoise):
 
     def check_sampling(self, participation: Participation) -> None:
         super().check_sampling(participation)
-        if participation != CyclicPoisson(self.bands):
+        if isinstance(participation, TakingTurns):
+            if self.bands > (separation := participation.min_separation):
+                raise InputError(
+                    f"No ε is proved for {self.bands:,} bands with a min_separation of "
+                    f"{separation:,}. Use at most {separation:,} bands, or keep a client's turns "
+                    f"{self.bands:,} rounds apart."
+                )
+        elif participation != CyclicPoisson(self.bands):
             raise InputError(f"Noise of {self.bands:,} bands needs as many groups of clients.")
 
     def column(self, rounds: int) -> np.ndarray:
@@ -100,8 +114,10 @@ class _Unfitted(Banded):
     def fittings(
         self, participation: Participation, rounds: int, rate: float
     ) -> Iterator[tuple[Participation, Noise]]:
-        for bands in self._options(min(rounds, math.floor(1 / rate))):
-            yield CyclicPoisson(bands), Banded.chosen(Banded(rounds, bands).as_settings())
+        turns = participation if isinstance(participation, TakingTurns) else None
+        most = turns.min_separation if turns else math.floor(1 / rate)
+        for bands in self._options(min(rounds, most)):
+            yield turns or CyclicPoisson(bands), Banded.chosen(Banded(rounds, bands).as_settings())
 
     def _options(self, most: int) -> list[int]:
         return [self.bands]
@@ -135,5 +151,6 @@ def _optimised(rounds: int, bands: int) -> list[float]:
         return [1.0]
     square_root = np.log(1 - 0.5 / np.arange(1, bands))
     bounds = [(-8, 0)] * (bands - 1)
-    found = optimize.minimize(loss, square_root, jac=True, bounds=bounds, options={"maxfun": 100})
+    options = {"maxfun": min(_PRODUCTS_OVER_ALL_TRIALS // (rounds * bands), 100)}
+    found = optimize.minimize(loss, square_root, jac=True, bounds=bounds, options=options)
     return np.exp(np.cumsum([0, *found.x])).round(6).tolist()
