@@ -5,7 +5,9 @@ from dataclasses import replace
 
 import pytest
 
+import tff_clientdp as cdp
 from tff_clientdp.errors import InputError
+from tff_clientdp.privacy.accounting import calibration
 from tff_clientdp.privacy.accounting.calibration import make_plan
 from tff_clientdp.privacy.accounting.spending import spent
 from tff_clientdp.privacy.clipping import MedianClipping, NoClipping
@@ -30,6 +32,43 @@ def test_with_all_three_the_first_limit_wins():
     allowed = plan_for(noise_multiplier=1, epsilon=8).rounds
     assert plan_for(noise_multiplier=1, epsilon=8, rounds=allowed - 5).rounds == allowed - 5
     assert plan_for(noise_multiplier=1, epsilon=8, rounds=allowed + 5).rounds == allowed
+
+
+def test_the_rounds_for_a_blt_are_within_the_budget_when_asked_for_again():
+    rounds = cdp.calibrate_rounds(8, 2, 0.2, correlation="blt")
+    last, further = (cdp.epsilon(2, 0.2, rounds + more, correlation="blt") for more in (0, 1))
+    assert last <= 8 < further
+
+
+@pytest.mark.parametrize("limit", [None, 28, 200])
+@pytest.mark.parametrize(
+    "choices",
+    [
+        {"correlation": "blt"},
+        {"correlation": "blt", "min_separation": 3},
+        {"correlation": "banded", "bands": 3},
+        {"correlation": "banded", "min_separation": 2},
+    ],
+    ids=str,
+)
+def test_a_plan_that_the_budget_ends_has_the_matrix_of_its_own_rounds(choices, limit):
+    usual = {"clients_per_round": 20, "noise_multiplier": 2, "accountant": "moments"} | choices
+    plan = plan_for(**usual, epsilon=5, rounds=limit)
+    assert plan == plan_for(**usual, rounds=plan.rounds) and spent(plan).epsilon <= 5
+    assert plan.rounds == limit or spent(plan_for(**usual, rounds=plan.rounds + 1)).epsilon > 5
+
+
+def test_a_blt_ends_where_independent_noise_would_last_beyond_the_limit(monkeypatch):
+    monkeypatch.setattr(calibration, "MAX_ROUNDS", 40)
+    with pytest.raises(InputError, match="beyond the limit"):
+        cdp.calibrate_rounds(8, 2, 0.2, sampling="min-separation")
+    assert cdp.calibrate_rounds(8, 2, 0.2, correlation="blt") == 25
+
+
+@pytest.mark.parametrize("limit", [None, 50])
+def test_correlated_noise_is_refused_a_budget_that_allows_no_round(limit):
+    with pytest.raises(InputError, match="not even one round"):
+        plan_for(noise_multiplier=1, epsilon=0.1, rounds=limit, correlation="blt")
 
 
 def test_a_schedule_gives_the_rounds_and_can_be_cut():

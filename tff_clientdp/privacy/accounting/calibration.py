@@ -193,11 +193,12 @@ def _fitted(blank: Plan, settled: Callable[[Plan], Plan], epsilon: float | None)
     `blank` has independent noise in that form's place, and `settled` meets the budget.
     """
     rate, rounds = blank.clients_per_round[0] / blank.clients, blank.rounds
-    # An open-ended plan's rounds depend on the noise, which depends on the rounds.
-    is_open = rounds == MAX_ROUNDS
-    plan = settled(blank) if is_open or epsilon is None else blank
+    plan = settled(blank) if epsilon is None else blank
+    if rounds == MAX_ROUNDS and epsilon is not None:
+        plan = blank.first(max(most_rounds(blank, epsilon), 1))
     budget = spent(plan).epsilon if epsilon is None else epsilon
-    for _ in range(3 if is_open else 1):
+    # Where the budget ends a plan, its rounds depend on the noise, which depends on the rounds.
+    for _ in range(3):
         forms = list(blank.noise.fittings(blank.participation, plan.rounds, rate))
         options = [replace(blank, participation=turns, noise=noise) for turns, noise in forms]
         best, least = options[0], math.inf
@@ -206,8 +207,15 @@ def _fitted(blank: Plan, settled: Callable[[Plan], Plan], epsilon: float | None)
             if noise > _WORTH_IT * least:
                 break
             best, least = option, noise
-        plan = settled(best)
-    return plan
+        fitted_for, plan = plan.rounds, settled(best)
+        if fitted_for == plan.rounds == rounds:
+            return plan
+        if fitted_for == plan.rounds:
+            break
+    longest = _longest_with_own_matrix(best, budget, plan.rounds)
+    # This refuses a budget that allows no round, or that never ends.
+    settled(replace(blank, participation=longest.participation, noise=longest.noise))
+    return longest
 
 
 def _stopped_at_budget(plan: Plan, epsilon: float, kept_rounds: int, *, open_ended: bool) -> Plan:
@@ -234,3 +242,29 @@ def _already_spent(plan: Plan, epsilon: float, kept_rounds: int) -> InputError:
         f"took {spent(plan.first(kept_rounds)).epsilon:.4g}, and no further round fits. "
         "Raise epsilon to go on."
     )
+
+
+def _longest_with_own_matrix(whole: Plan, epsilon: float, guess: int) -> Plan:
+    """Cuts `whole` where it is within `epsilon` and one more round isn't, but not below one round.
+
+    Each length gets the matrix that is fitted for it, since whoever asks for those rounds later
+    gets that one too. The settings that were chosen, such as the bands, stay.
+    """
+    unfitted = whole.noise.chosen(whole.noise.facts())
+    rate = whole.clients_per_round[0] / whole.clients
+
+    def fitted_for(rounds: int) -> Plan:
+        turns, noise = next(unfitted.fittings(whole.participation, rounds, rate))
+        return replace(whole.first(rounds), participation=turns, noise=noise)
+
+    # Each fit takes a while, so the steps start small, and double until they pass the answer.
+    within, beyond, step = 0, whole.rounds + 1, 1
+    while beyond - within > 1:
+        if spent(fitted_for(guess)).epsilon <= epsilon:
+            within, guess = guess, guess + step
+        else:
+            beyond, guess = guess, guess - step
+        step *= 2
+        if not within < guess < beyond:
+            guess = (within + beyond) // 2
+    return fitted_for(max(within, 1))
