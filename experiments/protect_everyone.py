@@ -1,6 +1,6 @@
-"""Scores --protect-everyone on real tables, with skill and splits as in real_tables.py.
+"""Scores the defaults on real tables, with skill and splits as in real_tables.py.
 
-A run is told the task and nothing else. Its own noised loss is set beside the loss on new clients.
+A run is told the task and nothing else. Its own noised scores are set beside those on new clients.
 """
 
 import contextlib
@@ -11,7 +11,7 @@ import common
 import numpy as np
 import pandas as pd
 import real_tables
-from sklearn.metrics import log_loss
+from sklearn.metrics import log_loss, roc_auc_score
 from table_sources import FITTED, UNFITTED, Source
 
 import tff_clientdp as cdp
@@ -20,13 +20,14 @@ SMALL = (100, 300, 1000)
 SMALL_TABLES = ("rwm5yr", "randhie_cost", "flights_july", "egsingle", "guPrenat", "muscatine")
 # What a class gets that was too rare to be published.
 UNNAMED_CHANCE = 1e-3
+AUC_GAPS = (0.07, 0.1)
 
 
 def loss_of(model, rows: pd.DataFrame, classes: np.ndarray | None) -> float:
     if classes is None:
         return real_tables.score(model, rows, None)[0]
     known = pd.DataFrame(model.predict_proba(rows), columns=model.classes)
-    chances = known.reindex(columns=[str(c).lower() for c in classes], fill_value=UNNAMED_CHANCE)
+    chances = known.reindex(columns=list(map(str, classes)), fill_value=UNNAMED_CHANCE)
     return log_loss(rows["label"], chances.div(chances.sum(axis=1), axis=0), labels=classes)
 
 
@@ -34,19 +35,31 @@ def trial(source: Source, seen: pd.DataFrame, new: pd.DataFrame, classes, settin
     task = "regression" if source.is_regression else "classification"
     columns = {"client_column": "client", "label_column": "label"}
     with contextlib.redirect_stderr(io.StringIO()):
-        table = cdp.from_table(seen, **columns, task=task, protect_everyone=True)
+        table = cdp.from_table(seen, **columns, task=task)
         try:
             run = cdp.train(table, settings, execution=cdp.Execution(progress=False))
         except cdp.InputError as error:
             if "too few clients" not in str(error):
                 raise
             return {"refused": 1}
-    summary = run.summary
+    summary, loss = run.summary, loss_of(run.model, new, classes)
+    truths = {"rmse": loss**0.5} if classes is None else {"log_loss": loss}
+    if classes is not None and len(classes) == len(run.model.classes) == 2:
+        truths["auc"] = roc_auc_score(
+            new["label"] == classes[1], run.model.predict_proba(new)[:, 1]
+        )
+    printed = {name: summary[name] for name in truths if summary[name] is not None}
+    auc_error = abs(printed["auc"] - truths["auc"]) if "auc" in printed else np.nan
     return {
         "refused": 0,
-        "loss": loss_of(run.model, new, classes),
-        "own_loss": summary["log_loss"] if summary["rmse"] is None else summary["rmse"] ** 2,
-        "says_it_learnt": not summary["learnt_nothing"],
+        "loss": loss,
+        "weights": summary["parameters"],
+        "prints_its_loss": float(bool(printed.keys() - {"auc"})),
+        "auc_error": auc_error,
+        # An AUC that isn't printed counts as a miss.
+        **{f"auc_within_{gap}": float(auc_error <= gap) for gap in AUC_GAPS if "auc" in truths},
+        "says_it_learnt": float(summary["learnt_nothing"] is False),
+        "says_it_did_not": float(summary["learnt_nothing"] is True),
         "training_epsilon": summary["training_epsilon"],
     }
 
@@ -90,7 +103,6 @@ def main() -> None:
         for seed in seeds
         for row in trials((FITTED | UNFITTED)[name], most, seed, budgets, arguments.validation)
     )
-    runs["says_it_learnt"] = runs["says_it_learnt"].astype(float)
     keys = ["table", "fitted_on", "cut_to", "epsilon"]
     means = real_tables.with_skill(runs.groupby(keys, sort=False).mean())
     worst = real_tables.with_skill(runs).groupby(keys, sort=False)["over_constant"].max()

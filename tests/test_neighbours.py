@@ -151,7 +151,9 @@ def as_rows(clients, width):
 def from_arrays(clients, test, shape):
     features, labels, ids = as_rows(clients, np.prod(shape))
     test = test[0].reshape(-1, *shape), test[1]
-    return cdp.from_arrays(features.reshape(-1, *shape), labels, ids, test=test)
+    return cdp.from_arrays(
+        features.reshape(-1, *shape), labels, ids, test=test, protect_everyone=False
+    )
 
 
 def from_client_data(clients, test, shape):
@@ -162,7 +164,7 @@ def from_client_data(clients, test, shape):
         def create_tf_dataset_for_client(self, name):
             return list(zip(*self.clients[int(name)], strict=True))
 
-    return cdp.from_client_data(Source(clients), test=Source([test]))
+    return cdp.from_client_data(Source(clients), test=Source([test]), protect_everyone=False)
 
 
 def from_table(clients, test, shape, read=Path, **options):
@@ -179,7 +181,7 @@ def from_table(clients, test, shape, read=Path, **options):
         table(clients).to_csv(path := Path(folder, "table.csv"), index=False)
         tests = table([([row], [label]) for row, label in zip(*test, strict=True)])
         columns = {"client_column": "id", "label_column": "label", "text_columns": "text"}
-        return cdp.from_table(read(path), **columns, test=tests, **options)
+        return cdp.from_table(read(path), **columns, test=tests, protect_everyone=False, **options)
 
 
 def as_parquet(path):
@@ -202,7 +204,7 @@ def from_texts(clients, test, shape):
 
     tests = table([([row], [label]) for row, label in zip(*test, strict=True)])
     options = {"client_column": "id", "label_column": "text", "task": "next-token"}
-    return cdp.from_table(table(clients), test=tests, **options)
+    return cdp.from_table(table(clients), test=tests, protect_everyone=False, **options)
 
 
 ENCODER = {}

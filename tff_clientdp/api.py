@@ -7,21 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from tff_clientdp.audits.result import Audit
-from tff_clientdp.data.given import Data, federated, for_one_run, refuse_sealed
-from tff_clientdp.data.population import FederatedData
-from tff_clientdp.errors import InputError, check_count, check_number
+from tff_clientdp.data.given import Data, loaded
+from tff_clientdp.errors import InputError, check_count, check_number, check_switch
 from tff_clientdp.privacy.accounting.selection import Selection
 from tff_clientdp.report.results import Results, load_results
 from tff_clientdp.runs.defaults import warn_of_unused
 from tff_clientdp.runs.execution import Execution
-from tff_clientdp.runs.identity import public_slots
 from tff_clientdp.runs.loop import run
+from tff_clientdp.runs.protection import prepared
 from tff_clientdp.runs.settings import Settings
 from tff_clientdp.runs.storage.folder import REPORT_FILES, locked, sweep_around, write_atomically
 from tff_clientdp.runs.storage.ownership import refuse_foreign
 from tff_clientdp.runs.storage.records import FIGURE_FILE, REPORT_FILE, Study, as_path
 from tff_clientdp.studies import batch, designs
-from tff_clientdp.studies.search import Search
 from tff_clientdp.studies.selecting import select_best
 
 Folder = str | Path | None
@@ -45,7 +43,7 @@ def train(
     folder = _checked(settings, execution, out)
     warn_of_unused([settings])
     label = folder.resolve().name if folder else "run"
-    record, model = run(for_one_run(data), settings, folder, execution, label)
+    record, model = run(loaded(data), settings, folder, execution, label)
     results = Results(Study("train", (record,), {}), folder, model)
     if folder:
         _write_report(results, folder)
@@ -64,13 +62,20 @@ def compare(
     *,
     clip_norms: Sequence[float] = designs.DEFAULT_CLIP_NORMS,
     repeats: int = 1,
+    include_no_privacy: bool = False,
     out: Folder = None,
     execution: Execution = _DEFAULT_EXECUTION,
 ) -> Results:
-    """Trains without privacy, at each fixed clip norm and with adaptive clipping, at one budget."""
-    refuse_sealed(data, "compare")
-    folder, clients = _checked(settings, execution, out), federated(data)
-    jobs = designs.comparison(settings, public_slots(clients, settings), clip_norms)
+    """Trains at each fixed clip norm and with adaptive clipping, at one budget.
+
+    Args:
+        include_no_privacy: Also trains without privacy, as it always does on a built-in data set.
+            Nothing of the comparison is then safe to share.
+    """
+    folder, clients = _checked(settings, execution, out), loaded(data)
+    jobs = designs.comparison(settings, clip_norms)
+    if check_switch("include_no_privacy", include_no_privacy) or clients.subject is None:
+        jobs.insert(0, designs.without_privacy(settings, clients))
     return _study("compare", clients, jobs, repeats, folder, execution)
 
 
@@ -96,17 +101,19 @@ def sweep(
         expected_runs: The mean of that number, 10 by default.
     """
     folder, jobs = _checked(settings, execution, out), designs.grid(settings, grid)
-    refuse_sealed(data, "sweep --select" if select else "sweep")
-    if not isinstance(select, bool):
-        raise InputError(f"select must be True or False, not {select!r}.")
-    if not select:
+    if not check_switch("select", select):
         if expected_runs is not None:
             raise InputError("expected_runs is for select. Give that too, or use repeats.")
         return _study("sweep", data, jobs, repeats, folder, execution)
     if repeats != 1:
         raise InputError("select draws its own number of runs. Give expected_runs, not repeats.")
     selection = Selection() if expected_runs is None else Selection(expected_runs)
-    return _best(federated(data), jobs, selection, folder, execution)
+    warn_of_unused([job.settings for job in jobs])
+    record, model = select_best(loaded(data), jobs, selection, folder, execution)
+    results = Results(Study("train", (record,), {}), folder, model)
+    if folder:
+        _write_report(results, folder)
+    return results
 
 
 def audit(
@@ -125,11 +132,11 @@ def audit(
     """
     check_number("confidence", confidence, above=0, below=1)
     _checked(settings, execution)
-    refuse_sealed(data, "audit")
     warn_of_unused([settings])
     from tff_clientdp.audits.training import audit_training
 
-    return Audit(audit_training(federated(data), settings, canaries, execution), confidence)
+    clients = prepared(loaded(data), [settings], None)
+    return Audit(audit_training(clients, settings, canaries, execution), confidence)
 
 
 def audit_factory(
@@ -187,26 +194,11 @@ def _study(
 ) -> Results:
     warn_of_unused([job.settings for job in jobs])
     jobs = batch.repeated(jobs, check_count("repeats", repeats, at_most=1000))
-    load = functools.lru_cache(1)(functools.partial(federated, data))
+    load = functools.lru_cache(1)(functools.partial(loaded, data))
     study = batch.run_jobs(kind, load, jobs, out, execution)
     if out:
         _write_report(load_results(out), out)
     return Results(study, out)
-
-
-def _best(
-    data: FederatedData,
-    jobs: list[batch.Job],
-    selection: Selection,
-    out: Path | None,
-    execution: Execution,
-) -> Results:
-    warn_of_unused([job.settings for job in jobs])
-    record, model = select_best(data, Search.of(data, jobs, selection), out, execution)
-    results = Results(Study("train", (record,), {}), out, model)
-    if out:
-        _write_report(results, out)
-    return results
 
 
 def _write_report(results: Results, out: Path) -> None:

@@ -9,6 +9,10 @@ class InputError(ValueError):
     """Bad input. The message names the cause and, where there is one, the remedy."""
 
 
+class TooFewClientsError(InputError):
+    """A fitter raises it with what doesn't stand out from the noise, and a run adds the remedy."""
+
+
 class PrivacyWarning(UserWarning):
     """The settings are valid, but protect less than a reader might think."""
 
@@ -43,6 +47,12 @@ def check_count(name: str, value: object, *, at_least: int = 1, at_most: int | N
     if not number.is_integer():
         raise InputError(f"{name} must be a whole number, not {value!r}.")
     return int(number)
+
+
+def check_switch(name: str, value: object) -> bool:
+    if value not in (True, False):
+        raise InputError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

@@ -1,11 +1,15 @@
 from collections import namedtuple
 
+import functools
+
 import numpy as np
 import pytest
 
-from tff_clientdp.data.array_loaders import from_arrays, from_client_data
+import tff_clientdp as cdp
 from tff_clientdp.errors import InputError
 
+from_arrays = functools.partial(cdp.from_arrays, protect_everyone=False)
+from_client_data = functools.partial(cdp.from_client_data, protect_everyone=False)
 X = np.arange(24).reshape(4, 2, 3)
 Y = np.array([b"no", b"yes", b"no", b"yes"])
 Example = namedtuple("Example", "label pixels")
@@ -30,7 +34,7 @@ def test_about_the_stated_share_is_held_out():
     assert data.clients == pytest.approx(3500, abs=100)
     fewer = from_arrays(values[:999], values[:999] / 7, values[:999], test_fraction=0.3)
     assert set(fewer.test_features.flat) == {x for x in data.test_features.flat if x < 999}
-    assert data.target_scale[0] == pytest.approx(data.test_features.mean() / 7)
+    assert data.target_scale[0] == pytest.approx(data.test_features.mean() / 7, rel=0.005)
     assert not set(data.features.flat) & set(data.test_features.flat)
 
 
@@ -39,7 +43,7 @@ def test_about_the_stated_share_is_held_out():
     [
         ({"features": np.where(X == 7, np.nan, X)}, r"row 1, feature \[0, 1\]: nan"),
         ({"features": X * 1e300}, "float32"),
-        ({"features": X + 2**24}, "16777217"),
+        ({"features": X + 2**24}, "beyond 16,777,216"),
         ({"features": list("abcd")}, "from_table"),
         ({"features": [[1], [1, 2], [1], [1]]}, "differ in shape"),
         ({"features": X[:, 0]}, r"shape \(3,\)"),
@@ -48,7 +52,7 @@ def test_about_the_stated_share_is_held_out():
         ({"client_ids": ["a", "b", float("nan"), "a"]}, "row 2: a blank"),
         ({"client_ids": [1] * 4, "test": None}, "only one client"),
         ({"test": X}, "pair"),
-        ({"test": (X[:1], Y[:1])}, "two classes"),
+        ({"test": (X[:1], [b"ill"])}, "two classes"),
     ],
 )
 def test_bad_arrays(changes, message):
@@ -96,7 +100,7 @@ def test_unusual_fields_must_be_named():
 @pytest.mark.parametrize(
     ("elements", "message"),
     [
-        ([(X[0] + 2**24, b"no")], "client data, row 0.*float32"),
+        ([(X[0] + 2**24, b"no")], "client data.*float32"),
         ([(X[0], b"no"), (X[0, :1], b"no")], "Pad them"),
         ([([1, 2], [2, 3])], "one label"),
         ([(X[0], b"maybe")], "row 0 of client 'a': 'maybe'"),

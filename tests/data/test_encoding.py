@@ -19,7 +19,9 @@ IS_LIKED = np.random.default_rng(1).random(300)[FILMS] > COIN
 
 def load(y=IS_LIKED, options=None, **columns):
     table = pd.DataFrame({"id": np.arange(ROWS) // 10, "y": y} | columns)
-    return cdp.from_table(table, client_column="id", label_column="y", **options or {})
+    return cdp.from_table(
+        table, client_column="id", label_column="y", protect_everyone=False, **options or {}
+    )
 
 
 def read_as(data):

@@ -46,7 +46,9 @@ def frame():
 
 
 def load(table, **options):
-    return from_table(table, **{"client_column": "id", "label_column": "y"} | options)
+    return from_table(
+        table, **{"client_column": "id", "label_column": "y", "protect_everyone": False} | options
+    )
 
 
 def save(frame, name, **options):
@@ -140,7 +142,7 @@ def test_a_folder_has_a_file_for_each_client(frame, tmp_path, drop):
 @pytest.mark.parametrize(
     ("name", "text", "options", "message"),
     [
-        ("c.csv", "x,y\n1,no\nabout 3,no\n", {}, "row 3 of c.csv: 'about 3'"),
+        ("c.csv", "x,y\n1,no\n2,maybe\n", {}, "row 3 of c.csv: 'maybe'"),
         ("c.csv", "z,y\n1,no\n", {}, "c.csv has the column 'x', 'z'"),
         ("a.tsv", "x,y\n1,no\n", {}, "both a.csv and a.tsv"),
         ("c.csv", "x,y\n1,no\n", {"clients": 2}, "its own clients"),
@@ -164,7 +166,10 @@ def test_leaf_is_a_table_in_a_file_or_a_folder(frame, tmp_path):
     (tmp_path / "train").mkdir()
     for part in (0, 1):
         save_leaf(tmp_path / f"train/{part}.json", dict([*users.items()][15 * part :][:15]))
-    found = {from_table(s).fingerprint() for s in ("train", save_leaf(tmp_path / "t.json", users))}
+    found = {
+        from_table(s, protect_everyone=False).fingerprint()
+        for s in ("train", save_leaf(tmp_path / "t.json", users))
+    }
     assert found == {load(frame).fingerprint()}
 
 
@@ -187,16 +192,18 @@ def test_leafs_texts_and_empty_users(tmp_path):
 )
 def test_refusals_of_leaf(tmp_path, x, y, message):
     with pytest.raises(InputError, match=message):
-        from_table(save_leaf(tmp_path / "t.json", {"a": (x, y)}))
+        from_table(save_leaf(tmp_path / "t.json", {"a": (x, y)}), protect_everyone=False)
 
 
 def test_a_table_without_ids_is_dealt_evenly(frame):
     frame = frame.drop(columns="id")
-    data = from_table(frame, label_column="y", clients=10)
+    data = from_table(frame, label_column="y", clients=10, protect_everyone=False)
     sizes = data.partition.sizes()
     assert (len(sizes), np.ptp(sizes), sizes.sum() + len(data.test_labels)) == (10, 1, 120)
     assert 15 < len(data.test_labels) < 35
-    stored = from_table(save(frame, "t.parquet"), label_column="y", clients=10)
+    stored = from_table(
+        save(frame, "t.parquet"), label_column="y", clients=10, protect_everyone=False
+    )
     assert stored.fingerprint() == data.fingerprint()
     given = from_table(frame, label_column="y", clients=10, test=frame)
     assert given.partition.sizes().tolist() == [12] * 10

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 def load(table, **options):
+    options = {"protect_everyone": False} | options
     return cdp.from_table(table, client_column="id", label_column="y", **options)
 
 
@@ -144,7 +145,7 @@ def wards(holders):
 )
 def test_only_what_five_test_clients_hold_is_shareable(frame, holders, options, shared):
     data = load(frame.drop(columns="x").assign(y="no"), test=wards(holders), **options)
-    text = json.dumps([data.shareable, data.public_facts])
+    text = json.dumps([{"encoding": data.encoding} | data.shareable, data.public_facts])
     assert [word for word in ("isolation", "tb") if word in text] == shared
     assert data.classes == ("no", "tb")
 
@@ -156,27 +157,19 @@ def test_without_ids_test_rows_are_counted_and_that_is_said(frame):
     assert "each of its rows counts as a client" in data.notices[0]
 
 
-@pytest.mark.parametrize("others", [np.nan, 0])
-def test_one_test_clients_number_cannot_be_worked_out(frame, others):
-    test = wards(5).assign(x=[123456789] * 10 + [others] * 190)
-    column = load(frame.assign(y="no"), test=test).encoding["columns"][1]
-    assert column["mean"] == (6_200_000 if others == 0 else 120_000_000)
-    assert column["scale"] == (27_000_000 if others == 0 else 120_000_000)
-
-
 def test_the_terminal_alone_says_how_many_are_unprotected(frame, capsys):
     data = load(frame)
     assert f"{150 - data.clients} of the 150 clients are held out" in data.notices[0]
-    assert "--test-data" in data.notices[0]
+    assert "--no-protect-everyone" in data.notices[0]
     assert capsys.readouterr() == ("", "".join(f"note: {each}\n" for each in data.notices))
 
 
-def test_only_the_first_fact_depends_on_the_number_of_clients(frame):
+def test_no_fact_depends_on_the_number_of_clients(frame):
     for few, many in (
         (load(frame[:200]), load(frame)),
         (cdp.load_data(clients=2), cdp.load_data(clients=500)),
     ):
-        assert few.public_facts[1:] == many.public_facts[1:]
+        assert few.public_facts == many.public_facts
         assert not few.ids_are_public
     assert load(frame, test_fraction=1e-9, classes=["no", "yes"]).ids_are_public
 
@@ -191,9 +184,9 @@ def write_sites(frame, folder):
 @pytest.mark.parametrize("text", ["note,x,y\n", "Notes\ny;x;note\nno;?;odd\nno;1e9;\n"])
 def test_one_clients_file_changes_nothing_for_the_others(frame, tmp_path, text):
     folder = write_sites(frame, tmp_path / "sites")
-    before = cdp.from_table(folder, label_column="y")
+    before = cdp.from_table(folder, label_column="y", protect_everyone=False)
     (folder / "0.csv").write_text(text)
-    after = cdp.from_table(folder, label_column="y")
+    after = cdp.from_table(folder, label_column="y", protect_everyone=False)
     assert (after.fitted, after.public_facts) == (before.fitted, before.public_facts)
     others = np.arange(1, before.clients)
     np.testing.assert_array_equal(*(d.features[d.partition.rows(others)] for d in (before, after)))
@@ -220,7 +213,7 @@ def test_spoilt_ids_are_refused_in_every_format(tmp_path):
     (tmp_path / "t.json").write_text(json.dumps({"users": list(users), "user_data": users}))
     for source in (tmp_path / "t.json", write_sites(table.assign(id=list(users)), tmp_path / "s")):
         with pytest.raises(cdp.InputError, match="one number spelt in two ways"):
-            cdp.from_table(source, label_column="y")
+            cdp.from_table(source, label_column="y", protect_everyone=False)
 
 
 def test_one_files_types_do_not_round_anothers_ids(frame, tmp_path):
@@ -231,18 +224,18 @@ def test_one_files_types_do_not_round_anothers_ids(frame, tmp_path):
 
 def test_no_cell_moves_a_dealt_row_and_the_facts_name_the_unit(frame):
     table = frame.drop(columns="id")
-    before = cdp.from_table(table, label_column="y", clients=20)
+    before = cdp.from_table(table, label_column="y", clients=20, protect_everyone=False)
     table.loc[0] = ["other", 5.0, None]
-    after = cdp.from_table(table, label_column="y", clients=20)
+    after = cdp.from_table(table, label_column="y", clients=20, protect_everyone=False)
     assert (after.fitted, after.public_facts) == (before.fitted, before.public_facts)
     others = np.flatnonzero(before.partition.sizes() == after.partition.sizes())
     assert len(others) == 19
     np.testing.assert_array_equal(*(d.features[d.partition.rows(others)] for d in (before, after)))
-    assert "A person with several rows" in before.public_facts[1]
+    assert "A person with several rows" in before.public_facts[0]
 
 
 def test_one_files_format_cannot_decide_how_the_others_are_read(frame, tmp_path):
     folder = write_sites(frame, tmp_path / "sites")
     frame[:0].drop(columns="id").to_parquet(folder / "odd.parquet")
     with pytest.raises(cdp.InputError, match=r"odd\.parquet has typed columns"):
-        cdp.from_table(folder, label_column="y")
+        cdp.from_table(folder, label_column="y", protect_everyone=False)

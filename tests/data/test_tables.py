@@ -24,7 +24,9 @@ TEST = public()
 
 
 def load(table, **options):
-    return from_table(table, **{"client_column": "id", "label_column": "y"} | options)
+    return from_table(
+        table, **{"client_column": "id", "label_column": "y", "protect_everyone": False} | options
+    )
 
 
 def unwhitened(data):
@@ -91,9 +93,6 @@ def test_lookalike_ids_and_shared_clients_are_warned_of():
         ('id,x,y\na,"1,no\nb,1,no\n', "row 2.*quote"),
         ("id,x,X ,y\na,1,1,no\n", "more than one column 'x'"),
         ("id,x,y\na,1,no\nTotal,1,\n", "row 3.*totals"),
-        ("id,x,y\na,about 3,no\n", "column 'x', row 2: 'about 3'"),
-        ("id,x,y\na,inf,no\n", "column 'x', row 2: 'inf'"),
-        ('id,x,y\na,"1,5",no\n', "row 2: '1,5'.*decimal"),
         ("id,x,y\na,1,maybe\n", "column 'y', row 2: 'maybe' is not among the classes"),
         ("id,x,y\n", "no rows"),
         ("", "empty"),
@@ -104,6 +103,13 @@ def test_refusals_name_the_file_and_the_cause(write, text, message):
     with pytest.raises(InputError, match=message) as raised:
         load(write(text), test=TEST)
     assert "visits.csv" in str(raised.value)
+
+
+@pytest.mark.parametrize("cell", ["about 3", "inf", "1,5"])
+def test_an_unreadable_number_is_missing_and_its_place_is_named(write, cell):
+    with pytest.warns(DataWarning, match=f"visits.csv, column 'x', row 2: '{cell}'"):
+        data = load(write(f'id,x,city,y\na,"{cell}",Oslo,no\n'), test=TEST)
+    assert unwhitened(data) == [[1, 0, 0]]
 
 
 def csv(frame, **options):
@@ -170,7 +176,7 @@ def test_one_client_changes_nothing_for_the_others(frame, record):
     before, after = load(frame), load(pd.concat([newcomer, frame.astype(object)]))
     assert after.clients == before.clients + 1
     assert (after.encoding, after.classes) == (before.encoding, before.classes)
-    assert after.public_facts[1:] == before.public_facts[1:]
+    assert after.public_facts == before.public_facts
     np.testing.assert_array_equal(after.features[1:], before.features)
     np.testing.assert_array_equal(after.labels[1:], before.labels)
 
@@ -186,7 +192,7 @@ def test_held_out_clients_ignore_row_order_and_are_not_counted(frame):
 def test_one_client_is_always_held_out_and_one_kept(frame, fraction, clients):
     data = load(frame, test_fraction=fraction)
     assert (data.clients, len(data.test_labels)) == (clients, 5 * (20 - clients))
-    assert "ids as public" in data.public_facts[1]
+    assert "ids as public" in data.public_facts[0]
 
 
 @pytest.mark.parametrize(
@@ -194,7 +200,7 @@ def test_one_client_is_always_held_out_and_one_kept(frame, fraction, clients):
     [
         ({"x": [2.5, None]}, "'x', row 1: a blank is a missing value", [1, 0, 0]),
         ({"x": [2.5, -1e9]}, "'x', row 1.*100 deviations", [1, 0, -3]),
-        ({"city": ["Oslo", "Lima"]}, "'city', row 1: 'Lima' is rare or absent", [0, 0, 0]),
+        ({"city": ["Oslo", "Lima"]}, "'city', row 1: 'Lima' is a rare category", [0, 0, 0]),
     ],
 )
 def test_values_that_do_not_fit_follow_a_rule_with_a_warning(columns, message, features):
@@ -205,7 +211,7 @@ def test_values_that_do_not_fit_follow_a_rule_with_a_warning(columns, message, f
 def test_missing_values_get_a_flag_only_if_the_test_data_has_some():
     with pytest.warns(DataWarning):
         data = load(rows(x=[3, None]), test=public(x=[2, None]))
-    assert [row[2:] for row in unwhitened(data)] == [[0.5, 0], [0, 1]]
+    assert [row[2:] for row in unwhitened(data)] == [[1, 0], [0, 1]]
 
 
 def test_a_client_without_labels_is_empty_but_counted():
@@ -252,7 +258,7 @@ def test_useless_columns_are_left_out(frame):
         ({"test_fraction": 1}, "test_fraction"),
         ({"label_column": "ID"}, "both 'id'"),
         ({"ignore_columns": ["z"]}, "no column 'z'"),
-        ({"ignore_columns": ["x", "day", "city"]}, "serve as a feature"),
+        ({"ignore_columns": ["x", "day", "city"]}, "a column besides"),
         ({"test": TEST}, "no column 'day' in the test data"),
         ({"test": "absent.csv"}, "absent.csv can't be read"),
         ({"decimal": ";"}, "decimal"),

@@ -125,7 +125,7 @@ def test_engines_agree_on_a_tables_sparse_rows_and_defaults(train, label):
     users, films = rng.integers(12, size=300), rng.integers(30, size=300)
     table = pd.DataFrame({"user": users, "film": [f"f{film}" for film in films], "age": users / 2})
     table[label] = films % 2 if label == "liked" else films % 5 + rng.random(300)
-    data = cdp.from_table(table, client_column="user", label_column=label)
+    data = cdp.from_table(table, client_column="user", label_column=label, protect_everyone=False)
     settings = {"rounds": 3, "noise_multiplier": 0.1, "test_tuning": "none", "seed": 0}
     fast, tff = (train(data, None, {"engine": name}, **settings)[1] for name in ("fast", "tff"))
     assert not isinstance(data.features, np.ndarray) and np.abs(fast).max() > 1e-2

@@ -6,12 +6,12 @@ import dp_accounting as dp
 import numpy as np
 import pytest
 from scipy import stats
+from tff_clientdp.privacy.accounting.spending import spent_together
 
 from tff_clientdp.errors import InputError
 from tff_clientdp.privacy.accounting.calibration import make_plan
 from tff_clientdp.privacy.accounting.selection import Selection
 from tff_clientdp.privacy.accounting.spending import spent
-from tff_clientdp.privacy.accounting.together import spent_together
 from tff_clientdp.privacy.clipping import MedianClipping
 
 
@@ -29,7 +29,7 @@ def test_the_best_of_ten_runs_costs_between_one_and_all():
     one = plan(sampling_rate=0.01, rounds=1000, noise_multiplier=1.0)
     assert Selection(10).epsilon([one]) == pytest.approx(3.5226, abs=1e-4)
     assert spent(one).epsilon == pytest.approx(1.83, abs=5e-3)
-    assert spent_together([one] * 10, 1e-5).epsilon == pytest.approx(6.19, abs=5e-3)
+    assert spent_together([one] * 10)[0].epsilon == pytest.approx(6.19, abs=5e-3)
 
 
 @pytest.mark.parametrize("mean", [1.5, 10, 1000])

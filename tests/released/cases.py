@@ -1,6 +1,7 @@
 """The runs that `capture.py` recorded from release 0.1.0, and that the tests here do again.
 
-Add cases, but change none: the recorded folders and figures belong to them as they stand.
+Add cases, but change none: the recorded folders and figures belong to them as they stand. Only the
+upgrade steps of the changelog were added since, so record with this file as commit b2824a6 has it.
 """
 
 import contextlib
@@ -81,7 +82,7 @@ def _on_digits(words, *more):
 
 
 def _on_visits(words):
-    shared = "--client-column patient --noise-multiplier 1 --seed 0"
+    shared = "--client-column patient --noise-multiplier 1 --seed 0 --no-protect-everyone"
     return _by_command(f"{words} {shared}", "--data", VISITS)
 
 
@@ -98,11 +99,11 @@ def _within_a_budget(out, rounds):
 
 
 def _frame():
-    return cdp.from_table(FRAME, client_column="id", label_column="label")
+    return cdp.from_table(FRAME, client_column="id", label_column="label", protect_everyone=False)
 
 
 def _arrays():
-    return cdp.from_arrays(IMAGES, np.arange(60) % 2, np.arange(60) // 2)
+    return cdp.from_arrays(IMAGES, np.arange(60) % 2, np.arange(60) // 2, protect_everyone=False)
 
 
 _OUTCOME = "--label-column outcome --ignore-columns cost"
@@ -122,7 +123,7 @@ STORED = {
     "own_function": _in_python(digits, noise_multiplier=1, model=head_on_given_base),
     "own_file": _on_digits("train --seed 0", "--model", f"{FORMAT_1 / 'network.py'}:network"),
     "scatter": _in_python(_arrays, noise_multiplier=10, model="scatter", delta=1e-9),
-    "comparison": _on_visits(f"compare --clip-norms 0.5 {_OUTCOME}"),
+    "comparison": _on_visits(f"compare --include-no-privacy --clip-norms 0.5 {_OUTCOME}"),
     "sweep": _on_digits("sweep --seed 0 --model mlp --hidden 2 --grid clipping=fixed,median"),
 }
 INTERRUPTED = [name for name in STORED if name.endswith("_interrupted")]

@@ -75,6 +75,7 @@ def test_an_interrupted_run_goes_on(name, stage, rounds, folder, expected, asser
 @pytest.mark.parametrize("name", ["table", "table_interrupted"])
 def test_a_stored_run_refuses_other_data_and_other_settings(name, folder):
     options = {"client_column": "patient", "label_column": "outcome", "ignore_columns": ["cost"]}
+    options["protect_everyone"] = False
     same = {"rounds": cases.EXTENDED_ROUNDS, "noise_multiplier": 1, "seed": 0}
     edited = folder.parent / cases.VISITS.name
     edited.write_text(cases.VISITS.read_text().replace("p001,22,", "p001,23,"))

@@ -9,8 +9,9 @@ import pandas as pd
 import pytest
 
 import tff_clientdp as cdp
-from tff_clientdp.data.tables import whitening
+from tff_clientdp.data.fitting import whitening
 from tff_clientdp.runs.loop import finished_record
+from tff_clientdp.runs.storage.folder import load_checkpoint
 
 IDS = np.arange(400) // 2
 TABLE = pd.DataFrame(
@@ -54,9 +55,16 @@ def test_a_resumed_format_1_run_keeps_its_features_but_stops_sharing_them(
 ):
     out = shutil.copytree(format_1, tmp_path / "run")
     assert "patient 7" in shared_text(out)
-    assert finished_record(load(), cdp.Settings(rounds=1, **SETTINGS), out, "run") is None
+    assert (
+        finished_record(
+            load(), cdp.Settings(rounds=1, **SETTINGS), load_checkpoint(out), out, "run"
+        )
+        is None
+    )
     train(load(), out, rounds=2, **SETTINGS)
-    assert finished_record(load(), cdp.Settings(rounds=2, **SETTINGS), out, "run")
+    assert finished_record(
+        load(), cdp.Settings(rounds=2, **SETTINGS), load_checkpoint(out), out, "run"
+    )
     model = cdp.load_model(out)
     assert model.encoding == cdp.load_model(format_1).encoding
     assert model.classes == ("ill", "leprosy", "well")

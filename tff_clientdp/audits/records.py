@@ -44,6 +44,8 @@ def shifts_by_canary(
         clients_per_round=(slots,),
         noise_multipliers=(0.0,),
         participation=PoissonSampling(),
+        allowances=(),
+        is_counted=False,
     )
     identity = replace(identity, plan=plan, secret=replace(identity.secret, seeded=False))
     with Simulation(_planted(data, data.test_features[:0], bystanders), identity, execution) as run:
@@ -96,4 +98,6 @@ def _planted(data: FederatedData, records: Features, bystanders: list[np.ndarray
         test_features=subset(data.test_features, slice(16)),
         test_labels=data.test_labels[:16],
         test_owners=None,
+        client_ids=None,
+        protected=None,
     )

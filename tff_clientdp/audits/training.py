@@ -60,7 +60,10 @@ def audit_training(
         ),
         plan=_at_same_rate(plan, plan.clients + len(canaries.present)),
     )
-    with Simulation(_with_canaries(data, real.model, canaries), planted, execution) as simulation:
+    coins = None if real.coins is None else np.append(real.coins, rng.random(len(canaries.present)))
+    with Simulation(
+        _with_canaries(data, real.model, canaries), planted, execution, coins=coins
+    ) as simulation:
         scores = _attack(simulation, canaries, execution.progress)
     return Evidence(describe_privacy(plan, plan.rounds), *canaries.split(scores), shifts)
 
@@ -144,4 +147,6 @@ def _with_canaries(data: FederatedData, model: PreparedModel, canaries: Canaries
         ),
         test_labels=data.test_labels[tested],
         test_owners=None,
+        client_ids=None,
+        protected=None,
     )

@@ -49,23 +49,26 @@ ENCODING = Flag("encoding", str, "NAME", "a text file's, such as cp1252 (default
 TOKENS = Flag(
     "tokens", str, "characters|words", "what a language model reads (default: characters)"
 )
+PROTECTION = Flag(
+    "protect-everyone",
+    bool,
+    "",
+    "the default; without it, the held-out clients and the number of clients are public",
+)
 TABLE = (
     Flag("client-column", str, "NAME", "says whose record each row is"),
     Flag("label-column", str, "NAME", "what the model predicts"),
-    Flag("test-data", str, "FILE", "unprotected rows to test on and to fit the encoding to"),
-    Flag("test-fraction", float, "F", "or hold out this share of clients, unprotected (0.2)"),
-    Flag("task", str, "classification|regression|next-token", "by default the test labels decide"),
-    Flag("classes", names, "A,B", "the labels, taken as public (default: those in the test data)"),
+    Flag("test-data", str, "FILE", "public rows to test on and to fit the encoding to"),
+    Flag("test-fraction", float, "F", "or score on this share of the clients (0.2)"),
+    Flag("task", str, "classification|regression|next-token", "by default the labels decide"),
+    Flag("classes", names, "A,B", "the labels, taken as public (default: those many clients hold)"),
     Flag("categorical-columns", names, "A,B", "categories or ids, whatever they look like"),
     Flag("numeric-columns", names, "A,B", "quantities that look like ids"),
     Flag("text-columns", names, "A,B", "free text, to be read as words"),
     Flag("text-encoder", str, "NAME_OR_FOLDER", "a pretrained ONNX encoder for the text columns"),
     Flag("ignore-columns", names, "A,B", "columns that are not features"),
     Flag("public-columns", names, "A,B", "columns whose rare test values may be shared too"),
-    Flag("protect-everyone", bool, "", "hold out nobody unprotected; learn the encoding privately"),
-    Flag(
-        "public", str, "FILE", "with that, a JSON file of facts that are public, and cost nothing"
-    ),
+    Flag("public", str, "FILE", "a JSON file of facts that are public, and so cost nothing"),
     Flag("decimal", str, ".|,", "the decimal mark, where the file leaves doubt"),
     Flag("date-order", str, "dmy|mdy", "for dates like 01/02/2024"),
     ENCODING,
@@ -100,7 +103,7 @@ _SELECT = (
 
 _RUN = {
     "images": (DATA, *IMAGES),
-    "a table": TABLE,
+    "a table": (*TABLE, PROTECTION),
     "text": (TOKENS,),
     "privacy": PRIVACY,
     "training": TRAINING,
@@ -112,9 +115,13 @@ _OPERANDS = {"report": " DIR [DIR ...]", "predict": " RUN --data FILE --out FILE
 
 COMMANDS: dict[str, tuple[str, dict[str, tuple[Flag, ...]]]] = {
     "compare": (
-        "Compare fixed with adaptive clipping at one budget, beside no privacy.",
+        "Compare fixed with adaptive clipping at one budget.",
         {
-            "comparison": (Flag("clip-norms", numbers, "C,C", "default: 0.01,0.1,1,10"), _REPEATS),
+            "comparison": (
+                Flag("clip-norms", numbers, "C,C", "default: 0.01,0.1,1,10"),
+                Flag("include-no-privacy", bool, "", "on your own data, add a run without privacy"),
+                _REPEATS,
+            ),
             **_RUN,
             "running": (*_RUNNING, TENSORBOARD),
         },
@@ -196,7 +203,11 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _add_flags(group: Any, flags: tuple[Flag, ...]) -> None:
     for flag in flags:
-        if flag.kind is bool:
+        if flag is PROTECTION:
+            group.add_argument(
+                f"--{flag.name}", action=argparse.BooleanOptionalAction, help=flag.help
+            )
+        elif flag.kind is bool:
             group.add_argument(f"--{flag.name}", action="store_true", default=None, help=flag.help)
         else:
             group.add_argument(f"--{flag.name}", type=flag.kind, metavar=flag.value, help=flag.help)

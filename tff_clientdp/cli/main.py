@@ -7,9 +7,8 @@ import io
 import json
 import os
 import sys
-import warnings
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from tff_clientdp.cli.arguments import build_parser
 from tff_clientdp.cli.outcome import Outcome
@@ -38,8 +37,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
     try:
         # Whatever a user's model prints must not land in the JSON.
-        with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
-            warnings.showwarning = _show_warning
+        from tff_clientdp.cli.warnings import summed_up  # too slow an import for `--help`
+
+        with summed_up(), contextlib.redirect_stdout(sys.stderr):
             outcome = _run(arguments)
     except (InputError, OSError) as error:
         print(f"tff-clientdp: error: {error}", file=sys.stderr)
@@ -65,7 +65,3 @@ def _run(arguments: argparse.Namespace) -> Outcome:
     from tff_clientdp.cli.running import run_command
 
     return run_command(arguments)
-
-
-def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
-    print(f"warning: {message}", file=sys.stderr)

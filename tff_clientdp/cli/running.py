@@ -2,6 +2,7 @@
 
 import argparse
 import secrets
+import sys
 import time
 import warnings
 from pathlib import Path
@@ -12,6 +13,7 @@ from tff_clientdp.cli.arguments import (
     EXECUTION,
     IMAGES,
     PRIVACY,
+    PROTECTION,
     TABLE,
     TENSORBOARD,
     TOKENS,
@@ -26,12 +28,22 @@ from tff_clientdp.data.tables.files import table_files
 from tff_clientdp.data.text import shakespeare
 from tff_clientdp.errors import InputError
 from tff_clientdp.report.results import load_results
+from tff_clientdp.report.statement import in_three_lines
 from tff_clientdp.runs.execution import Execution
 from tff_clientdp.runs.settings import Settings
 from tff_clientdp.runs.storage.folder import locked, write_atomically, write_json
 from tff_clientdp.runs.storage.records import FIGURE_FILE, FORMAT, REPORT_FILE
 
 _AUDIT_FILE, _AUDIT_FIGURE = "audit.json", "audit.png"
+_OWN_OPTIONS = (
+    "clip_norms",
+    "include_no_privacy",
+    "repeats",
+    "select",
+    "expected_runs",
+    "canaries",
+    "confidence",
+)
 
 
 def run_command(arguments: argparse.Namespace) -> Outcome:
@@ -45,9 +57,7 @@ def run_command(arguments: argparse.Namespace) -> Outcome:
     _warn_of_unused(arguments, grid)
     data = _data(arguments)
     out = arguments.out = Path(arguments.out or Path("runs", _new_name(arguments))).expanduser()
-    options = given(
-        arguments, "clip_norms", "repeats", "select", "expected_runs", "canaries", "confidence"
-    )
+    options = given(arguments, *_OWN_OPTIONS)
     match arguments.command:
         case "train":
             results = api.train(data, settings, out=out, execution=execution)
@@ -59,15 +69,15 @@ def run_command(arguments: argparse.Namespace) -> Outcome:
             with locked(out, _AUDIT_FILE, _AUDIT_FIGURE):
                 return _saved_audit(api.audit(data, settings, execution=execution, **options), out)
     # The folder may hold the runs of an earlier grid as well.
-    text = f"{load_results(out)}\n\nReport: {out / REPORT_FILE}\nFigure: {out / FIGURE_FILE}"
+    stored = load_results(out)
+    text = f"{stored}\n\nReport: {out / REPORT_FILE}\nFigure: {out / FIGURE_FILE}"
+    text += f"\n\n{in_three_lines(stored.study.runs)}".rstrip()
     return Outcome(text, results.summary, 1 if results.study.failures else 0)
 
 
 def _new_name(arguments: argparse.Namespace) -> str:
-    if given(arguments, "select"):
-        # The report shows the name, and a time in it would tell how long the search took.
-        return f"select-{secrets.token_hex(4)}"
-    return f"{arguments.command}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+    """The report shows the name, and an hour in it would tell how long the run took."""
+    return f"{arguments.command}-{time.strftime('%Y%m%d')}-{secrets.token_hex(3)}"
 
 
 def _warn_of_unused(arguments: argparse.Namespace, grid: dict[str, list[Any]]) -> None:
@@ -89,7 +99,8 @@ def _report(arguments: argparse.Namespace) -> Outcome:
     results = load_results(*arguments.folders)
     folder = Path(arguments.out or arguments.folders[0]).expanduser()
     page = results.save_report(folder if folder.suffix == ".html" else folder / REPORT_FILE)
-    return Outcome(f"{results}\n\nReport: {page}", results.summary)
+    text = f"{results}\n\nReport: {page}\n\n{in_three_lines(results.study.runs)}"
+    return Outcome(text.rstrip(), results.summary)
 
 
 def _saved_audit(audit: api.Audit, out: Path) -> Outcome:
@@ -105,6 +116,9 @@ def _data(arguments: argparse.Namespace) -> Data:
     if source == shakespeare.NAME or shakespeare.plays_in(Path(source).expanduser()):
         table = {} if table == {"task": "next-token"} else table
     if not table and not _holds_table(Path(source).expanduser(), source):
+        if arguments.protect_everyone:
+            unused = "--protect-everyone is not used: a built-in data set's test data is public."
+            warnings.warn(unused, stacklevel=2)
         return Source(source, images | tokens)
     if arguments.data is None:
         raise InputError("A table needs --data FILE, --client-column and --label-column.")
@@ -112,7 +126,11 @@ def _data(arguments: argparse.Namespace) -> Data:
     if images:
         flag = next(iter(images)).replace("_", "-")
         raise InputError(f"--{flag} is for images. A table's clients come from --client-column.")
-    return from_table(source, test=table.pop("test_data", None), clients=clients, **table | tokens)
+    print(
+        "note: Notes, warnings and progress, on standard error, are not private.", file=sys.stderr
+    )
+    options = table | tokens | given(arguments, PROTECTION)
+    return from_table(source, test=options.pop("test_data", None), clients=clients, **options)
 
 
 def _holds_table(path: Path, name: str) -> bool:

@@ -1,32 +1,25 @@
-"""Users' arrays, or a TFF `ClientData`, as a population of clients.
+"""Users' arrays, or a TFF `ClientData`, as a population of clients."""
 
-Whatever shapes the labels or the model comes from the unprotected test data or from an argument.
-"""
-
-import itertools
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tff_clientdp.data.arrays import LABEL, as_column, as_features, as_labelled
+from tff_clientdp.data.arrays import LABEL, as_column, as_labelled
 from tff_clientdp.data.client_data import ClientData, ClientDataReader, Keys, datasets_of
-from tff_clientdp.data.clients import (
-    Examples,
-    TestOrigin,
-    group_rows,
-    hold_out,
-    warn_of_overlap,
-)
-from tff_clientdp.data.fields import unpacked
+from tff_clientdp.data.clients import Examples, TestOrigin, group_rows, warn_of_overlap
+from tff_clientdp.data.fields import parts_of
 from tff_clientdp.data.labels import given_classes
-from tff_clientdp.data.population import FederatedData
-from tff_clientdp.data.records import Records
+from tff_clientdp.data.population import FederatedData, Subject
+from tff_clientdp.data.records import ProtectedData, Records
+from tff_clientdp.data.schemas import ArraySchema
+from tff_clientdp.data.tables.declared import read_declared
 from tff_clientdp.data.tables.options import Options
-from tff_clientdp.data.targets import with_targets
-from tff_clientdp.errors import InputError, check_count
+from tff_clientdp.errors import InputError, check_count, check_switch
+
+# What the clients vote on for each array of several labels.
+_QUESTIONS = 5
 
 
 def from_arrays(
@@ -39,7 +32,8 @@ def from_arrays(
     task: str | None = None,
     classes: Iterable[object] | None = None,
     padding: int | None = None,
-) -> FederatedData:
+    protect_everyone: bool = True,
+) -> FederatedData | ProtectedData:
     """Makes a client of each id. The features keep their shape, and are not scaled.
 
     Several inputs, or several outputs' labels, are a dict or a tuple of arrays. `test` is a pair
@@ -58,15 +52,13 @@ def from_arrays(
         test = list(test[0]), list(test[1])
     rows, *arrays = as_labelled(features, labels, "the arrays")
     ids = as_column(client_ids, "client id", len(rows), "the arrays")
-    train, origin = Examples(rows, *group_rows(ids, "client id"), *arrays), TestOrigin()
-    if test is None:
-        train, tested, origin = train.split(test_fraction)
-        tested = replace(tested, features=as_features(unpacked(tested.features), "the test data"))
-    else:
+    examples = Examples(rows, *group_rows(ids, "client id"), *arrays)
+    tested = None
+    if test is not None:
         tested = Examples.without_ids(*as_labelled(test[0], test[1], "the test data"))
-    features = as_features(unpacked(train.features), "the arrays", tested.features)
-    train = replace(train, features=features)
-    return _of_arrays("arrays", train, tested, origin, task, classes, padding)
+    schema = _schema(examples, task, classes, padding)
+    who = "all the examples that share one of the client_ids"
+    return _population("arrays", who, examples, tested, schema, test_fraction, protect_everyone)
 
 
 def from_client_data(
@@ -80,7 +72,8 @@ def from_client_data(
     task: str | None = None,
     classes: Iterable[object] | None = None,
     padding: int | None = None,
-) -> FederatedData:
+    protect_everyone: bool = True,
+) -> FederatedData | ProtectedData:
     """Reads a `tff.simulation.datasets.ClientData` into memory. Empty clients count as clients.
 
     Elements are (features, label) pairs or mappings. The other options are those of `from_arrays`.
@@ -92,19 +85,19 @@ def from_client_data(
         batched: Whether an element is a batch. By default, it is if its parts' first axes agree.
     """
     datasets, reader = datasets_of(client_data), ClientDataReader(feature_key, label_key, batched)
-    origin, is_pooled = TestOrigin(), hasattr(test, "element_spec")
-    if test is None:
-        held, origin = hold_out(list(datasets), test_fraction)
-        tests = {name: datasets.pop(name) for name in itertools.compress(list(datasets), held)}
-    elif is_pooled:
-        tests = {"test": lambda: test}
-    else:
+    tested = None
+    if hasattr(test, "element_spec"):
+        pooled = reader.read({"test": lambda: test}, "the test data")
+        tested = Examples.without_ids(pooled.rows, pooled.features, pooled.targets)
+    elif test is not None:
         warn_of_overlap(datasets, tests := datasets_of(test))
-    tested = reader.read(tests, "the test data")
-    if is_pooled:
-        tested = Examples.without_ids(tested.rows, tested.features, tested.targets)
-    train = reader.read(datasets, "the client data", tested.features)
-    return _of_arrays("client data", train, tested, origin, task, classes, padding)
+        tested = reader.read(tests, "the test data")
+    examples = reader.read(datasets, "the client data")
+    schema = _schema(examples, task, classes, padding)
+    who = "all the examples of one id in the ClientData"
+    return _population(
+        "client data", who, examples, tested, schema, test_fraction, protect_everyone
+    )
 
 
 def _are_rows(features: Any, labels: Any) -> bool:
@@ -114,29 +107,47 @@ def _are_rows(features: Any, labels: Any) -> bool:
     return len(features) == len(labels) and np.size(next(iter(labels), ())) == 1
 
 
-def _of_arrays(
+def _schema(
+    examples: Examples, task: str | None, classes: Iterable[object] | None, padding: int | None
+) -> ArraySchema:
+    integers = sum(part.dtype == np.int64 for part in parts_of(examples.features).values())
+    names = given_classes(classes)
+    if examples.targets is None:
+        if padding is not None:
+            raise InputError("padding is for a label at each token, but each example has one.")
+        read_declared(None, options := Options(LABEL, task, names))
+        return ArraySchema(options, integers)
+    if task is not None or names not in (None, list(map(str, range(len(names or ()))))):
+        raise InputError(
+            "task and classes are for one label an example. With several, the labels' type and "
+            "the shape of the model's output decide, and classes can only be range(N)."
+        )
+    padding = None if padding is None else check_count("padding", padding, at_least=-(2**31))
+    questions = integers + _QUESTIONS * len(parts_of(examples.targets))
+    return ArraySchema(None, questions, padding, len(names) if names else None)
+
+
+def _population(
     name: str,
-    train: Examples,
-    test: Examples,
-    origin: TestOrigin,
-    task: str | None,
-    classes: Iterable[object] | None,
-    padding: int | None,
-) -> FederatedData:
-    if (train.targets is None) != (test.targets is None):
+    who: str,
+    examples: Examples,
+    test: Examples | None,
+    schema: ArraySchema,
+    test_fraction: float,
+    protect_everyone: bool,
+) -> FederatedData | ProtectedData:
+    check_switch("protect_everyone", protect_everyone)
+    options = schema.options or Options(LABEL, None, None)
+    declared = read_declared(None, options).in_words(options, test is not None)
+    declared += [f"that there are {schema.width:,} classes"] if schema.width else []
+    subject, origin = Subject(who, "the labels that were given", declared), TestOrigin()
+    if test is None and protect_everyone:
+        return ProtectedData(name, examples, schema, subject, True, test_fraction=test_fraction)
+    if test is None:
+        examples, test, origin = examples.split(test_fraction)
+    if (examples.targets is None) != (test.targets is None):
         raise InputError(
             "Only one of the clients' data and the test data has one label an example."
         )
-    if train.targets is None:
-        if padding is not None:
-            raise InputError("padding is for a label at each token, but each example has one.")
-        return Records(
-            name, train, test, origin, Options(LABEL, task, given_classes(classes))
-        ).load()
-    if task is not None or classes is not None:
-        raise InputError(
-            "task and classes are for one label an example. With several, the labels' type and "
-            "the shape of the model's output decide."
-        )
-    padding = None if padding is None else check_count("padding", padding, at_least=-(2**31))
-    return with_targets(name, train, test, origin, padding)
+    records = Records(name, examples, schema, subject, protect_everyone)
+    return records.beside(test, origin, lenient=protect_everyone)

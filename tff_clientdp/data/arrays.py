@@ -7,19 +7,19 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from tff_clientdp.data.fields import given_parts, packed, parts_of
+from tff_clientdp.data.fields import given_parts, packed
 from tff_clientdp.data.tables.table import Table
 from tff_clientdp.errors import InputError
 
 LABEL = "label"
-_MAX_EXACT_INTEGER = 2**24
+MAX_EXACT_INTEGER = 2**24
 
 
 def as_labelled(
-    features: Any, labels: Any, name: str, like: np.ndarray | None = None
+    features: Any, labels: Any, name: str
 ) -> tuple[Table, np.ndarray, np.ndarray | None]:
     """Returns the column LABEL, the checked features, and the labels if they aren't one a row."""
-    checked = as_features(features, name, like)
+    checked = as_features(features, name, keeps_integers=True)
     labels = list(labels) if isinstance(labels, tuple) and not np.ndim(labels[0]) else labels
     if given_parts(labels) is None and math.prod(_as_array(labels, "The labels").shape[1:]) == 1:
         return as_column(labels, LABEL, len(checked), name), checked, None
@@ -30,17 +30,14 @@ def as_labelled(
     return Table(name, pd.DataFrame(index=range(len(checked)))), checked, targets
 
 
-def as_features(features: Any, name: str, like: np.ndarray | None = None) -> np.ndarray:
+def as_features(features: Any, name: str, keeps_integers: bool = False) -> np.ndarray:
     """Returns finite features with at least two axes, or names the row that isn't.
 
-    They are float32, but for integers that are too large for it. Protected ones take the type of
-    `like`, the test data's, so that none of them decides it.
+    They are float32, but for integers that are too large for it. With `keeps_integers`, any whose
+    type could be so large stay int64, so that no value decides the type.
     """
     if (parts := given_parts(features)) is not None:
-        likes = {} if like is None else parts_of(like)
-        checked = {
-            k: as_features(part, f"{name}, {k!r}", likes.get(str(k))) for k, part in parts.items()
-        }
+        checked = {k: as_features(v, f"{name}, {k!r}", keeps_integers) for k, v in parts.items()}
         return packed(_flat(checked, name), f"The inputs of {name}")
     values = _as_array(features, f"The features of {name}")
     if values.dtype.kind not in "biuf":
@@ -51,20 +48,17 @@ def as_features(features: Any, name: str, like: np.ndarray | None = None) -> np.
     if values.ndim == 0 or values.size == 0:
         raise InputError(f"The features of {name} hold no examples.")
     values = values[:, np.newaxis] if values.ndim == 1 else values
-    limit = float(np.finfo(np.float32).max) if values.dtype.kind == "f" else _MAX_EXACT_INTEGER
+    limit = float(np.finfo(np.float32).max) if values.dtype.kind == "f" else MAX_EXACT_INTEGER
     fits = -limit <= float(values.min()) <= float(values.max()) <= limit
-    if np.can_cast(values.dtype, np.int64) and (
-        not fits if like is None else like.dtype == np.int64
-    ):
+    is_wide = values.dtype.itemsize > 2
+    if np.can_cast(values.dtype, np.int64) and (is_wide if keeps_integers else not fits):
         return values.astype(np.int64, copy=False)
-    if like is not None and like.dtype == np.int64:
-        raise InputError(f"The test data's features are integers, but those of {name} are not.")
     if not fits:
         row, *place = np.argwhere(~(np.abs(values.astype(np.float64)) <= limit))[0].tolist()
         raise InputError(
             f"In {name}, row {row}, feature {place}: {values[row][tuple(place)]} doesn't fit "
-            "float32. Features must be finite, so fill in missing values. Integers beyond "
-            f"{_MAX_EXACT_INTEGER:,} are kept as int64 only if the test data has such ones too."
+            "float32. Features must be finite, so fill in missing values. Give integers beyond "
+            f"{MAX_EXACT_INTEGER:,} as int64."
         )
     return values.astype(np.float32, copy=False)
 

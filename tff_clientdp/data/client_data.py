@@ -52,10 +52,8 @@ class ClientDataReader:
     label_key: Keys
     batched: bool | None = None
 
-    def read(
-        self, datasets: Mapping[str, Callable[[], Any]], name: str, like: np.ndarray | None = None
-    ) -> Examples:
-        """Takes a function that gives each client's dataset. `like` is the test data's features."""
+    def read(self, datasets: Mapping[str, Callable[[], Any]], name: str) -> Examples:
+        """Takes a function that gives each client's dataset."""
         batches = [
             (position, *batch)
             for position, (text, dataset) in enumerate(datasets.items())
@@ -68,7 +66,7 @@ class ClientDataReader:
         features, labels = (
             _joined(each, [ids[n] for n in positions]) for each in (features, labels)
         )
-        table, checked, targets = as_labelled(features, labels, name, like)
+        table, checked, targets = as_labelled(features, labels, name)
         places = np.arange(len(owners)) - np.searchsorted(owners, owners)
         table.frame.index = [
             f"{row} of client {ids[n]!r}" for row, n in zip(places, owners, strict=True)

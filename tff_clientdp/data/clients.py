@@ -6,20 +6,19 @@ import itertools
 import re
 import warnings
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
-from tff_clientdp.data.population import Partition
-from tff_clientdp.data.tables.cells import TOTAL, as_text, category, fold, text_hash
+from tff_clientdp.data.tables.cells import MISSING_IDS, TOTAL, as_text, category, fold, text_hash
 from tff_clientdp.data.tables.table import Table, listing
 from tff_clientdp.errors import InputError, PrivacyWarning, check_count, check_number
 
 _WHOLE_NUMBER = re.compile(r"[-+]?\d+([.,]0+|(\.\d+)?[eE]\+\d\d?)?", re.ASCII)
 _SCIENTIFIC = re.compile(r"-?\d(?:[.,](\d+))?([eE])\+(\d{1,3})", re.ASCII)
-_DEALT = (
+DEALT = (
     "The table has no ids, so its rows were dealt to simulated clients by their positions alone. "
     "The number of rows and their order are public. What is protected is the content of one "
     "client's rows, against leaving them out with all other rows in place. A person with several "
@@ -74,14 +73,10 @@ class Examples:
         return not isinstance(self.ids, range)
 
     @property
-    def count_fact(self) -> str:
-        return f"The number of protected clients, {len(self.ids):,}, is public."
-
-    def partition(self, kept: np.ndarray) -> Partition:
-        """Partitions the flagged rows, renumbered. A client with none of them stays, empty."""
-        owners = self.owners[kept]
-        lengths = np.bincount(owners, minlength=len(self.ids))[:, np.newaxis]
-        return Partition(np.argsort(owners, kind="stable"), lengths.cumsum(0) - lengths, lengths)
+    def people(self) -> np.ndarray:
+        """Each row's client, where ids that look alike count as one."""
+        keys = np.array([*map(category, self.ids)], object)
+        return np.unique(keys, return_inverse=True)[1][self.owners]
 
     def split(self, test_fraction: float) -> tuple[Examples, Examples, TestOrigin]:
         """Returns the protected clients' examples, and the held-out clients'."""
@@ -100,7 +95,8 @@ def group_rows(table: Table, column: str) -> tuple[list[str], np.ndarray]:
     codes, cells = table.distinct(column)
     ids, positions = _sorted_ids(cells)
     owners = positions[codes]
-    table.refuse(column, (owners == 0) & ("" in ids), "is no client id. Every row needs one.")
+    _refuse_totals(table, column, ids, owners)
+    table.refuse(column, _are_missing(ids)[owners], "is no client id. Every row needs one.")
     dtype = table.frame[column].dtype
     check_ids(cells, table.name, dtype.type if dtype.kind == "f" else np.float64)
     _warn_of_lookalikes(ids)
@@ -122,39 +118,37 @@ def group_leniently(table: Table, column: str | None) -> Examples:
     except InputError as error:
         warnings.warn(str(error), PrivacyWarning, stacklevel=2)
     _warn_of_lookalikes(ids)
-    # A row of totals would carry every client's values.
-    is_client = np.array([bool(name) and not TOTAL.fullmatch(fold(name)) for name in ids], bool)
+    is_client = np.array(list(map(bool, ids))) if column is None else ~_are_missing(ids)
     if column is not None:
+        _refuse_totals(table, column, ids, positions[codes])
         table.warn(column, ~is_client[positions[codes]], "is no client id, so the row is left out.")
     return Examples(table, ids, positions[codes]).of_clients(is_client)
 
 
-def deal(
-    rows: Table, clients: int, test_fraction: float | None
-) -> tuple[Examples, Examples, TestOrigin]:
-    """Holds rows out, and deals the rest evenly. No cell has a say in where a row goes."""
-    count = check_count("clients", clients)
-    held, origin = np.zeros(len(rows), bool), TestOrigin()
-    if test_fraction is not None:
-        fraction = check_number("test_fraction", test_fraction, above=0, below=1)
-        # RandomState's numbers are the same in every release of NumPy.
-        held = np.random.RandomState(0).random_sample(len(rows)) < fraction
-        if not held.any():
-            raise InputError(f"{rows.name} has too few rows to hold any out. Give test data.")
-        origin = TestOrigin(
-            f"Each row was held out as test data with probability {fraction:g}, by its position. "
-            "Held-out rows are not protected.",
-            (_held_out_notice(held, "rows"),),
-        )
-    kept = int((~held).sum())
-    if count > kept:
+def deal(rows: Table, clients: int) -> Examples:
+    """Deals the rows evenly to simulated clients. No cell has a say in where a row goes."""
+    if (count := check_count("clients", clients)) > len(rows):
         raise InputError(
-            f"{rows.name} has only {kept:,} rows to deal to {count:,} clients. Use fewer clients."
+            f"{rows.name} has only {len(rows):,} rows to deal to {count:,} clients. Use fewer "
+            "clients."
         )
-    turns = np.random.RandomState(1).random_sample((-(-kept // count), count))
-    train = Examples(rows.take(~held), range(count), turns.argsort(kind="stable").ravel()[:kept])
-    origin = replace(origin, fact=f"{_DEALT} {origin.fact}")
-    return train, Examples.without_ids(rows.take(held)), origin
+    # RandomState's numbers are the same in every release of NumPy.
+    turns = np.random.RandomState(1).random_sample((-(-len(rows) // count), count))
+    return Examples(rows, range(count), turns.argsort(kind="stable").ravel()[: len(rows)])
+
+
+def hold_out_rows(rows: Table, test_fraction: float) -> tuple[Table, Examples, TestOrigin]:
+    """Returns the rows that are left to deal, and those that become test data."""
+    fraction = check_number("test_fraction", test_fraction, above=0, below=1)
+    held = np.random.RandomState(0).random_sample(len(rows)) < fraction
+    if not held.any():
+        raise InputError(f"{rows.name} has too few rows to hold any out. Give test data.")
+    origin = TestOrigin(
+        f"Each row was held out as test data with probability {fraction:g}, by its position. "
+        "Held-out rows are not protected.",
+        (_held_out_notice(held, "rows"),),
+    )
+    return rows.take(~held), Examples.without_ids(rows.take(held)), origin
 
 
 def check_ids(ids: Iterable[object], place: str, precision: type = np.float64) -> None:
@@ -206,6 +200,16 @@ def warn_of_overlap(ids: Iterable[object], test_ids: Iterable[object]) -> None:
         )
 
 
+def _are_missing(ids: list[str]) -> np.ndarray:
+    return np.array([fold(name) in MISSING_IDS for name in ids], bool)
+
+
+def _refuse_totals(table: Table, column: str, ids: list[str], owners: np.ndarray) -> None:
+    """Such a row would be a client who carries the others' values."""
+    are_totals = np.array([bool(TOTAL.fullmatch(fold(name))) for name in ids], bool)
+    table.refuse(column, are_totals[owners], "looks like a row of totals. Delete it.")
+
+
 def _sorted_ids(cells: Iterable[object]) -> tuple[list[str], np.ndarray]:
     texts = [as_text(cell) for cell in cells]
     ids = sorted(set(texts))
@@ -216,8 +220,7 @@ def _sorted_ids(cells: Iterable[object]) -> tuple[list[str], np.ndarray]:
 def _held_out_notice(held: np.ndarray, unit: str) -> str:
     return (
         f"{held.sum():,} of the {len(held):,} {unit} are held out as test data, with no privacy "
-        "protection. To protect them all, give public test data (--test-data, or test=), or for a "
-        "table use --protect-everyone (protect_everyone=True)."
+        "protection. To protect them too, leave out --no-protect-everyone (protect_everyone=False)."
     )
 
 

@@ -1,4 +1,4 @@
-"""Decides the task from the unprotected test labels, and encodes labels for it."""
+"""One class or one value for each example, and how the cells of a label column become those."""
 
 from __future__ import annotations
 
@@ -12,13 +12,11 @@ import numpy as np
 
 from tff_clientdp.data.tables import cells
 from tff_clientdp.data.tables.columns import Quantity
-from tff_clientdp.data.tables.guessing import fit_scale
 from tff_clientdp.data.tables.table import Table, listing, warn
-from tff_clientdp.errors import InputError, check_choice
+from tff_clientdp.errors import InputError
 
 TASKS = ("classification", "regression")
 MAX_CLASSES = 20_000
-_FEW_CLASSES = 20
 _MISSING, _UNKNOWN = -1, -2
 _LIST_THEM = (
     "Unless they are given, they come from the test data alone. List them all as the classes, or "
@@ -36,11 +34,13 @@ class Labels:
     column: str
     classes: tuple[str, ...] | None = None
     target: Quantity | None = None
+    has_long_tail: bool = False
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Labels:
         classes, target = stored["classes"], stored["target"]
-        return cls(stored["column"], classes and tuple(classes), target and Quantity(**target))
+        parts = {"classes": classes and tuple(classes), "target": target and Quantity(**target)}
+        return cls(**stored | parts)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"classes": self.classes and list(self.classes)}
@@ -89,32 +89,6 @@ class Labels:
         return table.map(self.column, find, np.int32)
 
 
-def fit_labels(
-    test: Table,
-    column: str,
-    numbers: Quantity | None,
-    task: str | None,
-    classes: list[str] | None,
-) -> Labels:
-    """`numbers` says how to read the test labels as numbers, if they are numbers."""
-    if task is not None:
-        check_choice("task", task, TASKS)
-    if classes is not None:
-        if task == "regression":
-            raise InputError("Regression has no classes. Leave out the classes or the task.")
-        return Labels(column, classes=tuple(classes))
-    if numbers and not numbers.kind.startswith(("number", "measure")):
-        numbers = None
-    if (task or _guess_task(test, column, numbers)) == "classification":
-        return Labels(column, classes=_classes_seen(test, column))
-    if numbers is None:
-        raise InputError(
-            f"Regression needs numbers, but the test data's column {column!r} holds "
-            f"{listing(test.counts(column), at_most=5)}."
-        )
-    return Labels(column, target=fit_scale(numbers, test))
-
-
 def yes_and_no(classes: Sequence[str], counts: Counter[str]) -> list[str] | None:
     """Returns the commonest no and yes, if the classes are those two in several spellings."""
     words = [name for name in classes if len(name) > 1 and name.isalpha()]
@@ -136,47 +110,6 @@ def yes_and_no(classes: Sequence[str], counts: Counter[str]) -> list[str] | None
 
 def _truth(name: str) -> bool | None:
     return _TRUTHS.get(cells.category(name))
-
-
-def _guess_task(test: Table, column: str, numbers: Quantity | None) -> str:
-    if numbers is None:
-        return "classification"
-    try:
-        values = np.unique(numbers.read(test))
-    except InputError:
-        if len(test.counts(column)) > _FEW_CLASSES:
-            raise
-        return "classification"  # Such as 1, 2 and 3+.
-    values = values[~np.isnan(values)]
-    if (values % 1).any():
-        return "regression"
-    if len(values) <= _FEW_CLASSES:
-        return "classification"
-    numbered = values[0] in (0, 1) and values[-1] - values[0] == len(values) - 1
-    task = "classification" if numbered else "regression"
-    warn(
-        f"The test labels are {len(values):,} different whole numbers, taken as {task}. "
-        "Set the task to be sure."
-    )
-    return task
-
-
-def _classes_seen(test: Table, column: str) -> tuple[str, ...]:
-    """Names each class by its most common spelling."""
-    names: dict[str, str] = {}
-    for text, _ in sorted(test.counts(column).items(), key=lambda item: (-item[1], item[0])):
-        key = cells.category(text)
-        if key not in cells.MISSING_LABELS and names.setdefault(key, text) != text:
-            warn(
-                f"The labels {listing([names[key], text])} are taken as one class. To keep them "
-                "apart, list both among the classes."
-            )
-    if len(names) < 2:
-        raise InputError(
-            f"The test data's column {column!r} holds {listing(names.values()) or 'no label'}, "
-            "and a model needs at least two classes. List the classes, or use more test data."
-        )
-    return tuple(check_classes(names[key] for key in sorted(names, key=numbers_first)))
 
 
 def numbers_first(name: str) -> tuple[float, str]:

@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from tff_clientdp.data.by_client import ByClient
 from tff_clientdp.data.fields import parts_of
+from tff_clientdp.data.fitting.survey import Baseline, Survey, learn_baseline, learn_survey
 from tff_clientdp.data.sparse_rows import Features, stored_arrays
 from tff_clientdp.data.text.vocabulary import Vocabulary
 from tff_clientdp.errors import InputError
+from tff_clientdp.privacy.allocation import Allocation
+
+if TYPE_CHECKING:
+    from tff_clientdp.data.records import ProtectedData
+    from tff_clientdp.data.statistics import Statistics
 
 # A batch size that takes all of any client's examples.
 WHOLE_CLIENT = 10**9
@@ -32,6 +40,12 @@ class Partition:
     starts: np.ndarray
     lengths: np.ndarray
 
+    @classmethod
+    def of(cls, owners: np.ndarray, clients: int) -> Partition:
+        """Takes each row's client. A client with no row stays, empty."""
+        lengths = np.bincount(owners, minlength=clients)[:, np.newaxis]
+        return cls(np.argsort(owners, kind="stable"), lengths.cumsum(0) - lengths, lengths)
+
     def __len__(self) -> int:
         return len(self.starts)
 
@@ -45,9 +59,32 @@ class Partition:
         return self.order[np.repeat(shifts, lengths) + np.arange(lengths.sum())]
 
 
+class Subject(NamedTuple):
+    """For the statement: who a client is, what is predicted, and what the user declared public."""
+
+    client: str
+    label: str
+    declared: list[str]
+
+
+class Protected(NamedTuple):
+    """Where the held-out clients are protected too, their examples lie among the others.
+
+    Attributes:
+        owners: Each example's client.
+        is_held_out: For each example, whether that client is. In training it is then empty.
+    """
+
+    owners: np.ndarray
+    is_held_out: np.ndarray
+    test_fraction: float
+
+
 @dataclass(frozen=True, eq=False)
 class FederatedData:
-    """The protected clients' examples, and test examples that are not protected.
+    """The protected clients' examples, and test examples that are public.
+
+    With `protected`, the test examples are only made up, for a model to be built on.
 
     Attributes:
         features: Finite float32 values, one example a row. Images are height × width × 1.
@@ -57,16 +94,20 @@ class FederatedData:
             Any that aren't one value an example are as they were given, with no `classes`.
         classes: The label names, or None for regression.
         public_facts: Plain sentences on what is taken as public, for the privacy statement.
-            Only the first depends on the number of clients.
         encoding: For a table, how its rows became features, as JSON values.
         target_scale: For regression, the mean and deviation that the targets were scaled by.
         test_owners: The number of each test example's client, where the test data has clients.
         padding: Among labels for each token, one that doesn't count. No negative one does.
+        class_counts: For several labels an example, the number of classes among each output's.
         vocabulary: For a language model, how text becomes tokens.
         notices: Sentences for the data's owner, never for a file that is shared.
         ids_are_public: Whether who is held out depended on the other clients' ids.
         shareable: What stands for `classes`, `encoding` and `target_scale` in a shared file.
-        fitted: All that was fitted to the test data, as JSON values. It is not for sharing.
+        subject: None for a built-in data set.
+        client_ids: Given where the number of clients may be published only with noise.
+        statistics: What has been paid for before any training.
+        records: Those that the statistics encoded, if the encoding is among them.
+        fitted: All that was fitted, as JSON values. It is not for sharing.
         refit: Encodes the same records by another `fitted`. See `as_fitted`.
     """
 
@@ -82,10 +123,16 @@ class FederatedData:
     target_scale: tuple[float, float] = field(default=(0.0, 1.0), repr=False)
     test_owners: np.ndarray | None = field(default=None, repr=False)
     padding: int | None = field(default=None, repr=False)
+    class_counts: dict[str, int] = field(default_factory=dict, repr=False)
     vocabulary: Vocabulary | None = field(default=None, repr=False)
     notices: tuple[str, ...] = field(default=(), repr=False)
     ids_are_public: bool = field(default=False, repr=False)
     shareable: dict[str, Any] = field(default_factory=dict, repr=False)
+    subject: Subject | None = field(default=None, repr=False)
+    client_ids: Sequence[object] | None = field(default=None, repr=False)
+    protected: Protected | None = field(default=None, repr=False)
+    statistics: Statistics | None = field(default=None, repr=False)
+    records: ProtectedData | None = field(default=None, repr=False)
     fitted: dict[str, Any] | None = field(default=None, repr=False)
     refit: Callable[[dict[str, Any] | None], FederatedData] | None = field(default=None, repr=False)
 
@@ -110,8 +157,44 @@ class FederatedData:
         """How wide a model's output should be, or a dict of that for several."""
         if self.has_one_label or self.vocabulary:
             return len(self.vocabulary or self.classes or [0])
-        widths = {name: _width(labels) for name, labels in parts_of(self.test_labels).items()}
+        widths = {
+            name: _width(labels, self.class_counts.get(name, 0))
+            for name, labels in parts_of(self.test_labels).items()
+        }
         return widths.get("", widths)
+
+    @functools.cached_property
+    def scored(self) -> ByClient:
+        """The test examples, or the held-out clients'. Without ids, each example is a client."""
+        width = len(self.classes or [0])
+        if self.protected:
+            owners, kept, _ = self.protected
+            return ByClient.of(self.features, self.labels, owners, width, kept)
+        owners = np.arange(len(self.test_labels)) if self.test_owners is None else self.test_owners
+        return ByClient.of(self.test_features, self.test_labels, owners, width)
+
+    @property
+    def surveyed(self) -> ByClient:
+        """The examples that the defaults and the calibration read: the public ones, or else all."""
+        if self.protected is None:
+            return self.scored
+        width = len(self.classes or [0])
+        return ByClient.of(self.features, self.labels, self.protected.owners, width)
+
+    @functools.cached_property
+    def baseline(self) -> Baseline:
+        if self.protected is None:
+            return learn_baseline(self.scored, Allocation.exact(len(self.scored.index)))
+        assert self.statistics and self.statistics.baseline
+        return self.statistics.baseline
+
+    @functools.cached_property
+    def survey(self) -> Survey | None:
+        """A table's."""
+        if self.protected:
+            return self.statistics.survey if self.statistics else None
+        allocation = Allocation.exact(len(self.scored.index))
+        return learn_survey(self.scored, allocation, self.baseline, None)
 
     def as_fitted(self, fitted: dict[str, Any] | None) -> FederatedData:
         """Returns the same records as a stored run encoded them. None is format 1's fitting.
@@ -124,7 +207,8 @@ class FederatedData:
         with warnings.catch_warnings(action="ignore"), contextlib.suppress(InputError):
             # Encoding afresh would undo any change that was made to the arrays since loading.
             if self.refit(self.fitted).fingerprint() == self.fingerprint():
-                return replace(self.refit(fitted), name=self.name, public_facts=self.public_facts)
+                kept = ("name", "public_facts", "statistics", "refit")
+                return replace(self.refit(fitted), **{name: getattr(self, name) for name in kept})
         return self
 
     def fingerprint(self) -> str:
@@ -140,9 +224,14 @@ class FederatedData:
         ):
             digest.update(repr(values.shape).encode())
             digest.update(np.ascontiguousarray(values).ravel().view(np.uint8).data)
-        return digest.hexdigest()
+        if self.protected is None:
+            return digest.hexdigest()
+        return hashlib.sha256(
+            digest.hexdigest().encode() + self.protected.owners.tobytes()
+        ).hexdigest()
 
 
-def _width(labels: np.ndarray) -> int:
-    are_classes = labels.dtype.kind == "i" and (labels.ndim == 1 or labels.max() > 1)
-    return max(int(labels.max()) + 1, 2) if are_classes else math.prod(labels.shape[1:][-1:])
+def _width(labels: np.ndarray, classes: int) -> int:
+    if labels.dtype.kind == "i" and (labels.ndim == 1 or labels.max() > 1):
+        return max(int(labels.max()) + 1, classes, 2)
+    return math.prod(labels.shape[1:][-1:])

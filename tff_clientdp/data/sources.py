@@ -126,11 +126,9 @@ def _deal(labels: np.ndarray, partition: str, clients: int, size: int, alpha: fl
 
 
 def _public_facts(partition: Partition, size: int, validation: bool) -> tuple[str, ...]:
-    count = f"The number of clients, {len(partition):,}, is public."
-    if partitions.has_repeats(partition):
-        count += " Images repeat across clients: the guarantee covers a client, not an image."
+    repeat = "Images repeat across clients: the guarantee covers a client, not an image."
     return (
-        count,
+        *([repeat] if partitions.has_repeats(partition) else []),
         f"The clients are simulated, with {size:,} images each, and may share images. That number, "
         "the image size and the label set are public.",
         "A sixth of the training images, which no client holds, serves as the test data and is "

@@ -1,10 +1,6 @@
-"""A user's table as a population of clients.
+"""A user's table as a population of clients."""
 
-Whatever shapes the features, the labels or the model comes from the unprotected test data or
-from an argument. So one client's records never change what another client trains on.
-"""
-
-import contextlib
+import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -13,25 +9,28 @@ import numpy as np
 import pandas as pd
 
 from tff_clientdp.data.clients import (
+    DEALT,
     Examples,
     TestOrigin,
     deal,
+    group_leniently,
     group_rows,
+    hold_out_rows,
     warn_of_overlap,
 )
-from tff_clientdp.data.labels import given_classes
-from tff_clientdp.data.population import FederatedData
-from tff_clientdp.data.records import Records
-from tff_clientdp.data.sealed import SealedTable, not_private, refuse_unproved, seal
+from tff_clientdp.data.labels import Labels, given_classes
+from tff_clientdp.data.population import FederatedData, Subject
+from tff_clientdp.data.records import ProtectedData, Records
+from tff_clientdp.data.schemas import Schema, TableSchema
 from tff_clientdp.data.tables import cells
-from tff_clientdp.data.tables.declared import PublicSource
+from tff_clientdp.data.tables.declared import Declared, PublicSource, read_declared
 from tff_clientdp.data.tables.encoder import Encoder
 from tff_clientdp.data.tables.files import TableSource, read_table, table_files
 from tff_clientdp.data.tables.formats import leaf
 from tff_clientdp.data.tables.options import Options
-from tff_clientdp.data.tables.table import Table
+from tff_clientdp.data.tables.table import Table, listing, not_private
 from tff_clientdp.data.text import corpus
-from tff_clientdp.errors import InputError, check_choice
+from tff_clientdp.errors import InputError, check_choice, check_switch
 
 _NO_TEST_IDS = (
     "The test data has no client column, so each of its rows counts as a client in deciding which "
@@ -59,9 +58,9 @@ def from_table(
     date_order: str | None = None,
     encoding: str | None = None,
     tokens: str | None = None,
-    protect_everyone: bool = False,
+    protect_everyone: bool = True,
     public: PublicSource | None = None,
-) -> FederatedData | SealedTable:
+) -> FederatedData | ProtectedData:
     """Makes a client of each id in a table, and features of its other columns.
 
     Args:
@@ -70,11 +69,11 @@ def from_table(
             of a folder is a client, and so is each of LEAF's users.
         label_column: What the model predicts. LEAF's is "y".
         clients: For a table with no ids, how many simulated clients its rows are dealt to.
-        test: Rows that are not protected, to test on and to fit the encoding to.
-        test_fraction: Without `test`, the share of clients held out, unprotected, in its place.
-        task: "classification" or "regression". By default the test labels decide. "next-token"
+        test: Public rows, to test on and to fit the encoding to.
+        test_fraction: Without `test`, the share of clients who give the scores and don't train.
+        task: "classification" or "regression". By default the labels decide. "next-token"
             models the text in `label_column`, and `classes` is then a public vocabulary.
-        classes: The labels, in order. They are public. By default those in the test data.
+        classes: The labels, in order. They are public. By default those that many clients hold.
         categorical_columns: Columns to read as categories or ids, whatever they look like.
         numeric_columns: Columns to read only as quantities, though they look like ids.
         text_columns: Columns to read as words.
@@ -82,26 +81,18 @@ def from_table(
             words: a name on Hugging Face, or a folder.
         ignore_columns: Columns that are not features.
         public_columns: Columns whose test values may be shared, however few clients hold them.
-        decimal: "." or ",". By default the test data decides.
-        date_order: "dmy" or "mdy", for dates like 01/02/2024. By default the test data decides.
+        decimal: "." or ",". By default the cells decide.
+        date_order: "dmy" or "mdy", for dates like 01/02/2024. By default the cells decide.
         encoding: That of text files, as Python names it. By default UTF-8.
         tokens: For "next-token", "characters" (the default) or "words".
-        protect_everyone: Leave no client unprotected. The table is then only split into rows, and
-            each run learns its encoding and its scores within its own budget.
-        public: With that, facts about the columns that are public, as a JSON file or a dict.
+        protect_everyone: If False, the held-out clients and the number of clients are public.
+        public: Facts about the columns that are public, as a JSON file or a dict.
+
+    Returns:
+        Without public test data, the table is only split into rows. A run then learns the encoding
+        and the scores within its own budget.
     """
-    if not isinstance(protect_everyone, bool):
-        raise InputError(f"protect_everyone must be True or False, not {protect_everyone!r}.")
-    if protect_everyone:
-        refuse_unproved(
-            task,
-            test=test,
-            clients=clients,
-            text_encoder=text_encoder,
-            public_columns=_names(public_columns) or None,
-        )
-    elif public is not None:
-        raise InputError("--public (public=) is for --protect-everyone (protect_everyone=True).")
+    check_switch("protect_everyone", protect_everyone)
     if task == corpus.TASK and label_column is None and len(texts := _names(text_columns)) == 1:
         label_column = texts[0]
     if text_encoder is not None and task == corpus.TASK:
@@ -115,7 +106,7 @@ def from_table(
     _check_table_options(client, label, clients, decimal, date_order)
     _check_apart(table, test)
     needed = [label] if client is None else [client, label]
-    with not_private() if protect_everyone else contextlib.nullcontext():
+    with not_private():
         rows = read_table(table, needed, client=client, encoding=encoding, lenient=protect_everyone)
     rows.require([*categorical, *numeric, *text, *ignored, *shared])
     names, typed = sorted(set(rows.columns) - {*needed, *ignored}), rows.typed
@@ -133,24 +124,55 @@ def from_table(
         date_order=date_order,
     )
     name = "table" if isinstance(table, pd.DataFrame) else Path(table).absolute().name
-    if protect_everyone:
-        return seal(name, rows, client, options, public, test_fraction)
-    train, tested, origin = _divide(rows, client, clients, test_fraction if test is None else None)
-    del rows  # Splitting has copied them.
+    schema: Schema
+    if task == corpus.TASK:
+        if public is not None:
+            raise InputError("A language model's public vocabulary is given as the classes.")
+        declared = Declared(classes=options.classes)
+        schema = corpus.TextSchema(label, tokens or "characters", options.classes)
+    else:
+        if not names:
+            raise InputError(f"{rows.name} needs a column besides the client and the label.")
+        declared = read_declared(public, options)
+        encoder = None if text_encoder is None else Encoder.find(text_encoder)
+        schema = TableSchema(options, declared, encoder, typed)
+    is_text, has_test = task == corpus.TASK, test is not None or not protect_everyone
+    subject = Subject(
+        _who(rows, client, clients),
+        f"the {'next token of the text in the ' * is_text}column {label!r}",
+        declared.in_words(options, test is not None),
+    )
+    tested, origin = None, TestOrigin()
+    if clients is not None and test is None and not protect_everyone:
+        rows, tested, origin = hold_out_rows(rows.without_empty_rows(), test_fraction)
+    with not_private():
+        examples = _grouped(rows, client, clients, protect_everyone)
+    del rows  # Splitting copies them.
+    # Dealt clients are as many as the user said.
+    hides_count, facts = protect_everyone and clients is None, (DEALT,) * (clients is not None)
+    if not has_test:
+        if shared:
+            unused = "public_columns is not used, as there is no test data. Declare them in public."
+            warnings.warn(unused, stacklevel=2)
+        _check_classes(examples, label, None if is_text else declared.classes)
+        return ProtectedData(
+            name, examples, schema, subject, hides_count, facts, test_fraction=test_fraction
+        )
     if test is not None:
-        wanted = [label] if task == corpus.TASK else [*names, label]
-        rows = read_table(test, wanted, "the test data", client, encoding=encoding)
-        tested = _test_examples(rows, client)
+        wanted = [label] if is_text else [*names, label]
+        given = read_table(test, wanted, "the test data", client, encoding=encoding)
+        tested = _test_examples(given, client)
         if clients is None and tested.has_ids:
-            warn_of_overlap(train.ids, tested.ids)
+            warn_of_overlap(examples.ids, tested.ids)
         elif clients is None:
             origin = TestOrigin(notices=(_NO_TEST_IDS,))
-    if task == corpus.TASK:
-        return corpus.next_tokens(name, label, train, tested, origin, tokens, options.classes)
-    if client is None and tested.has_ids:
-        options = replace(options, features=[n for n in names if not _repeats_ids(tested, n)])
-    encoder = None if text_encoder is None else Encoder.find(text_encoder)
-    return Records(name, train, tested, origin, options, typed, encoder).load()
+    elif tested is None:
+        examples, tested, origin = examples.split(test_fraction)
+    if client is None and tested.has_ids and isinstance(schema, TableSchema):
+        kept = [name for name in names if not _repeats_ids(tested, name)]
+        schema = replace(schema, options=replace(options, features=kept))
+    records = Records(name, examples, schema, subject, hides_count, facts)
+    return records.beside(tested, origin, lenient=protect_everyone)
 
 
 def _names(columns: Iterable[str]) -> list[str]:
@@ -189,27 +211,40 @@ def _check_apart(table: TableSource, test: TableSource | None) -> None:
             raise InputError(f"{test} would also be read as a client. Move it out of {table}.")
 
 
-def _divide(
-    rows: Table, client: str | None, clients: int | None, test_fraction: float | None
-) -> tuple[Examples, Examples, TestOrigin]:
-    """Finds the clients, and holds out test data, which is empty without a fraction."""
-    if client is None and rows.clients:
-        if clients is not None:
+def _who(rows: Table, client: str | None, clients: int | None) -> str:
+    if clients is not None:
+        if rows.clients:
             raise InputError(f"{rows.name} has its own clients. Leave out --clients (clients=).")
-        examples = Examples.listed(rows)
-    else:
+        return "the rows that were dealt to one simulated client"
+    if client is not None:
+        return f"all the rows that share a value of the column {client!r}"
+    if not rows.clients:
+        raise InputError(
+            f"Say whose each row of {rows.name} is, with --client-column (client_column=). If it "
+            "has no ids, deal its rows to N simulated clients with --clients N (clients=)."
+        )
+    return "all the rows of one file in the folder, or of one of LEAF's users"
+
+
+def _grouped(rows: Table, client: str | None, clients: int | None, lenient: bool) -> Examples:
+    if client is not None or clients is not None:
         rows = rows.without_empty_rows()  # pandas reads a file's empty rows as NaN.
-        if clients is not None:
-            return deal(rows, clients, test_fraction)
-        if client is None:
-            raise InputError(
-                f"Say whose each row of {rows.name} is, with --client-column (client_column=). If "
-                "it has no ids, deal its rows to N simulated clients with --clients N (clients=)."
-            )
-        examples = Examples(rows, *group_rows(rows, client))
-    if test_fraction is None:
-        return examples, Examples.without_ids(rows.take(np.zeros(len(rows), bool))), TestOrigin()
-    return examples.split(test_fraction)
+    if clients is not None:
+        return deal(rows, clients)
+    if not lenient:
+        return Examples(rows, *group_rows(rows, client)) if client else Examples.listed(rows)
+    examples = group_leniently(rows, client)
+    if not examples.ids:
+        raise InputError(f"No row of {rows.name} has a client id.")
+    return examples
+
+
+def _check_classes(examples: Examples, label: str, classes: list[str] | None) -> None:
+    """A slip in the declared classes is refused before it can cost any privacy."""
+    if classes and Labels(label, tuple(classes)).are_unknown(examples.rows).all():
+        raise InputError(
+            f"No label in {examples.rows.name} is among the classes {listing(classes)}."
+        )
 
 
 def _test_examples(rows: Table, client: str | None) -> Examples:

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tff_clientdp.data.fields import shape_of
 from tff_clientdp.data.population import FederatedData
+from tff_clientdp.data.tables.table import not_private, warn
 from tff_clientdp.errors import InputError
 from tff_clientdp.learning import fingerprint
 from tff_clientdp.learning.models import LANGUAGE_MODELS, ModelChoice, check_size
@@ -65,12 +66,12 @@ def check_choice(data: FederatedData, choice: ModelChoice) -> None:
         raise InputError(
             f"The {choice.model} model needs images. For this data, use linear or mlp."
         )
-    if not (data.encoding or data.vocabulary) and data.test_features[:1000].std() > _LARGE_FEATURES:
-        warnings.warn(
-            f"The features are as large as {np.abs(data.test_features).max():g}, but the built-in "
-            "models are tuned for ones near 1. Scale them: divide bytes by 255.",
-            stacklevel=2,
-        )
+    with not_private():
+        if not (data.encoding or data.vocabulary) and data.features[:1000].std() > _LARGE_FEATURES:
+            warn(
+                f"The features are as large as {np.abs(data.features).max():g}, but the built-in "
+                "models are tuned for ones near 1. Scale them: divide bytes by 255."
+            )
 
 
 def check_inputs(model: tf.keras.Model, examples: Any) -> None:

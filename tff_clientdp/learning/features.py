@@ -26,7 +26,7 @@ _scattered: weakref.WeakKeyDictionary[FederatedData, dict] = weakref.WeakKeyDict
 
 def in_batches(function: Callable[..., Any], cores: Cores, *examples: Features) -> Any:
     """Applies `function` to `examples`, a batch at a time on each core."""
-    size = _batch_size(examples[0])
+    size = batch_size(examples[0])
 
     def apply(start: int) -> Any:
         return function(*(as_tensors(each[start : start + size]) for each in examples))
@@ -46,7 +46,7 @@ def outputs_of(model: tf.keras.Model, examples: Features) -> Any:
         return in_batches(compiled(lambda x: model(x, training=False), examples), cores, examples)
 
 
-def _batch_size(examples: Features) -> int:
+def batch_size(examples: Features) -> int:
     return min(_BATCH, max(1, _BATCH_VALUES // math.prod(examples.shape[1:])))
 
 
@@ -62,7 +62,7 @@ def scattered(
     known = _scattered.setdefault(data, {})
     if coarse not in known:
         sides = [np.reshape(x, (*x.shape[:3], -1)) for x in (data.features, data.test_features)]
-        transform, size = compiled(Scattering(coarse), sides[0]), _batch_size(sides[0])
+        transform, size = compiled(Scattering(coarse), sides[0]), batch_size(sides[0])
 
         def padded(images: tf.Tensor) -> tf.Tensor:
             # In batches of one shape, an image's rounding doesn't depend on the others' number.

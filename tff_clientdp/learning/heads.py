@@ -3,12 +3,14 @@
 A head computes a value for each unit: an example, a token, or one of an example's several labels.
 """
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
+from scipy import sparse
 
 from tff_clientdp.learning.vectors import Shape
 
@@ -30,9 +32,15 @@ class Head(ABC):
     @abstractmethod
     def scores(self, labels: tf.Tensor, outputs: tf.Tensor) -> dict[str, tf.Tensor]: ...
 
-    @abstractmethod
-    def constant(self, labels: np.ndarray, width: int) -> np.ndarray:
-        """Returns the outputs of the best guess that ignores the features."""
+    def label_rows(self, labels: np.ndarray, width: int) -> sparse.csr_matrix:
+        """Returns each example's mean label, or its share of each class."""
+        units = math.prod(labels.shape[1:]) // width
+        return sparse.csr_matrix(labels.reshape(len(labels), units, width).mean(1, float))
+
+    def constant(self, mean: np.ndarray) -> np.ndarray:
+        """Returns the outputs of the best guess that ignores the features, from those rows."""
+        shares = mean / (mean.sum() or 1)
+        return shares if self.has_probabilities else np.log(shares + _TINY)
 
     def counted(self, labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor | None:
         """Flags the units that aren't padding, unless all count."""
@@ -40,9 +48,6 @@ class Head(ABC):
 
     def _logits(self, outputs: tf.Tensor) -> tf.Tensor:
         return tf.math.log(outputs + _TINY) if self.has_probabilities else outputs
-
-    def _as_outputs(self, shares: np.ndarray) -> np.ndarray:
-        return shares if self.has_probabilities else np.log(shares + _TINY)
 
 
 @dataclass(frozen=True)
@@ -58,8 +63,14 @@ class Classes(Head):
         is_right = tf.argmax(outputs, -1, tf.int32) == tf.cast(labels, tf.int32)
         return {"accuracy": is_right, "log_loss": self.losses(labels, outputs)}
 
-    def constant(self, labels: np.ndarray, width: int) -> np.ndarray:
-        return self._as_outputs(np.bincount(labels.ravel(), minlength=width) / max(labels.size, 1))
+    def label_rows(self, labels: np.ndarray, width: int) -> sparse.csr_matrix:
+        labels = labels.reshape(len(labels), math.prod(labels.shape[1:]))
+        rows, places = np.nonzero(self._is_real(labels, width))
+        cells = np.full(len(rows), 1 / labels.shape[1]), (rows, labels[rows, places].astype(int))
+        return sparse.csr_matrix(cells, (len(labels), width))
+
+    def _is_real(self, labels: Any, width: int) -> Any:
+        return labels >= 0
 
 
 @dataclass(frozen=True)
@@ -73,7 +84,8 @@ class Tokens(Classes):
 
     def losses(self, labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
         return super().losses(
-            tf.where(self._is_real(labels), tf.cast(labels, tf.int32), 0), outputs
+            tf.where(self._is_real(labels, outputs.shape[-1]), tf.cast(labels, tf.int32), 0),
+            outputs,
         )
 
     def scores(self, labels: tf.Tensor, outputs: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -82,15 +94,14 @@ class Tokens(Classes):
         known = outputs + tf.one_hot(self.unknown, outputs.shape[-1], -1e30, 0.0)
         return super().scores(labels, known) | {"log_loss": self.losses(labels, outputs)}
 
-    def constant(self, labels: np.ndarray, width: int) -> np.ndarray:
-        return super().constant(labels[self._is_real(labels)].astype(int), width)
-
     def counted(self, labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        mask = super().counted(labels, outputs)
-        return self._is_real(labels) if mask is None else self._is_real(labels) & mask
+        mask, real = super().counted(labels, outputs), self._is_real(labels, outputs.shape[-1])
+        return real if mask is None else real & mask
 
-    def _is_real(self, labels: Any) -> Any:
-        return (labels >= 0) & (labels != (-1 if self.padding is None else self.padding))
+    def _is_real(self, labels: Any, width: int) -> Any:
+        """A label past the model's classes counts as padding, so that no client can stop a run."""
+        padding = -1 if self.padding is None else self.padding
+        return (labels >= 0) & (labels < width) & (labels != padding)
 
 
 @dataclass(frozen=True)
@@ -105,9 +116,6 @@ class Shares(Head):
     def scores(self, labels: tf.Tensor, outputs: tf.Tensor) -> dict[str, tf.Tensor]:
         is_right = tf.argmax(outputs, -1) == tf.argmax(labels, -1)
         return {"accuracy": is_right, "log_loss": self.losses(labels, outputs)}
-
-    def constant(self, labels: np.ndarray, width: int) -> np.ndarray:
-        return self._as_outputs(labels.reshape(-1, width).sum(axis=0) / labels.sum())
 
 
 @dataclass(frozen=True)
@@ -124,8 +132,8 @@ class Flags(Head):
         is_right = (self._logits(_beside(labels, outputs)) > 0) == (labels > 0)
         return {"accuracy": is_right, "log_loss": self.losses(labels, outputs)}
 
-    def constant(self, labels: np.ndarray, width: int) -> np.ndarray:
-        shares = labels.reshape(-1, width).mean(axis=0)
+    def constant(self, mean: np.ndarray) -> np.ndarray:
+        shares = mean.clip(0, 1)
         return shares if self.has_probabilities else np.log((shares + _TINY) / (1 - shares + _TINY))
 
     def _logits(self, outputs: tf.Tensor) -> tf.Tensor:
@@ -144,8 +152,8 @@ class Values(Head):
     def scores(self, labels: tf.Tensor, outputs: tf.Tensor) -> dict[str, tf.Tensor]:
         return {"squared_error": self.losses(labels, outputs)}
 
-    def constant(self, labels: np.ndarray, width: int) -> np.ndarray:
-        return labels.reshape(-1, width).mean(axis=0)
+    def constant(self, mean: np.ndarray) -> np.ndarray:
+        return mean
 
 
 def head_for(labels: np.ndarray, shape: Shape, probes: np.ndarray, **tokens: Any) -> Head | None:

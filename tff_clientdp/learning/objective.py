@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tff_clientdp.data.fields import parts_of
 from tff_clientdp.data.population import FederatedData
+from tff_clientdp.data.tables.table import not_private, warn
 from tff_clientdp.data.text.vocabulary import UNKNOWN
 from tff_clientdp.errors import InputError
 from tff_clientdp.learning.compiled import OwnLoss
@@ -133,9 +134,16 @@ def _refuse_shape(data: FederatedData, name: str, shape: tuple[int, ...]) -> Non
 
 
 def _check_classes(data: FederatedData, name: str, width: int) -> None:
-    for labels in (parts_of(side)[name] for side in (data.test_labels, data.labels)):
-        if ((labels >= width) & (labels != data.padding)).any() or (labels % 1).any():
-            raise InputError(
-                f"The model's output {name and f'{name!r} '}has {width:,} classes, so its labels "
-                "must be whole numbers below that. Some are not."
-            )
+    def misfit(labels: np.ndarray) -> bool:
+        return bool(((labels >= width) & (labels != data.padding)).any() or (labels % 1).any())
+
+    problem = (
+        f"The model's output {name and f'{name!r} '}has {width:,} classes, so its labels must be "
+        "whole numbers below that. Some are not"
+    )
+    test, own = (misfit(parts_of(side)[name]) for side in (data.test_labels, data.labels))
+    if not data.protected and (test or (own and data.client_ids is None)):
+        raise InputError(f"{problem}.")
+    if own:
+        with not_private():
+            warn(f"{problem}, and those count as padding. To widen it, give classes=range(N).")

@@ -1,10 +1,6 @@
 """Builds and checks the model that a run trains, and keeps the server's copy of it."""
 
-import contextlib
 import functools
-import sys
-import warnings
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -12,9 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from tff_clientdp.data.fields import shape_of
-from tff_clientdp.data.population import FederatedData
-from tff_clientdp.data.sparse_rows import SparseRows
-from tff_clientdp.errors import InputError
+from tff_clientdp.data.population import FederatedData, Partition
+from tff_clientdp.data.sparse_rows import subset
+from tff_clientdp.data.tables.table import not_private, warn
 from tff_clientdp.learning import checks, fingerprint
 from tff_clientdp.learning.compiled import own_loss
 from tff_clientdp.learning.features import compiled, in_batches, scattered
@@ -26,13 +22,14 @@ from tff_clientdp.learning.models import (
     model_builder,
 )
 from tff_clientdp.learning.objective import objective_for
-from tff_clientdp.learning.runtime import Cores, graph
+from tff_clientdp.learning.runtime import Cores
 from tff_clientdp.learning.scatter import Scattering
 from tff_clientdp.learning.scoring import Scoring
-from tff_clientdp.learning.task import Task, as_tensors, spec_of
+from tff_clientdp.learning.task import Task, as_tensors
 from tff_clientdp.learning.vectors import flatten
 
 _TRIAL_EXAMPLES = 16
+_CLIENTS_A_TRY = 256
 
 
 class PreparedModel:
@@ -90,6 +87,8 @@ class PreparedModel:
                 # Zeros among the first weights would hide what comes before them.
                 self.task.assign(model, fingerprint.probe_weights(self.task.size))
                 self._step.refuse_unlike(TracedStep(twin, self._trial_loss))
+            if data.client_ids is not None or data.protected:
+                self.task = replace(self.task, partition=self._without_failing_clients())
 
     def use_frozen(self, frozen: tuple[np.ndarray, ...]) -> None:
         """Takes a stored run's frozen weights, which may have been drawn at random."""
@@ -105,25 +104,11 @@ class PreparedModel:
             found["responses"] = fingerprint.responses(self._model, self._trial, self._step)
         return found
 
-    def test_outputs(self, weights: np.ndarray) -> np.ndarray:
-        if self.task.is_linear and isinstance(self.test_features, SparseRows):
-            kernel, bias = np.split(weights, [-self.task.shapes[1][0]])
-            return self.test_features.times(kernel.reshape(self.task.shapes[0])) + bias
-        self.task.assign(self._model, weights)
-        return in_batches(self._predict, self._cores, self.test_features)
-
-    def test_tallies(self, weights: np.ndarray | None) -> dict[str, np.ndarray]:
-        """Returns each test example's sums of scores. None stands for the constant guess."""
-        if weights is not None:
-            self.task.assign(self._model, weights)
-        tally = functools.partial(self._tally, tf.constant(weights is None))
-        return in_batches(tally, self._cores, self.test_features, self._data.test_labels)
-
-    def own_scores(self, weights: np.ndarray | None) -> dict[str, float]:
-        """Returns the loss and the metrics that the model was compiled with, on the test data."""
-        if weights is not None:
-            self.task.assign(self._model, weights)
-        return self._scoring.own_scores(self.test_features, weights is None)
+    @functools.cached_property
+    def scoring(self) -> Scoring:
+        data, apart = self._data, self._data.protected is not None
+        features = self.task.features if apart else self.test_features
+        return Scoring(self._model, self.twin, self.task, data.scored, features, apart, self._cores)
 
     def keras(self, weights: np.ndarray) -> tf.keras.Model:
         """Returns the model that takes the data's own features."""
@@ -133,41 +118,38 @@ class PreparedModel:
         images = image_input(self._data.features.shape[1:])
         return tf.keras.Sequential([*images, Scattering(self._choice.coarse_features), self._model])
 
-    @functools.cached_property
-    def _scoring(self) -> Scoring:
-        return Scoring(
-            self._model, self.twin, self.task.objective, self._data.test_labels, self._trial
-        )
+    def _without_failing_clients(self) -> Partition:
+        """Empties each client on whose examples the model fails, so that none can stop the run."""
+        task, partition = self.task, self.task.partition
 
-    @functools.cached_property
-    def _tally(self) -> Callable[..., dict[str, tf.Tensor]]:
-        specs = tf.TensorSpec([], tf.bool), *map(spec_of, (self.task.trial, self.task.labels))
-        return graph(self._scoring.tally, *specs, users_code=True)
+        def loss(features: Any, labels: Any) -> tf.Tensor:
+            outputs = self.twin(features, training=False)
+            return task.objective.batch_loss(labels, outputs)[tf.newaxis]
 
-    @functools.cached_property
-    def _predict(self) -> Callable[[np.ndarray], tf.Tensor]:
-        return compiled(lambda x: self._model(x, training=False), self.test_features)
+        traced, failure = compiled(loss, task.trial, task.labels), None
+
+        def fails(clients: np.ndarray) -> bool:
+            nonlocal failure
+            try:
+                if len(rows := partition.rows(clients)):
+                    in_batches(traced, self._cores, subset(task.features, rows), task.labels[rows])
+            except tf.errors.OpError as error:
+                failure = error.message[-300:]
+                return True
+            return False
+
+        everyone, lengths = np.arange(len(partition)), partition.lengths.copy()
+        for some in filter(fails, np.array_split(everyone, len(everyone) // _CLIENTS_A_TRY + 1)):
+            lengths[[client for client in some if fails(np.array([client]))]] = 0
+        if failure:
+            with not_private():
+                warn(
+                    f"The model fails on the examples of {(lengths != partition.lengths).sum():,} "
+                    f"clients, who therefore count as empty. TensorFlow says: {failure}"
+                )
+        return replace(partition, lengths=lengths)
 
     def _trial_loss(self, model: tf.keras.Model) -> tf.Tensor:
         return self.task.batch_loss(
             model, self._trial, as_tensors(self._data.test_labels[:_TRIAL_EXAMPLES])
         )
-
-
-def encoded_for(data: FederatedData, choice: ModelChoice) -> FederatedData:
-    """Returns a table in version 0.1.0's encoding, if the user's model takes only that width."""
-
-    def fits(encoded: FederatedData) -> bool:
-        build = model_builder(choice, encoded.features.shape[1:], len(data.classes or [0]))
-        with warnings.catch_warnings(action="ignore"), contextlib.suppress(InputError):
-            return bool(checks.try_out(build, tf.constant(encoded.test_features[:1])))
-        return False
-
-    if fits(data) or not fits(plain := data.as_fitted(None)):
-        return data
-    print(
-        f"note: The model takes {plain.features.shape[1]:,} features, so the table is encoded as "
-        "in version 0.1.0. A model function of (input_shape, outputs) gets the better encoding.",
-        file=sys.stderr,
-    )
-    return plain

@@ -4,28 +4,66 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tff_clientdp.errors import InputError, check_choice, check_count, check_number
+from tff_clientdp.privacy.choices import parts_of
 from tff_clientdp.privacy.clipping import AdaptiveClipping, Clipping
 from tff_clientdp.privacy.noise import IndependentNoise, Noise
 from tff_clientdp.privacy.participation import MAX_CLIENTS, Participation, PoissonSampling
-from tff_clientdp.privacy.schedules import checked_floats
+from tff_clientdp.privacy.schedules import checked_floats, compact
 
 ACCOUNTANTS = ("pld", "rdp", "moments", "tf-privacy")
+# Each client is in just one of the last two groups, by its own coin.
+EVERYONE, TRAINING, HELD_OUT = "all clients", "the training clients", "the held-out clients"
+
+
+class Allowance(NamedTuple):
+    """What a release beside the training rounds may spend.
+
+    Attributes:
+        clients: The group that it reads.
+        cost: That of Gaussian noise, which is 1/z² for the noise multiplier z.
+        epsilon: That of a release with no δ. It comes first, and is added to the others' ε.
+        is_shared: Whether it is made once, before all the runs of a study or a search.
+        after_round: Otherwise, how many rounds come before it.
+    """
+
+    name: str
+    clients: str
+    cost: float = 0.0
+    epsilon: float = 0.0
+    is_shared: bool = False
+    after_round: int = 0
+
+
+class Search(NamedTuple):
+    """The search that a run is part of: its mean number of runs, and the plans that they draw.
+
+    `budget` is the whole search's, and stands in for that of `Plan`.
+    """
+
+    expected_runs: float
+    plans: tuple[Plan, ...]
+    budget: float | None = None
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Everything that decides a run's ε: its parts, and one entry for each round.
+    """Everything that decides a run's ε: its rounds, and every other release.
 
     Attributes:
         clients: The public slots. Under Poisson sampling ε depends only on the rate, so a plan
             for an unknown population has 1 here and the rates as its cohorts.
         clients_per_round: The expected cohort, which is also the mean's denominator.
         noise_multipliers: The noise's standard deviation over the clip norm.
+        names_delta: The part of δ that pays for publishing names.
+        budget: Where earlier releases decided the size of later ones, only the budget that was
+            fixed before them is proved. It is then the plan's ε.
+        is_counted: Whether `clients` is a noised count, and no number of public slots.
+        is_extended: Whether rounds were added after the run began.
     """
 
     clients: int
@@ -36,6 +74,12 @@ class Plan:
     clipping: Clipping = field(default_factory=AdaptiveClipping)
     accountant: str = "pld"
     noise: Noise = field(default_factory=IndependentNoise)
+    allowances: tuple[Allowance, ...] = ()
+    names_delta: float = 0.0
+    budget: float | None = None
+    is_counted: bool = False
+    is_extended: bool = False
+    search: Search | None = None
 
     def __post_init__(self) -> None:
         check_choice("accountant", self.accountant, ACCOUNTANTS)
@@ -55,6 +99,49 @@ class Plan:
         for cohort in set(self.clients_per_round):
             self.participation.check_cohort(cohort, self.clients)
 
+    @classmethod
+    def from_json(cls, stored: dict[str, Any], clipping: Clipping | None = None) -> Plan:
+        """A rule may be the user's own object, so it isn't stored. ε doesn't depend on it."""
+        values = dict(stored)
+        rounds, choices = values.pop("rounds"), dict(values.pop("choices"))
+        for name in ("clients_per_round", "noise_multipliers"):
+            values[name] = tuple(np.resize(values[name], rounds).tolist())
+        parts = parts_of(choices.pop("sampling"), choices)
+        rate = max(values["clients_per_round"], default=1) / values["clients"]
+        search = values.pop("search")
+        values["allowances"] = tuple(Allowance(**each) for each in values["allowances"])
+        return cls(
+            participation=parts.participation.arranged(parts.choices, rate),
+            clipping=clipping or AdaptiveClipping(),
+            noise=parts.noise,
+            search=search
+            and Search(**search | {"plans": tuple(map(cls.from_json, search["plans"]))}),
+            **values,
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        choices = self.choices() | self.noise.facts()
+        search = self.search and self.search._asdict() | {
+            "plans": [plan.to_json() for plan in self.search.plans]
+        }
+        plain = (
+            "clients",
+            "delta",
+            "accountant",
+            "names_delta",
+            "budget",
+            "is_counted",
+            "is_extended",
+        )
+        return {name: getattr(self, name) for name in plain} | {
+            "rounds": self.rounds,
+            "clients_per_round": compact(self.clients_per_round),
+            "noise_multipliers": compact(self.noise_multipliers),
+            "choices": {n: list(v) if isinstance(v, tuple) else v for n, v in choices.items()},
+            "allowances": [each._asdict() for each in self.allowances],
+            "search": search,
+        }
+
     @property
     def rounds(self) -> int:
         return len(self.noise_multipliers)
@@ -66,6 +153,29 @@ class Plan:
             self,
             clients_per_round=self.clients_per_round[:end],
             noise_multipliers=self.noise_multipliers[:end],
+        )
+
+    @property
+    def training(self) -> Plan:
+        """The rounds alone."""
+        return replace(self, allowances=(), names_delta=0.0, budget=None, search=None)
+
+    @property
+    def is_more_than_training(self) -> bool:
+        return bool(self.allowances or self.search)
+
+    @property
+    def pure_epsilon(self) -> float:
+        return sum(each.epsilon for each in self.allowances)
+
+    def cost(self, group: str) -> float:
+        """Returns the cost of the Gaussian releases, beside the rounds, that read a group."""
+        return sum(each.cost for each in self.allowances if each.clients in (EVERYONE, group))
+
+    def allowance(self, name: str) -> float:
+        """Returns the cost of the release of this name after the last round, if there is one."""
+        return sum(
+            a.cost for a in self.allowances if (a.name, a.after_round) == (name, self.rounds)
         )
 
     def check_proof(self) -> None:

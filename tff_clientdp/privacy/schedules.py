@@ -36,3 +36,7 @@ def checked_floats(name: str, values: Sequence[float]) -> tuple[float, ...]:
         else check_number(name, value, at_least=0)
         for value in values
     )
+
+
+def compact(schedule: tuple[float, ...]) -> float | list[float]:
+    return schedule[0] if len(set(schedule)) == 1 else list(schedule)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import hmac
 import secrets
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -43,3 +44,10 @@ class Secret:
 
     def _derive(self, purpose: str) -> bytes:
         return hmac.digest(self.value, purpose.encode(), "sha256")
+
+
+def coins_of(ids: Iterable[object], salt: bytes) -> np.ndarray:
+    """Returns a number in [0, 1) for each client, which depends on the salt and its id alone."""
+    names = (str(name).encode(errors="surrogatepass") for name in ids)
+    coins = b"".join(hmac.digest(salt, name, "sha256")[:8] for name in names)
+    return (np.frombuffer(coins, ">u8") >> 11) / 2.0**53

@@ -64,17 +64,22 @@ def mechanism_of(facts: Mapping[str, Any]) -> str:
 def _score_facts(run: RunRecord) -> dict[str, str]:
     summary: dict[str, Any] = dict(run.summary)
     facts, names = {}, scores_of([run])
+    is_noised = "scores_note" in summary or summary.get("protects_everyone")
     for name in names or ["accuracy"]:
+        if is_noised and summary.get(name) is None:
+            continue
         text = _ranged(name, summary.get(name), summary.get("intervals", {}).get(name))
-        if name in summary.get("constant", {}):
+        if summary.get("constant", {}).get(name) is not None:
             beside = "the mean label is" if name == "mean_prediction" else "a constant guess gets"
             interval = summary.get("constant_intervals", {}).get(name)
             text += f"; {beside} {_ranged(name, summary['constant'][name], interval)}"
         facts[SCORE_NAMES[name]] = text
-    if gain := summary.get("gain"):
+    gain = summary.get("gain") or [None]
+    # It is shown only where its interval tells on which side of the constant the model is.
+    if None not in gain and not gain[1] < 0 < gain[2]:
         loss = "mean squared error" if "rmse" in names else "log loss"
         facts["Gain"] = f"{_ranged(loss, gain[0], gain[1:])} less {loss} than a constant guess"
-    if summary.get("mean_of"):
+    if summary.get("mean_of") and SCORE_NAMES["mean_prediction"] in facts:
         facts[SCORE_NAMES["mean_prediction"]] += f", for class {summary['mean_of']}"
     for name, each in summary.get("metrics", {}).items():
         value, constant = map(format_number, (each["value"], each["constant"]))
@@ -118,7 +123,10 @@ def _verdicts(runs: Sequence[RunRecord]) -> list[str]:
 def shared_facts(runs: Sequence[RunRecord]) -> list[str]:
     """Returns the sentences that go under the table of several runs."""
     protected, notes = private(runs), _verdicts(runs)
-    if any((mean or 0) > 0 for mean in values_of(runs, "mean_label")):
+    exact = [
+        run for run in runs if "scores_note" not in run.summary or len(by_label(runs)) < len(runs)
+    ]
+    if any((mean or 0) > 0 for mean in values_of(exact, "mean_label")):
         whose = f", for class {name}" if (name := shared(runs, "mean_of")) else ""
         notes.append(f"In brackets is the mean prediction's bias against the mean label{whose}.")
     if protected:
@@ -131,10 +139,12 @@ def shared_facts(runs: Sequence[RunRecord]) -> list[str]:
         notes.append(f"A run whose ε is 'none' has no privacy guarantee{also}.")
     if any(run.summary["seeded"] for run in protected):
         notes.append("A seeded run is only as private as its seed is secret.")
-    if capped := dict.fromkeys(run.label for run in runs if run.summary.get("scores_note")):
+    if any(values_of(runs, "scores_note")):
         notes.append(
-            f"The scores of {', '.join(capped)} are noised, and cap each client's loss. With a "
-            "long tail they are too low, so don't compare them with another run's."
+            "A score with a ± is noised, and that gives its 95% interval. One whose "
+            "interval says nothing is left out. A capped loss understates a long tail."
+            if len(by_label(runs)) == len(runs)
+            else "The private runs' scores are noised. A capped loss understates a long tail."
         )
     if len(by_label(runs)) < len(runs):
         notes.append("Scores are the mean ± the standard deviation over repeats.")

@@ -14,7 +14,9 @@ from tff_clientdp.runs.storage.records import RunRecord
 
 METRIC_NAMES = {"accuracy": "Accuracy", "rmse": "RMSE"}
 SCORE_NAMES = METRIC_NAMES | {
+    "capped_rmse": "Capped RMSE",
     "log_loss": "Log loss",
+    "capped_log_loss": "Capped log loss",
     "perplexity": "Perplexity",
     "auc": "AUC",
     "mean_prediction": "Mean prediction",
@@ -106,6 +108,15 @@ def drawn_metrics(runs: Sequence[RunRecord]) -> list[str]:
 
 
 def constant_score(runs: Iterable[RunRecord], name: str) -> float | None:
-    """Returns the constant guess's score, if the runs share one."""
+    """Returns the constant guess's score, if the runs share one, or its mean if that is noised."""
+    runs = list(runs)
     scores = {run.summary.get("constant", {}).get(name) for run in runs}
+    known = [score for score in scores if score is not None]
+    if (
+        known
+        and all(values_of(runs, "scores_note"))
+        and shared(runs, "subject")
+        and shared(runs, "data")
+    ):
+        return sum(known) / len(known)
     return scores.pop() if len(scores) == 1 else None

@@ -11,7 +11,7 @@ from tff_clientdp.privacy.noise import noise_named
 from tff_clientdp.privacy.participation import PoissonSampling, participation_named
 from tff_clientdp.report import together
 from tff_clientdp.report.overview import guarantee, nominal_epsilon, why_no_guarantee
-from tff_clientdp.report.repeats import by_label, is_finished, private
+from tff_clientdp.report.repeats import by_label, is_finished, private, values_of
 from tff_clientdp.report.text import counted, format_delta, format_epsilon, format_number
 from tff_clientdp.runs.storage.records import DIAGNOSTICS, RunRecord
 
@@ -19,8 +19,8 @@ Runs = Sequence[RunRecord]
 Saying = Callable[[RunRecord], str | None]
 
 _PRIVATE_FOLDER = (
-    "The run's private/ folder stays secret. It holds a fingerprint of the data and any seed, "
-    "from which the noise key follows, so leave it out of anything you share."
+    "The folder private/ stays secret. It holds a fingerprint of the data, the clients' coins and "
+    "any seed, from which the noise follows."
 )
 _UNPROTECTED = "The test data, and whatever the scores reveal about it."
 _FAILURES = (
@@ -28,8 +28,10 @@ _FAILURES = (
     "or trained on. Repeating a run until it succeeds doesn't undo that."
 )
 _TERMINAL = (
-    "Errors and warnings on the terminal, and how long the run took, which the times of its files "
-    "show. Repeating a refused run spends again."
+    "The checks of the input, which read exact data before anything is released: a file with a "
+    "ragged row, a stray quote, a row of totals or a size past the limits is refused. Nor are "
+    "errors, warnings and progress on the terminal covered, or the times of the files on disk. "
+    "Repeating a refused run spends again."
 )
 _TUNING = (
     "Tuning settings on these clients, and choosing among runs. Both spend privacy that a run's "
@@ -75,8 +77,11 @@ def sections(runs: Runs) -> list[Section]:
     assumed = [*_all_said(protected, protected, [_trust, _secrecy]), _PRIVATE_FOLDER, *public_facts]
     left_out = _all_said(protected, protected, [_test_data, _tuning, _failures])
     found = [
-        Section("Who is protected", said(_unit)),
-        Section("The guarantee", _guarantees(runs)),
+        Section("What this is about", _all_said(runs, runs, [_about, _made_by])),
+        Section("Who is protected", said(_client, _unit)),
+        Section("The guarantee", [*_guarantees(runs), *said(_extension)]),
+        Section("What was declared public", said(_declared)),
+        Section("Which files may be shared", [_shareable(runs)]),
         Section("The search", said(_search, _search_secrecy)),
         Section("These runs together", _together(runs)),
         Section("The ledger", _ledgers(protected, runs)),
@@ -86,6 +91,31 @@ def sections(runs: Runs) -> list[Section]:
         Section("What is not covered", [*said(_diagnostics), *left_out, _ARITHMETIC]),
     ]
     return [section for section in found if section.points]
+
+
+def in_three_lines(runs: Runs) -> str:
+    """Returns the statement's gist: who is protected, what is public, and what may be shared."""
+    if not runs:
+        return ""
+    protected, first = private(runs), runs[0].summary
+    subject = first.get("subject") or {"client": "", "label": "the data set's labels"}
+    if not protected:
+        who = "nobody, as there is no guarantee."
+    else:
+        whom = "every client" if all(map(_covers_everyone, protected)) else "each training client"
+        which = subject["client"] and f", that is {subject['client']},"
+        epsilon, delta = (max(values_of(protected, name)) for name in ("epsilon", "delta"))
+        runs_named = " in each private run" * (len(runs) > 1)
+        budget = f"ε = {format_epsilon(epsilon)} and δ = {format_delta(delta)}"
+        who = f"{whom}{which} at {budget}{runs_named}."
+    made = _made_by(runs[0]) if len(runs) == 1 else _version(runs[0])
+    return "\n".join(
+        [
+            f"Protected: {who} The model predicts {subject['label']}.",
+            f"Public: {'; '.join(dict.fromkeys(what for run in runs for what in _public(run)))}.",
+            f"Share: {_shareable(runs)} {made or ''}".rstrip(),
+        ]
+    )
 
 
 def as_text(runs: Runs) -> str:
@@ -127,6 +157,71 @@ def _all_said(runs: Runs, among: Runs, sayings: Iterable[Saying]) -> list[str]:
     return [point for say in sayings for point in _said_of(runs, among, say)]
 
 
+def _about(run: RunRecord) -> str:
+    label = run.summary.get("subject", {}).get("label")
+    return f"The data is {run.summary['data']!r}." + (
+        f" The model predicts {label}." if label else ""
+    )
+
+
+def _version(run: RunRecord) -> str | None:
+    return f"Made by tff_clientdp {run.summary['version']}." if "version" in run.summary else None
+
+
+def _made_by(run: RunRecord) -> str | None:
+    hashes = run.summary.get("model_sha256", {})
+    named = " and ".join(f"of {name} is {digest}" for name, digest in hashes.items())
+    return f"{_version(run)} The SHA-256 {named}." if hashes else _version(run)
+
+
+def _client(run: RunRecord) -> str | None:
+    subject = run.summary.get("subject")
+    return f"A client is {subject['client']}." if subject else None
+
+
+def _covers_everyone(run: RunRecord) -> bool:
+    declared = run.summary.get("subject", {}).get("declared", [])
+    return bool(run.summary.get("protects_everyone")) or "the test data" in declared
+
+
+def _public(run: RunRecord) -> list[str]:
+    summary = run.summary
+    if "subject" not in summary:
+        return ["the settings", *["the test data"] * (not summary.get("protects_everyone"))]
+    population, is_counted = summary["settings"].get("population"), summary["plan"]["is_counted"]
+    return [
+        "the settings",
+        "the data's name and header",
+        *summary["subject"]["declared"],
+        *[f"the population of {population or 0:,}"] * bool(population),
+        *["the number of clients"] * (not (population or is_counted)),
+        *["the held-out clients"] * (not _covers_everyone(run) and summary["epsilon"] is not None),
+    ]
+
+
+def _declared(run: RunRecord) -> str:
+    return f"These are taken as public, and are outside ε: {'; '.join(_public(run))}."
+
+
+def _shareable(runs: Runs) -> str:
+    if len(private(runs)) < len(runs):
+        if any("subject" in run.summary for run in runs):
+            return "No file is safe to share, as a run without a guarantee is among the results."
+        return "A run without a guarantee reveals its data, so share it only if that is public."
+    if any(_diagnostics(run) for run in runs):
+        return "Only summary.json, model.keras and model.json. The other files hold diagnostics."
+    return "Every file in the folder, once each private/ in it is deleted."
+
+
+def _extension(run: RunRecord) -> str | None:
+    if not run.summary.get("plan", {}).get("is_extended"):
+        return None
+    return (
+        "The run was extended. ε counts every release from its start, and takes the whole "
+        "schedule as fixed beforehand. Deciding to extend by the results is not covered."
+    )
+
+
 def _ledgers(protected: Runs, among: Runs) -> list[str]:
     def entry(number: int, run: RunRecord) -> str | None:
         if not (ledger := run.summary.get("ledger", [])) or number > len(ledger):
@@ -137,7 +232,7 @@ def _ledgers(protected: Runs, among: Runs) -> list[str]:
                 "groups that share no client don't add up."
             )
         each = ledger[number]
-        cost = f"ε = {format_epsilon(each['epsilon'])} at δ = {format_delta(each['delta'])}"
+        cost = f"ε = {format_epsilon(each['epsilon'])} at δ = {format_delta(each['delta'])} alone"
         return (
             f"{each['release'][:1].upper()}{each['release'][1:]}, from {each['clients']}: {cost}."
         )
@@ -203,8 +298,10 @@ def _tuning(run: RunRecord) -> str:
 
 
 def _failures(run: RunRecord) -> str:
-    is_sealed = run.summary.get("protects_everyone")
-    return _TERMINAL if is_sealed else _FAILURES
+    is_lenient = run.summary.get("protects_everyone") or run.summary.get("plan", {}).get(
+        "is_counted"
+    )
+    return _TERMINAL if is_lenient else _FAILURES
 
 
 def _no_guarantee(run: RunRecord) -> str | None:
@@ -253,12 +350,14 @@ def _unfinished(run: RunRecord) -> str | None:
 
 def _unit(run: RunRecord) -> str:
     summary = run.summary
-    if summary.get("protects_everyone") and not summary["settings"].get("population"):
+    is_counted = summary.get("plan", {}).get("is_counted", summary.get("protects_everyone"))
+    if is_counted and not summary["settings"].get("population"):
         return (
-            "Every client in the table, with all of their records. The guarantee hides whether "
-            "that client is in the table at all. The number of clients shown here is noised."
+            "Every client in the data, with all of their records. The guarantee hides whether "
+            "that client is in the data at all. The number of clients shown here is noised."
         )
-    hidden = participation_named(summary["sampling"]).hides
+    # The other releases bound a client's records against none, and not against any others.
+    hidden = participation_named("poisson" if "ledger" in summary else summary["sampling"]).hides
     listed = "It doesn't hide the number of slots, and so not whether a client is on the list."
     if summary["settings"].get("population"):
         listed = (
@@ -280,7 +379,7 @@ def _guarantees(runs: Runs) -> list[str]:
         "of any outcome is at most e^ε times what it was, plus δ, whatever else an observer "
         "knows. Smaller values are stronger. Both are rounded up here.",
         "It covers a private run's model after every round, its clip norms and signal-to-noise "
-        "figures, and anything computed from them.",
+        "figures, every release in its ledger, and anything computed from them.",
     ]
     if len(runs) > 1:
         points.append(

@@ -70,7 +70,9 @@ def rounds_table(runs: Sequence[RunRecord]) -> pd.DataFrame:
 
 def printed_table(runs: Sequence[RunRecord], *, costs: bool) -> list[dict[str, str]]:
     """Returns each label's cells by heading. A column that would say nothing is left out."""
-    groups, metrics = by_label(runs), scores_of(runs)
+    groups = by_label(runs)
+    is_noised = any(values_of(runs, "scores_note"))
+    metrics = [m for m in scores_of(runs) if not is_noised or set(values_of(runs, m)) - {None}]
     hidden = set() if costs else {"Client updates", "Sent"}
     if len(groups) == len(runs):
         hidden.add("Runs")
@@ -171,7 +173,11 @@ def _cells(group: Repeats, metrics: list[str]) -> dict[str, str]:
 def _score_cell(group: Repeats, name: str, row: dict[str, Any]) -> str:
     if group.diverged:
         return "diverged"
-    text = format_score(name, row[name], row[f"{name}_std"])
+    summary, spread = group.runs[0].summary, row[f"{name}_std"]
+    if "scores_note" in summary and len(group.runs) == 1 and name in summary["intervals"]:
+        spread = max(abs(end - row[name]) for end in summary["intervals"][name] if end is not None)
+        return format_score(name, row[name], float(f"{spread:.2g}"))
+    text = format_score(name, row[name], spread)
     observed = group.final("mean_label").mean()
     if name == "mean_prediction" and observed > 0:
         return f"{text} ({row[name] / observed - 1:+.0%})"

@@ -2,17 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from tff_clientdp.errors import InputError
-from tff_clientdp.privacy.accounting.together import spent_together
-from tff_clientdp.privacy.choices import CHOICES, parts_of
+from tff_clientdp.privacy.accounting.spending import spent_together
 from tff_clientdp.privacy.participation import PoissonSampling, participation_named
 from tff_clientdp.privacy.plan import Plan
 from tff_clientdp.report.repeats import by_label, private, shared, values_of
 from tff_clientdp.report.text import ACCOUNTANT_NAMES, format_delta, format_epsilon
+from tff_clientdp.runs.storage.migrations import plan_of_summary
 from tff_clientdp.runs.storage.records import RunRecord, Summary
 
 _SUM = "sum"
@@ -46,8 +44,8 @@ def together(runs: Sequence[RunRecord]) -> Together:
     if len(by_label(run for run in protected if run.summary["seeded"])) > 1:
         return none("several were seeded, and may share their noise. Leave out the seed")
     try:
-        epsilon, delta, accountant = _composed([run.summary for run in protected])
-    except (InputError, TypeError, ValueError):
+        (epsilon, accountant), delta = spent_together([_plan_of(run.summary) for run in protected])
+    except (InputError, KeyError, TypeError, ValueError):
         return none("a summary doesn't describe a mechanism that this version knows")
     if not (math.isfinite(epsilon) and delta < 1):
         return none("no finite one was found")
@@ -84,55 +82,14 @@ def _distinct(runs: list[RunRecord]) -> list[RunRecord]:
     return list({run.folder.resolve() if run.folder else run: run for run in runs}.values())
 
 
-def _composed(summaries: list[Summary]) -> tuple[float, float, str]:
-    """A total of more than training can't be rebuilt as a plan, so its ε and δ are added."""
-    added = [each for each in summaries if _is_total(each)]
-    plans = [_plan_of(each) for each in summaries if not _is_total(each)]
-    epsilons, deltas = [each["epsilon"] or 0.0 for each in added], [each["delta"] for each in added]
-    accountant = _SUM
-    if plans:
-        deltas.append(min(plan.delta for plan in plans))
-        epsilon, accountant = spent_together(plans, deltas[-1])
-        epsilons.append(epsilon)
-    # 15 digits turn three times 1e-5 into 3e-5, which would otherwise print as 3.01e-05.
-    return sum(epsilons), float(f"{sum(deltas):.15g}"), _SUM if added else accountant
-
-
-def _is_total(summary: Summary) -> bool:
-    return bool(summary.keys() & {"training_epsilon", "ledger", "selection"})
-
-
 def _plan_of(summary: Summary) -> Plan:
-    settings, clients, done = summary["settings"], summary["clients"], summary["rounds"]
-    noises, cohorts = (
-        np.resize(values, done).tolist()
-        for values in (summary["noise_multiplier"], summary["clients_per_round"])
+    """Returns what a run has spent. One that diverged pays for its whole plan."""
+    if "plan" not in summary:
+        return plan_of_summary(summary)
+    plan = Plan.from_json(summary["plan"])
+    return (
+        plan if summary["diverged"] or plan.is_more_than_training else plan.first(summary["rounds"])
     )
-    if summary.get("diverged"):
-        # Where it stopped depends on the clients, so it pays for the rest of its plan too.
-        rest = summary["planned_rounds"] - done
-        rates = _listed(settings.get("sampling_rate"))
-        largest = max([*cohorts, *_listed(settings.get("clients_per_round"))])
-        noises += [min([*noises, *_listed(settings.get("noise_multiplier"))])] * rest
-        kind = participation_named(summary["sampling"])
-        cohorts += [max([largest, *(kind.cohort_at(rate, clients) for rate in rates)])] * rest
-    parts = parts_of(summary["sampling"], {name: settings.get(name) for name in CHOICES})
-    if not parts.noise.is_fitted:
-        raise InputError("The summary lacks the parameters of its correlated noise.")
-    return Plan(
-        clients,
-        tuple(cohorts),
-        tuple(noises),
-        summary["delta"],
-        parts.participation.arranged(parts.choices, max(cohorts, default=1) / clients),
-        accountant=settings.get("accountant", "pld"),
-        noise=parts.noise,
-    )
-
-
-def _listed(setting: Any) -> list[float]:
-    """Returns a schedule's values. One value for all rounds is in the summary already."""
-    return setting if isinstance(setting, list) else []
 
 
 def _limits(runs: list[RunRecord]) -> list[str]:

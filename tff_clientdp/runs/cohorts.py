@@ -10,15 +10,25 @@ from tff_clientdp.runs.identity import Identity
 
 
 class Cohorts:
-    """They depend on the secret, the round and the slots' `order` alone.
+    """They depend on the secret, the round, and the slots' `order` or the clients' `coins` alone.
 
-    A resumed run has a new secret, so it passes its stored order.
+    A resumed run has a new secret, so it passes its stored order. There are coins only where the
+    plan's clients are a noised count.
     """
 
-    def __init__(self, identity: Identity, task: Task, order: np.ndarray | None = None) -> None:
+    def __init__(
+        self,
+        identity: Identity,
+        task: Task,
+        order: np.ndarray | None = None,
+        coins: np.ndarray | None = None,
+    ) -> None:
         self._identity, self._task, plan = identity, task, identity.plan
+        kind, sizes = plan.participation, (plan.clients, plan.clients_per_round)
         places: Order = identity.secret.generator("order") if order is None else order
-        self.sampler = plan.participation.sampler(plan.clients, plan.clients_per_round, places)
+        self.sampler = (
+            kind.sampler(*sizes, places) if coins is None else kind.sampler_by_coins(*sizes, coins)
+        )
 
     def of_round(self, index: int) -> Cohort:
         settings, secret, task = self._identity.settings, self._identity.secret, self._task
@@ -26,9 +36,6 @@ class Cohorts:
         slots = self.sampler.cohort(index, rng)
         # Every slot is drawn alike, so it doesn't matter which of them the clients fill.
         clients = slots[slots < len(task.partition)]
-        if self._identity.books:
-            # The plan's clients are only a noised count, which may fall short. Everyone joins.
-            clients = np.arange(len(task.partition))
         cohort = Cohort.of(task.partition, clients, secret.generator(f"clients {index}"))
         # A seed's batches are the same in every release, and come from one stream for the cohort.
         draws = (

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from tff_clientdp.errors import InputError, check_choice, check_count, check_number
+from tff_clientdp.errors import check_choice, check_count, check_number, check_switch
 from tff_clientdp.privacy.schedules import as_schedule
 
 
@@ -110,10 +110,4 @@ def choice(names: Collection[str], own: str | None = None) -> Form:
     return Form(str, "|".join(options), check)
 
 
-def _check_switch(name: str, value: Any) -> bool:
-    if value not in (True, False):
-        raise InputError(f"{name} must be True or False, not {value!r}.")
-    return bool(value)
-
-
-SWITCH = Form(bool, "", _check_switch)
+SWITCH = Form(bool, "", check_switch)

@@ -9,7 +9,7 @@ from scipy import special
 from tff_clientdp.data.text.corpus import windows
 from tff_clientdp.data.text.vocabulary import BREAK, PADDING, Vocabulary
 from tff_clientdp.errors import InputError, check_count, check_number
-from tff_clientdp.runs.scoring.predictions import as_probabilities
+from tff_clientdp.evaluation.predictions import as_probabilities
 
 _LENGTH = 48  # for a model that doesn't fix its input's
 _TEXTS_AT_ONCE = 256

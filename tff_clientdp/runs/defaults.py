@@ -1,4 +1,4 @@
-"""The defaults that fill in a run's settings. They follow from public facts and test data alone."""
+"""The defaults that fill in a run's settings. They follow from public and released values alone."""
 
 import contextlib
 import math
@@ -11,11 +11,13 @@ import numpy as np
 
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.errors import InputError
+from tff_clientdp.evaluation.estimates import SCORES
 from tff_clientdp.privacy.accounting.calibration import make_plan
-from tff_clientdp.privacy.accounting.spending import default_delta
+from tff_clientdp.privacy.accounting.spending import capacity, default_delta, is_sampled, spent
+from tff_clientdp.privacy.allocation import CALIBRATION
 from tff_clientdp.privacy.choices import PART_FIELDS, parts_of
 from tff_clientdp.privacy.clipping import CLIPPINGS, Clipping
-from tff_clientdp.privacy.plan import Plan
+from tff_clientdp.privacy.plan import EVERYONE, HELD_OUT, Allowance, Plan
 from tff_clientdp.runs import network_recipe, table_recipe
 from tff_clientdp.runs.declaration import declared
 from tff_clientdp.runs.scatter_recipe import needs_coarse_features, scatter_recipe, signal_of
@@ -30,17 +32,22 @@ _BEARABLE_NOISE = 2000
 def with_defaults(
     settings: Settings, clients: int, data: FederatedData | None = None
 ) -> FilledSettings:
-    """Fills the gaps, but for the one of `default_momentum`. Of `data`, it reads the test data."""
+    """Fills the gaps, but for the one of `default_momentum`."""
+    if data is not None and data.statistics and settings.population is None:
+        # δ must not follow from a noised count.
+        settings = replace(settings, delta=settings.delta or default_delta(1))
     if data is not None and data.vocabulary and settings.model == "linear":
         # Words are too many for a table of their contexts.
         settings = replace(settings, model="rnn" if data.vocabulary.unit == "words" else "ngram")
     if data is not None and network_recipe.applies(settings):
-        plan = plan_for(_filled(settings, clients, {}), clients)
+        plan = plan_for(_filled(settings, clients, {}), clients, data)
         return _filled(settings, clients, network_recipe.server_defaults(settings, plan))
-    if data is None or not table_recipe.applies(settings, data):
+    # A stored run has its settings already, and may lack the survey.
+    is_table = bool(data and data.encoding and data.encoding["version"] > 1)
+    if data is None or not table_recipe.applies(settings, is_table) or data.survey is None:
         return _filled(settings, clients, {})
     recipe = table_recipe.privacy_defaults(settings)
-    plan = plan_for(_filled(settings, clients, recipe), clients)
+    plan = plan_for(_filled(settings, clients, recipe), clients, data)
     return _filled(settings, clients, recipe | table_recipe.training_defaults(settings, plan, data))
 
 
@@ -90,6 +97,11 @@ def example_rule(clipping: str | Clipping) -> Clipping:
     return CLIPPINGS[clipping]() if isinstance(clipping, str) else clipping
 
 
+def has_guarantee(settings: Settings | FilledSettings) -> bool:
+    rule = example_rule(settings.clipping or "fixed")
+    return not rule.no_guarantee and 0 not in np.ravel([settings.noise_multiplier]).tolist()
+
+
 def warn_of_unused(runs: Sequence[Settings]) -> None:
     """Warns of each setting that is given, but that the rules of all the runs pass over."""
     noising = {"epsilon", "noise_multiplier", "delta", "correlation", "trust"}
@@ -112,21 +124,71 @@ def warn_of_unused(runs: Sequence[Settings]) -> None:
         warnings.warn(f"This sampling and noise don't use {names}.", stacklevel=3)
 
 
-def plan_for(settings: FilledSettings, clients: int, done: Plan | None = None) -> Plan:
-    return make_plan(
-        clients=clients,
-        clients_per_round=settings.clients_per_round,
-        sampling_rate=settings.sampling_rate,
-        rounds=settings.rounds,
-        noise_multiplier=settings.noise_multiplier,
-        epsilon=settings.epsilon,
-        delta=settings.delta,
-        sampling=settings.sampling,
-        clipping=settings.rule,
-        accountant=settings.accountant,
-        done=done,
-        **settings.choices,
-    )
+def plan_for(
+    settings: FilledSettings,
+    clients: int,
+    data: FederatedData | None = None,
+    done: Plan | None = None,
+) -> Plan:
+    """Returns the plan of all that a run on `data` releases.
+
+    Args:
+        done: For an extension, the rounds and the releases that have been made.
+    """
+    statistics = data.statistics if data else None
+    is_counted = bool(data and statistics and data.client_ids and settings.population is None)
+    cohorts = settings.clients_per_round
+    if is_counted and cohorts is not None:
+        cohorts = np.minimum(cohorts, clients).tolist()  # The noised count may fall short.
+
+    def planned(allowances: tuple[Allowance, ...] = (), names_delta: float = 0.0) -> Plan:
+        plan = make_plan(
+            clients=clients,
+            clients_per_round=cohorts,
+            sampling_rate=settings.sampling_rate,
+            rounds=settings.rounds,
+            noise_multiplier=settings.noise_multiplier,
+            epsilon=settings.epsilon,
+            delta=settings.delta,
+            sampling=settings.sampling,
+            clipping=settings.rule,
+            accountant=settings.accountant,
+            done=done,
+            allowances=allowances,
+            names_delta=names_delta,
+            **settings.choices,
+        )
+        return replace(plan, is_counted=done.is_counted if done else is_counted)
+
+    if data is None or statistics is None or not has_guarantee(settings):
+        return planned()
+    if statistics.terms is None:
+        raise InputError("This data was encoded without noise, so no run on it has a guarantee.")
+    made = done.allowances if done else statistics.allowances
+    before = Plan(1, (), (), settings.delta, allowances=made, names_delta=statistics.names_delta)
+    least = settings.epsilon or (done and done.budget) or 0.0
+    calibration: tuple[Allowance, ...] = ()
+    if data.protected and settings.test_tuning != "none":
+        whole = _capacity(before, least)
+        room = (whole - before.cost(HELD_OUT)) / 4 if settings.epsilon else math.inf
+        if (cost := min(CALIBRATION.of(whole, statistics.clients), room)) > 1e-4 * whole:
+            calibration = (Allowance(CALIBRATION.name, EVERYONE, cost),)
+    plan = planned((*made, *calibration), statistics.names_delta)
+    if statistics.terms.is_gaussian and is_sampled(plan):
+        raise InputError("The count was paid for as if no run were sampled, so this has no proof.")
+    # The held-out clients don't train, so the scores get all that the statistics left.
+    budget = max(least, spent(plan).epsilon)
+    whole, scores = _capacity(plan, budget), ()
+    if data.protected and (cost := whole - plan.cost(HELD_OUT)) > 1e-4 * whole:
+        scores = (Allowance(SCORES, HELD_OUT, cost),)  # type: ignore[assignment]
+    last = (each._replace(after_round=plan.rounds) for each in (*calibration, *scores))
+    return replace(plan, allowances=(*made, *last), budget=budget)
+
+
+def _capacity(plan: Plan, epsilon: float) -> float:
+    if epsilon <= plan.pure_epsilon:
+        raise InputError(f"epsilon = {epsilon:g} doesn't even cover the count of the clients.")
+    return capacity(epsilon - plan.pure_epsilon, plan.delta - plan.names_delta)
 
 
 def default_momentum(plan: Plan, parameters: int) -> float:

@@ -9,12 +9,10 @@ import numpy as np
 
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.errors import InputError
-from tff_clientdp.privacy.choices import parts_of
-from tff_clientdp.privacy.noise import IndependentNoise
-from tff_clientdp.privacy.plan import Plan
+from tff_clientdp.privacy.plan import Plan, Search
 from tff_clientdp.privacy.secret import Secret
-from tff_clientdp.runs.defaults import default_momentum, plan_for, with_defaults
-from tff_clientdp.runs.everyone.books import Books
+from tff_clientdp.runs.defaults import DEFAULT_EPSILON, default_momentum, plan_for, with_defaults
+from tff_clientdp.runs.protection import check_provable
 from tff_clientdp.runs.settings import SCHEDULES, FilledSettings, Settings
 from tff_clientdp.runs.storage.checkpoint import Checkpoint
 
@@ -23,10 +21,6 @@ MAX_ROWS_A_ROUND = 200_000_000
 _LIMITS = ("rounds", "epsilon")
 _MOST_EXTRA_NOISE = 5
 _REMEDY = "Use the first settings to resume, more rounds to extend, or another folder."
-OTHER_DATA = (
-    "The folder holds a run on other data: its clients or their examples differ. Use the same "
-    "data to resume, or another folder."
-)
 
 
 @dataclass(frozen=True)
@@ -37,7 +31,6 @@ class Identity:
         asked: The settings as they were given, as JSON values.
         data: The data's fingerprint.
         secret: Never stored. Without a seed each start draws its own, so none can replay noise.
-        books: Those of a run that protects everyone.
     """
 
     asked: dict[str, Any]
@@ -45,7 +38,6 @@ class Identity:
     plan: Plan
     data: str
     secret: Secret
-    books: Books | None = None
 
     def with_gaps_filled(self, values: dict[str, Any]) -> "Identity":
         gaps = {name: value for name, value in values.items() if self.asked.get(name) is None}
@@ -59,47 +51,44 @@ class Identity:
         return replace(self, settings=replace(self.settings, server_momentum=momentum))
 
 
-def identify(data: FederatedData, settings: Settings, saved: Checkpoint | None = None) -> Identity:
-    """Decides whether a request starts a run, resumes it, extends it, or conflicts with it."""
+def identify(
+    data: FederatedData,
+    settings: Settings,
+    saved: Checkpoint | None = None,
+    search: Search | None = None,
+) -> Identity:
+    """Decides whether a request starts a run, resumes it, extends it, or conflicts with it.
+
+    Args:
+        data: As `prepared` gives it for a new run, or `as_stored` for the one in `saved`.
+        search: The one that the run is part of.
+    """
+    if saved is None:
+        check_provable(data, settings)
     slots, source = public_slots(data, settings), _model_file_hash(settings)
     asked = settings.as_json() | {"model_file_hash": source}
-    filled = replace(with_defaults(settings, slots, data), model_file_hash=source)
     if saved is None:
-        plan = plan_for(filled, slots)
+        filled = replace(with_defaults(settings, slots, data), model_file_hash=source)
+        plan = plan_for(filled, slots, data)
         # A later release may optimise otherwise, so the run keeps the parts that it got.
         filled = replace(filled, **plan.choices())
-    elif saved.books is not None:
-        raise InputError("The folder holds a run with --protect-everyone. Give that to resume.")
-    elif saved.data != data.fingerprint():
-        # The old noise on new data would cancel in the difference between the two runs.
-        raise InputError(OTHER_DATA)
     else:
-        asked, filled, plan = _resumed(saved, asked, filled)
-    if max(plan.clients_per_round) / slots * data.partition.lengths.sum() > MAX_ROWS_A_ROUND:
+        asked, filled, plan = _resumed(data, saved, settings, asked)
+    rows = max(plan.clients_per_round) / slots * data.partition.lengths.sum()
+    # A user's own examples are in memory already, and their number is not public.
+    if data.subject is None and rows > MAX_ROWS_A_ROUND:
         raise InputError(
             f"A round would train on more than the limit of {MAX_ROWS_A_ROUND:,} examples. Sample "
             "fewer clients a round, or give each fewer examples."
         )
     fingerprint = saved.data if saved else data.fingerprint()
+    plan = replace(plan, search=search) if search else plan
     return Identity(asked, filled, plan, fingerprint, Secret.from_seed(settings.seed))
 
 
 def public_slots(data: FederatedData, settings: Settings) -> int:
     """Returns the population that the plan and the defaults follow from."""
-    if settings.population is None:
-        return data.clients
-    # Neither message gives the real number, since a sweep keeps its runs' errors.
-    if data.clients > settings.population:
-        raise InputError(
-            f"There are more clients than the population of {settings.population:,}. Raise it to "
-            "a number that you can publish, and that doesn't follow from the real one."
-        )
-    if data.ids_are_public:
-        raise InputError(
-            "population can't hide who is on the list, since so few clients were held out that "
-            "one was moved. Give test data, or another test_fraction."
-        )
-    return settings.population
+    return settings.population or (data.statistics or data).clients
 
 
 def check_model(stored: dict[str, Any], now: dict[str, Any]) -> None:
@@ -129,9 +118,16 @@ def _model_file_hash(settings: Settings) -> str | None:
 
 
 def _resumed(
-    saved: Checkpoint, asked: dict[str, Any], now: FilledSettings
+    data: FederatedData, saved: Checkpoint, settings: Settings, asked: dict[str, Any]
 ) -> tuple[dict[str, Any], FilledSettings, Plan]:
-    values = now.as_json()
+    if data.statistics and settings.epsilon is None:
+        # These defaults only tell a conflict, and on such data they need a budget.
+        settings = replace(settings, epsilon=saved.plan.budget, noise_multiplier=None)
+    now = with_defaults(settings, public_slots(data, settings), data)
+    values = now.as_json() | {"model_file_hash": asked["model_file_hash"]}
+    values |= {name: asked[name] for name in ("epsilon", "noise_multiplier") if asked[name]}
+    if asked["epsilon"] is None:
+        values["epsilon"] = DEFAULT_EPSILON if asked["noise_multiplier"] is None else None
     changed = [
         name
         for name in asked | saved.asked
@@ -140,40 +136,34 @@ def _resumed(
         and name != "eval_every"
     ]
     if conflicts := [n for n in changed if n not in _LIMITS and not _continues(saved, n, asked)]:
-        raise conflict(saved, asked, conflicts)
-    old, plan = stored_run(saved, now)
+        raise _conflict(saved, asked, conflicts)
+    old, plan = _stored_run(saved, now)
     if not changed:
         return saved.asked, old, plan
-    return asked, *_extended(saved, old, plan, asked, changed)
+    return asked, *_extended(data, saved, old, plan, asked, changed)
 
 
-def stored_run(saved: Checkpoint, now: FilledSettings) -> tuple[FilledSettings, Plan]:
+def _stored_run(saved: Checkpoint, now: FilledSettings) -> tuple[FilledSettings, Plan]:
     # The user's own model and rule are objects, which only the request can give.
     stored = {name: value for name, value in saved.settings.items() if name in vars(now)}
     stored |= {"model": now.model, "eval_every": now.eval_every}
     old = FilledSettings(
         **stored | ({} if isinstance(now.clipping, str) else {"clipping": now.rule})
     )
-    parts = parts_of(old.sampling, old.choices)
-    plan = Plan(
-        saved.clients,
-        saved.clients_per_round,
-        saved.noise_multipliers,
-        old.delta,
-        parts.participation.arranged(parts.choices, max(saved.clients_per_round) / saved.clients),
-        old.rule,
-        old.accountant,
-        parts.noise if old.rule.bounds_updates else IndependentNoise(),
-    )
-    return old, plan
+    return old, replace(saved.plan, clipping=old.rule)
 
 
 def _extended(
-    saved: Checkpoint, old: FilledSettings, planned: Plan, asked: dict[str, Any], changed: list[str]
+    data: FederatedData,
+    saved: Checkpoint,
+    old: FilledSettings,
+    planned: Plan,
+    asked: dict[str, Any],
+    changed: list[str],
 ) -> tuple[FilledSettings, Plan]:
     """Returns the run with more rounds, which is the only change allowed."""
     if (asked["rounds"] or planned.rounds + 1) <= planned.rounds:
-        raise conflict(saved, asked, changed)
+        raise _conflict(saved, asked, changed)
     given = [*_LIMITS, "noise_multiplier", *(name for name in changed if asked[name] is not None)]
     new, before = (
         replace(old, **{name: asked[name] for name in given}),
@@ -183,9 +173,15 @@ def _extended(
         new = replace(new, noise_multiplier=before)
     if not (new.rounds or new.epsilon or any(isinstance(vars(new)[n], tuple) for n in SCHEDULES)):
         new = replace(new, rounds=planned.rounds)
-    plan = plan_for(new, planned.clients, done=planned.first(saved.rounds_done))
-    if plan.rounds <= planned.rounds and plan != planned:
-        raise conflict(saved, asked, changed)
+    # What was set aside for after the last round, and hasn't been released, is free again.
+    released = saved.final["rounds"] if saved.final else 0
+    made = tuple(each for each in planned.allowances if each.after_round <= released)
+    done = replace(planned.first(saved.rounds_done), allowances=made)
+    plan = plan_for(new, planned.clients, data, done)
+    if plan.rounds <= planned.rounds:
+        if plan.training != replace(planned.training, is_extended=False):
+            raise _conflict(saved, asked, changed)
+        return new, planned
     after = plan.noise_multipliers[-1]
     if new.noise_multiplier is None and after > _MOST_EXTRA_NOISE * before:
         raise InputError(
@@ -193,31 +189,29 @@ def _extended(
             f"need a noise_multiplier of {after:g}, up from {before:g}, and ruin the model. "
             "Raise epsilon, or leave it out to go on with the same noise."
         )
-    return new, plan
+    return new, replace(plan, is_extended=True)
 
 
 def _continues(saved: Checkpoint, name: str, asked: dict[str, Any]) -> bool:
     """Whether the request keeps a schedule as it was planned, and at most adds to its end."""
-    value, rounds = asked.get(name), len(saved.noise_multipliers)
+    value, rounds = asked.get(name), len(saved.plan.noise_multipliers)
     if name == "noise_multiplier" and not isinstance(value, list):
-        return value in (None, saved.noise_multipliers[-1])
+        return value in (None, saved.plan.noise_multipliers[-1])
     planned = {
-        "noise_multiplier": saved.noise_multipliers,
-        "clients_per_round": saved.clients_per_round,
+        "noise_multiplier": saved.plan.noise_multipliers,
+        "clients_per_round": saved.plan.clients_per_round,
     }
     return isinstance(value, list) and tuple(value[:rounds]) == planned.get(name)
 
 
-def conflict(
-    saved: Checkpoint, asked: dict[str, Any], names: list[str], remedy: str = _REMEDY
-) -> InputError:
+def _conflict(saved: Checkpoint, asked: dict[str, Any], names: list[str]) -> InputError:
     def difference(name: str) -> str:
         if name == "seed":
             return "seed: differs"
         was = saved.settings.get(name)
         if was is None:
-            was = saved.noise_multipliers[-1] if name == "noise_multiplier" else "not given"
+            was = saved.plan.noise_multipliers[-1] if name == "noise_multiplier" else "not given"
         return f"{name}: was {was}, now {'not given' if asked.get(name) is None else asked[name]}"
 
     lines = "\n  ".join(map(difference, names))
-    return InputError(f"The folder holds a run with other settings:\n  {lines}\n{remedy}")
+    return InputError(f"The folder holds a run with other settings:\n  {lines}\n{_REMEDY}")

@@ -1,21 +1,28 @@
 """Carries one run from its settings, or its last checkpoint, to its last round."""
 
 import contextlib
-import sys
 import time
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
+from tff_clientdp.data.given import Loaded
 from tff_clientdp.data.population import FederatedData
-from tff_clientdp.data.sealed import SealedTable
 from tff_clientdp.errors import InputError
 from tff_clientdp.privacy.accounting.spending import warn_if_weak
-from tff_clientdp.runs.everyone.opening import open_sealed
+from tff_clientdp.privacy.plan import Search
 from tff_clientdp.runs.execution import Execution
 from tff_clientdp.runs.identity import Identity, identify
+from tff_clientdp.runs.protection import as_stored, prepared
 from tff_clientdp.runs.settings import MODELS, Settings
 from tff_clientdp.runs.storage.checkpoint import Checkpoint
-from tff_clientdp.runs.storage.folder import RUN_FILES, load_checkpoint, locked, save_run
+from tff_clientdp.runs.storage.folder import (
+    RUN_FILES,
+    finish_run,
+    load_checkpoint,
+    locked,
+    save_run,
+)
 from tff_clientdp.runs.storage.records import DESCRIPTION_FILE, RunRecord, read_json, read_run
 from tff_clientdp.runs.trained_model import TrainedModel
 
@@ -25,11 +32,12 @@ _WORK_PER_SAVE = 20
 
 
 def run(
-    data: FederatedData | SealedTable,
+    data: Loaded,
     settings: Settings,
     out: Path | None,
     execution: Execution,
     label: str,
+    search: Search | None = None,
 ) -> tuple[RunRecord, TrainedModel | None]:
     """Trains, or resumes the run in `out`. A run that diverges stops there, and has no model.
 
@@ -37,19 +45,17 @@ def run(
     running those rounds again spends nothing.
     """
     with contextlib.ExitStack() as resources:
-        clients, identity, saved = resources.enter_context(opened(data, settings, out, execution))
+        clients, identity, saved = resources.enter_context(
+            opened(data, settings, out, execution, search)
+        )
 
         # Only now is TensorFlow imported, so that bad settings are refused at once.
         from tff_clientdp.runs.progress import Progress
         from tff_clientdp.runs.simulation import Simulation
 
         simulation = resources.enter_context(Simulation(clients, identity, execution, saved))
-        if identity.books and not saved:
-            # What was learnt of the table is a release too, and so is shown only once it is saved.
-            if out is not None:
-                save_run(out, simulation.checkpoint(), simulation.record(label, out))
-            for notice in clients.notices:
-                print(f"note: {notice}", file=sys.stderr)
+        if out is not None and identity.plan.noise.by_clients:
+            save_run(out, simulation.checkpoint(), simulation.record(label, out))
         logs = out / "tensorboard" if out and execution.tensorboard else None
         rounds = identity.plan.rounds
         progress = resources.enter_context(
@@ -57,9 +63,7 @@ def run(
         )
         pause = pause_after(0)
         while True:
-            due = time.monotonic() + pause
-            while not simulation.is_over and time.monotonic() < due:
-                simulation.run_round()
+            simulation.advance(pause)
             record, began = simulation.record(label, out), time.monotonic()
             if out is not None:
                 save_run(out, simulation.checkpoint(), record)
@@ -71,41 +75,26 @@ def run(
             return record, None
         model = simulation.trained_model()
         if out is not None:
-            model.save(out)
+            record = finish_run(out, record, model.files())
     return record, model
 
 
 @contextlib.contextmanager
 def opened(
-    data: FederatedData | SealedTable, settings: Settings, out: Path | None, execution: Execution
+    data: Loaded, settings: Settings, out: Path | None, execution: Execution, search: Search | None
 ) -> Iterator[tuple[FederatedData, Identity, Checkpoint | None]]:
     """Holds the run's folder, and yields what the run starts or resumes from."""
     if execution.tensorboard and out is None:
         raise InputError("tensorboard logs go into the run's folder. Give out.")
-    if execution.tensorboard and isinstance(data, SealedTable):
-        raise InputError(
-            "TensorBoard logs how long the rounds take, which follows the exact number of rows. "
-            "Leave out --tensorboard (tensorboard=), or leave out --protect-everyone."
-        )
     with locked(out, *RUN_FILES) if out else contextlib.nullcontext():
         saved = load_checkpoint(out) if out else None
-        if isinstance(data, SealedTable):
-            data, identity = open_sealed(data, settings, saved)
-        else:
-            data = _encoded(data, settings, saved)
-            identity = identify(data, settings, saved)
+        data = as_stored(data, saved) if saved else prepared(data, [settings], out)
+        identity = identify(data, settings, saved, search)
         warn_if_weak(identity.plan)
+        if data.protected and settings.eval_every:
+            unused = "eval_every is not used: protected clients give scores only at the end."
+            warnings.warn(unused, stacklevel=2)
         yield data, identity, saved
-
-
-def _encoded(data: FederatedData, settings: Settings, saved: Checkpoint | None) -> FederatedData:
-    if saved:
-        return data.as_fitted(saved.fitted)
-    if data.encoding and settings.model not in MODELS:
-        from tff_clientdp.learning.preparation import ModelChoice, encoded_for
-
-        return encoded_for(data, ModelChoice(settings.model))
-    return data
 
 
 def pause_after(seconds_saving: float) -> float:
@@ -114,12 +103,10 @@ def pause_after(seconds_saving: float) -> float:
 
 
 def finished_record(
-    data: FederatedData, settings: Settings, out: Path, label: str
+    data: Loaded, settings: Settings, saved: Checkpoint, out: Path, label: str
 ) -> RunRecord | None:
     """Returns the run in `out` if it has done all that `settings` ask, and refuses another run."""
-    if (saved := load_checkpoint(out)) is None:
-        return None
-    data = data.as_fitted(saved.fitted)
+    data = as_stored(data, saved)
     identity, model = identify(data, settings, saved), out / DESCRIPTION_FILE
     if settings.model not in MODELS:
         from tff_clientdp.runs.simulation import Simulation

@@ -1,33 +1,29 @@
 """Turns a run's plan and measurements into what may be shared of it."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from importlib.metadata import version
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from tff_clientdp.data.population import FederatedData
+from tff_clientdp.evaluation.verdict import verdict
 from tff_clientdp.privacy.accounting.spending import epsilon_by_round, tf_privacy_epsilon
-from tff_clientdp.privacy.description import compact, describe_privacy, finite_or_none
+from tff_clientdp.privacy.description import describe_privacy, finite_or_none
+from tff_clientdp.privacy.schedules import compact
 from tff_clientdp.runs.identity import Identity
-from tff_clientdp.runs.scoring.verdict import verdict
 from tff_clientdp.runs.storage.records import DIAGNOSTICS, FORMAT, Summary
 
 _SHOWN = ("clip_norm", "signal_to_noise", "accuracy", "rmse", "log_loss")
 
 
-class Subject(NamedTuple):
-    """What a run trains, and on what. The first fact is about the number of clients."""
-
-    data: str
-    facts: Sequence[str]
-    parameters: int
-    statistic_bound: float
-
-
 def rounds_table(identity: Identity, done: int, history: Mapping[str, np.ndarray]) -> pd.DataFrame:
     plan = identity.plan
-    books = identity.books
-    epsilon = np.full(done, books.ledger.epsilon) if books else epsilon_by_round(plan)[:done]
+    epsilon = epsilon_by_round(plan)[:done].copy()
+    if np.nansum(history.get("diverged", 0)):
+        # Where a run stops depends on the clients, so it pays for its whole plan.
+        epsilon[-1] = epsilon_by_round(plan)[-1]
     privacy = {
         "round": np.arange(1, done + 1),
         "epsilon": np.nan if plan.no_guarantee else epsilon,
@@ -35,27 +31,36 @@ def rounds_table(identity: Identity, done: int, history: Mapping[str, np.ndarray
     }
     shown = (*_SHOWN, *(DIAGNOSTICS if identity.settings.diagnostics else ()))
     shown += tuple(sorted(name for name in history if name.endswith(("_low", "_high"))))
+    if plan.search:
+        privacy["training_epsilon"] = epsilon_by_round(plan.training)[:done]
     table = pd.DataFrame(privacy | {name: history.get(name, np.nan) for name in shown})
     table.loc[np.equal(plan.noise_multipliers[:done], 0), "signal_to_noise"] = np.nan
     return table.replace(np.inf, np.nan)
 
 
 def summarise(
-    identity: Identity, subject: Subject, rounds: pd.DataFrame, scores: dict[str, Any]
+    identity: Identity,
+    data: FederatedData,
+    rounds: pd.DataFrame,
+    scores: dict[str, Any],
+    *,
+    parameters: int,
+    statistic_bound: float,
+    facts: list[str],
 ) -> Summary:
     plan, settings, done = identity.plan, identity.settings, len(rounds)
     # Until the end, the scores are those of the last round that was evaluated.
     is_over = done == plan.rounds or scores["diverged"]
     last = (rounds if is_over else rounds.ffill()).iloc[-1] if done else {}
     split = plan.noise.split(
-        plan.noise_multipliers[done - 1], plan.clients_per_round[done - 1], subject.statistic_bound
+        plan.noise_multipliers[done - 1], plan.clients_per_round[done - 1], statistic_bound
     )
     client_updates = round(
         plan.participation.places_filled(plan.clients, plan.clients_per_round[:done])
     )
     summary: Any = {
         "format": FORMAT,
-        **describe_privacy(plan, done),
+        **describe_privacy(plan, done, scores["diverged"]),
         "tf_privacy_epsilon": tf_privacy_epsilon(plan) if done == plan.rounds else None,
         "update_noise_multiplier": split.update_multiplier,
         "count_noise_stddev": split.count_stddev,
@@ -68,23 +73,28 @@ def summarise(
         "clients": plan.clients,
         "clients_per_round": compact(plan.clients_per_round[: done or 1]),
         "client_updates": client_updates,
-        "parameters": subject.parameters,
-        "bytes_sent": plan.noise.bytes_an_update(subject.parameters) * client_updates,
-        "data": subject.data,
-        "public_facts": _public_facts(subject.facts, settings.population),
+        "parameters": parameters,
+        "bytes_sent": plan.noise.bytes_an_update(parameters) * client_updates,
+        "data": data.name,
+        "public_facts": [_count_fact(identity), *data.public_facts, *facts],
         "seeded": settings.seed is not None,
         "settings": {name: value for name, value in settings.as_json().items() if name != "seed"},
-        **(identity.books.describe(plan, done) if identity.books else {}),
+        "version": version("tff-clientdp"),
+        "plan": plan.to_json(),
+        **({"subject": data.subject._asdict()} if data.subject else {}),
+        **({"protects_everyone": True} if data.protected and not plan.no_guarantee else {}),
         **scores,
     }
     return summary | {"verdict": verdict(summary)}
 
 
-def _public_facts(facts: Sequence[str], population: int | None) -> list[str]:
-    if population is None:
-        return list(facts)
-    slots = (
-        f"There are {population:,} public slots. How many of them hold a client reaches these "
-        "results only through noised sums, which still show its rough size."
-    )
-    return [slots, *facts[1:]]
+def _count_fact(identity: Identity) -> str:
+    plan = identity.plan
+    if identity.settings.population is not None:
+        return (
+            f"There are {plan.clients:,} public slots. How many of them hold a client reaches "
+            "these results only through noised sums, which still show its rough size."
+        )
+    if plan.is_counted:
+        return "The number of clients is not public. A noised count stands for it in every figure."
+    return f"The number of protected clients, {plan.clients:,}, is public."

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import time
+import warnings
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -13,8 +15,11 @@ import numpy as np
 import tree
 
 from tff_clientdp.data.population import FederatedData
-from tff_clientdp.data.sealed import Unsealed
+from tff_clientdp.data.tables.table import not_private
 from tff_clientdp.errors import InputError
+from tff_clientdp.evaluation.calibration import calibrated, constant_weights, learn_calibration
+from tff_clientdp.evaluation.estimates import SCORES
+from tff_clientdp.evaluation.scorer import Scorer
 from tff_clientdp.learning.algorithm import Algorithm
 from tff_clientdp.learning.client_optimizer import ClientOptimizer
 from tff_clientdp.learning.compiled import client_settings
@@ -22,28 +27,35 @@ from tff_clientdp.learning.drawer import Drawer
 from tff_clientdp.learning.engines import Engine, open_engine
 from tff_clientdp.learning.mechanism import Release
 from tff_clientdp.learning.models import ModelChoice
+from tff_clientdp.learning.names import names_kept
 from tff_clientdp.learning.noising import mechanism_for
 from tff_clientdp.learning.optimizer import ServerOptimizer
 from tff_clientdp.learning.preparation import PreparedModel
 from tff_clientdp.learning.runtime import Cores, seed_models
 from tff_clientdp.learning.vectors import digest
+from tff_clientdp.privacy.allocation import CALIBRATION
+from tff_clientdp.privacy.secret import coins_of
+from tff_clientdp.privacy.sums import ExactSums, NoisedSums, Sums
 from tff_clientdp.runs.cohorts import Cohorts
-from tff_clientdp.runs.everyone.scorer import PrivateScorer
-from tff_clientdp.runs.everyone.tuning import PrivateTuning
 from tff_clientdp.runs.execution import Execution
 from tff_clientdp.runs.identity import Identity, check_model
-from tff_clientdp.runs.recording import Subject, rounds_table, summarise
-from tff_clientdp.runs.scoring.scorer import Scorer
+from tff_clientdp.runs.recording import rounds_table, summarise
 from tff_clientdp.runs.storage.checkpoint import Checkpoint
 from tff_clientdp.runs.storage.records import RunRecord
 from tff_clientdp.runs.trained_model import TrainedModel
-from tff_clientdp.runs.tuning import Course, Tuning
 
 _DEFAULT_EVALUATIONS = 50
+_TUNED = (
+    "The model starts from the test data's constant guess, and its scale and bias are tuned on "
+    "that data. This costs no privacy, but makes the scores slightly hopeful."
+)
 
 
 class Simulation(contextlib.ExitStack):
-    """Use it in a `with` block, which ends its threads and its engine."""
+    """Use it in a `with` block, which ends its threads and its engine.
+
+    `coins` stand in for those of the data's clients, where an audit has added some.
+    """
 
     def __init__(
         self,
@@ -51,6 +63,7 @@ class Simulation(contextlib.ExitStack):
         identity: Identity,
         execution: Execution,
         saved: Checkpoint | None = None,
+        coins: np.ndarray | None = None,
     ) -> None:
         super().__init__()
         self._data, self._execution, settings = data, execution, identity.settings
@@ -75,12 +88,19 @@ class Simulation(contextlib.ExitStack):
             self._fingerprint["layers"] += [f"{name}={value}" for name, value in compiled.items()]
             identity = identity.with_gaps_filled(compiled)
         self.identity = identity.for_model(task.size)
-        self._scorer, self._tuning = self._judges()
+        self._scorer, self._is_tuned = Scorer(data, self.model), settings.test_tuning != "none"
         self.algorithm = _algorithm(self.identity, len(task.shapes), task.size)
         self._drawer = Drawer(identity.secret, self.algorithm.mechanism, self._cores)
-        self.cohorts = Cohorts(self.identity, task, saved.state.get("order") if saved else None)
-        self._course = Course(self._tuning.first_weights(self.model.first_weights))
-        self._server = self.algorithm.initial_state(self._course.average)
+        if coins is None and identity.plan.is_counted and data.statistics:
+            ids = data.client_ids or range(data.clients)
+            coins = coins_of(ids, b"turns" + data.statistics.salt)
+        self.coins, order = coins, saved.state.get("order") if saved else None
+        self.cohorts = Cohorts(self.identity, task, order, coins)
+        self._average = self.model.first_weights
+        if self._is_tuned:
+            self._average = constant_weights(data.baseline, task.size)
+        self._server = self.algorithm.initial_state(self._average)
+        self._final, self._rounds_sent = saved.final if saved else None, 0
         self._history: dict[str, np.ndarray] = defaultdict(
             lambda: np.full(identity.plan.rounds, np.nan)
         )
@@ -101,8 +121,21 @@ class Simulation(contextlib.ExitStack):
 
     @property
     def weights(self) -> np.ndarray:
-        """Those that are scored and saved."""
-        return self._tuning.model_weights(self._course, self._server)
+        """Those that are saved, once the run is over."""
+        return self._calibrated(self._final["calibration"] if self._final else None)
+
+    def advance(self, seconds: float) -> None:
+        """Trains for about that long, and concludes the run once it is over.
+
+        Each round that an untrusted server sees must be recorded first, so then it trains one.
+        """
+        due = time.monotonic() + seconds * (not self.identity.plan.noise.by_clients)
+        while not self.is_over:
+            self.run_round()
+            if time.monotonic() >= due:
+                break
+        if self.is_over and not self.has_diverged and not self._is_concluded:
+            self._conclude()
 
     def run_round(self) -> Release:
         settings, rounds, index = (
@@ -111,51 +144,61 @@ class Simulation(contextlib.ExitStack):
             self.rounds_done,
         )
         cohort = self.cohorts.of_round(index)
+        if index < self._rounds_sent:
+            cohort = cohort.take(np.zeros(len(cohort), bool))
         draws = self._drawer.start(index, len(cohort))
-        stepped, release = self._engine.step(self._server, cohort, draws)
-        self._course, self._server = self._tuning.follow(self._course, self._server, stepped)
+        self._server, release = self._engine.step(self._server, cohort, draws)
+        # A moving average of the weights has less of their noise.
+        share = (1 - settings.averaging) / (1 - settings.averaging ** (index + 1))
+        self._average = (1 - share) * self._average + share * self._server.weights
         eval_every = settings.eval_every or math.ceil(rounds / _DEFAULT_EVALUATIONS)
         is_scored = (index + 1) % eval_every == 0 or index + 1 == rounds
         is_scored |= not np.isfinite(self._server.weights).all()
-        scores = self._scorer.in_training(self.weights) if is_scored else {}
-        for name, value in (release.measurements | scores).items():
-            self._history[name][index] = value
+        self._note(release.measurements | (self._scores_so_far() if is_scored else {}))
         return release
 
     def checkpoint(self) -> Checkpoint:
         identity, plan = self.identity, self.identity.plan
         state = {
             "server": self._server,
-            "course": self._course,
+            "average": self._average,
             "history": self._history_so_far(),
             "order": self.cohorts.sampler.order,
         }
+        about_to_send = min(self.rounds_done + 1, plan.rounds) if plan.noise.by_clients else 0
         return Checkpoint(
             asked=identity.asked,
             settings=identity.settings.as_json(),
-            clients=plan.clients,
-            clients_per_round=plan.clients_per_round,
-            noise_multipliers=plan.noise_multipliers,
+            plan=plan,
             data=identity.data,
-            fitted=self._data.fitted,
+            fitted=None if self._data.protected else self._data.fitted,
             model=self._fingerprint,
             frozen_file=self._frozen_file,
             state={"/".join(path): leaf for path, leaf in tree.flatten_with_path(state)},
             frozen=self.model.task.frozen,
-            books=identity.books.to_json() if identity.books else None,
+            statistics=self._data.statistics,
+            final=self._final,
+            rounds_sent=max(about_to_send, self._rounds_sent),
         )
 
     def record(self, label: str, folder: Path | None) -> RunRecord:
-        task, bound = self.model.task, self.algorithm.mechanism.statistic_bound
-        facts = (*self._data.public_facts, task.objective.sentence, *self._tuning.facts)
+        task, is_public = self.model.task, self._data.protected is None
         rounds = rounds_table(self.identity, self.rounds_done, self._history_so_far())
-        scores: dict[str, Any] = {"diverged": self.has_diverged}
-        if self.is_over and not self.has_diverged:
-            scores |= self._scorer.at_the_end(self.weights)
-        else:
-            scores |= self._scorer.before_the_end
-        subject = Subject(self._data.name, facts, task.size, bound)
-        return RunRecord(label, summarise(self.identity, subject, rounds, scores), rounds, folder)
+        scores = (
+            self._final["scores"]
+            if self._final and self._is_concluded
+            else self._scorer.before_the_end
+        )
+        summary = summarise(
+            self.identity,
+            self._data,
+            rounds,
+            {"diverged": self.has_diverged, **scores},
+            parameters=task.size,
+            statistic_bound=self.algorithm.mechanism.statistic_bound,
+            facts=[task.objective.sentence, *[_TUNED] * (self._is_tuned and is_public)],
+        )
+        return RunRecord(label, summary, rounds, folder)
 
     def trained_model(self) -> TrainedModel:
         data, keras, objective = (
@@ -191,15 +234,63 @@ class Simulation(contextlib.ExitStack):
             ray=self._execution.ray,
             workers=self._execution.workers,
         )
+        self.enter_context(names_kept())
         return self.enter_context(engine)
 
-    def _judges(self) -> tuple[Scorer | PrivateScorer, Tuning | PrivateTuning]:
-        data, identity, books = self._data, self.identity, self.identity.books
-        if books is None:
-            return Scorer(data, self.model), Tuning(data, identity)
-        assert isinstance(data, Unsealed)
-        scorer = PrivateScorer(data, identity, books, lambda: self.rounds_done)
-        return scorer, PrivateTuning(data, identity, books)
+    @property
+    def _is_concluded(self) -> bool:
+        return bool(self._final and self._final["rounds"] == self.identity.plan.rounds)
+
+    def _sums(self, release: str) -> Sums | None:
+        """Returns the source for a release after the last round, unless the plan has no room."""
+        plan = self.identity.plan
+        if self._data.protected is None or plan.no_guarantee:
+            return ExactSums()
+        cost = plan.allowance(release)
+        return NoisedSums(self.identity.secret, f"{release} {plan.rounds}", cost) if cost else None
+
+    def _conclude(self) -> None:
+        """Makes the last releases. They are saved before they are shown, and never made again."""
+        with not_private():
+            calibration = self._calibration(self._sums(CALIBRATION.name))
+            scores: dict[str, Any] = {"constant": {}}
+            if (sums := self._sums(SCORES)) is not None:
+                scores = self._scorer.at_the_end(self._calibrated(calibration), sums)
+        self._final = {"rounds": self.rounds_done, "calibration": calibration, "scores": scores}
+        last: dict[str, Any] = {name: scores.get(name) for name in ("accuracy", "rmse", "log_loss")}
+        if self._data.protected:
+            for name in last.keys() & scores.get("intervals", {}).keys():
+                last[f"{name}_low"], last[f"{name}_high"] = scores["intervals"][name]
+        self._note({name: value for name, value in last.items() if value is not None})
+
+    def _scores_so_far(self) -> dict[str, float]:
+        """Protected clients are asked only at the end, so that one figure gets their budget."""
+        if self._scorer.has_diverged(self._average):
+            return {"diverged": 1}
+        if self._data.protected:
+            return {}
+        return self._scorer.in_training(self._calibrated(self._calibration(ExactSums())))
+
+    def _calibration(self, sums: Sums | None) -> list[float] | None:
+        if sums is None or not self._is_tuned:
+            return None
+        data, mends_bias = self._data, self.identity.settings.test_tuning == "bias-and-scale"
+        scale, *shift = learn_calibration(
+            self._average, data.surveyed, data.baseline, sums, mends_bias
+        )
+        # Only clipping leaves the weights short of where they belong.
+        return [scale if self.identity.plan.clipping.bounds_updates else min(scale, 1), *shift]
+
+    def _calibrated(self, calibration: list[float] | None) -> np.ndarray:
+        return (
+            calibrated(self._average, self._data.baseline, calibration)
+            if calibration
+            else self._average
+        )
+
+    def _note(self, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            self._history[name][self.rounds_done - 1] = value
 
     def _history_so_far(self) -> dict[str, np.ndarray]:
         return {name: values[: self.rounds_done] for name, values in self._history.items()}
@@ -213,9 +304,17 @@ class Simulation(contextlib.ExitStack):
             )
         stored = tree.map_structure_with_path(
             lambda path, _: np.asarray(saved.state["/".join(path)]),
-            {"server": self._server, "course": self._course},
+            {"server": self._server, "average": self._average},
         )
-        self._server, self._course = stored["server"], stored["course"]
+        self._server, self._average = stored["server"], stored["average"]
+        # With a seed, the clients send the same bytes again.
+        if self.identity.settings.seed is None and saved.rounds_sent > self.rounds_done:
+            self._rounds_sent = saved.rounds_sent
+            warnings.warn(
+                f"The server may have seen all messages up to round {saved.rounds_sent:,}, "
+                "so until then the clients send nothing.",
+                stacklevel=2,
+            )
         for path, values in saved.state.items():
             if path.startswith("history/"):
                 self._history[path.removeprefix("history/")][: len(values)] = values

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+import json
 import os
 import tempfile
 import zipfile
@@ -18,11 +20,11 @@ from tff_clientdp.data.arrays import as_features
 from tff_clientdp.data.tables.encoding import encode_rows, from_json, with_encoder_at
 from tff_clientdp.data.text.vocabulary import Vocabulary
 from tff_clientdp.errors import InputError
+from tff_clientdp.evaluation.predictions import as_probabilities, two_sided
 from tff_clientdp.runs import decoding
-from tff_clientdp.runs.scoring.predictions import as_probabilities, two_sided
 from tff_clientdp.runs.storage import folder as storage
 from tff_clientdp.runs.storage import records
-from tff_clientdp.runs.storage.ownership import MARK, refuse_foreign
+from tff_clientdp.runs.storage.ownership import MARK
 
 Examples: TypeAlias = str | Path | pd.DataFrame | np.ndarray
 _FITTED = {"classes": list[str] | None, "encoding": dict | None, "target_scale": list[float]}
@@ -134,8 +136,10 @@ class TrainedModel:
 
     def save(self, folder: str | Path) -> None:
         """Writes the model. Whatever is too rare to share goes into the folder's private/."""
-        folder = records.as_path("folder", folder)
-        refuse_foreign(folder, *storage.MODEL_FILES)
+        storage.save_model(records.as_path("folder", folder), self.files())
+
+    def files(self) -> dict[str, bytes]:
+        """Returns what `save` writes, by the files' names."""
         full = {
             "format": records.MODEL_FORMAT,
             "classes": self.classes and list(self.classes),
@@ -145,25 +149,35 @@ class TrainedModel:
             "heads": self.heads,
             "vocabulary": self.vocabulary and asdict(self.vocabulary),
         }
-        if withholds := full | self.shareable != full:
-            refuse_foreign(folder, "private")
-        storage.make_folder(folder)
-        with tempfile.TemporaryDirectory() as scratch:
-            try:
-                self.keras.save(path := Path(scratch, records.MODEL_FILE))
-            except (NotImplementedError, TypeError, ValueError) as error:
-                raise InputError(
-                    f"Keras can't save this model; give its layers a get_config method. {error}"
-                ) from error
-            with zipfile.ZipFile(path, "a") as archive:
-                archive.comment = MARK.encode()
-            storage.write_atomically(folder / records.MODEL_FILE, path.read_bytes())
-        if withholds:
-            storage.make_private_folder(folder)
-            storage.write_json(folder / storage.FULL_DESCRIPTION_FILE, full, mode=0o600)
-        else:
-            (folder / storage.FULL_DESCRIPTION_FILE).unlink(missing_ok=True)
-        storage.write_json(folder / records.DESCRIPTION_FILE, full | self.shareable)
+        files = {
+            records.MODEL_FILE: _keras_bytes(self.keras),
+            records.DESCRIPTION_FILE: storage.json_bytes(full | self.shareable),
+        }
+        if full | self.shareable != full:
+            files[storage.FULL_DESCRIPTION_FILE] = storage.json_bytes(full)
+        return files
+
+
+def _keras_bytes(model: Any) -> bytes:
+    """Returns Keras's archive without its times, which would tell how long the run took."""
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            model.save(path := Path(scratch, records.MODEL_FILE))
+        except (NotImplementedError, TypeError, ValueError) as error:
+            raise InputError(
+                f"Keras can't save this model; give its layers a get_config method. {error}"
+            ) from error
+        content = io.BytesIO()
+        with zipfile.ZipFile(path) as saved, zipfile.ZipFile(content, "w") as archive:
+            for name in saved.namelist():
+                member = saved.read(name)
+                if name == "metadata.json":
+                    member = json.dumps(
+                        {"keras_version": json.loads(member)["keras_version"]}
+                    ).encode()
+                archive.writestr(zipfile.ZipInfo(name), member)
+            archive.comment = MARK.encode()
+    return content.getvalue()
 
 
 def load_model(

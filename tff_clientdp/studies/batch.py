@@ -13,10 +13,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tff_clientdp.data.population import FederatedData
+from tff_clientdp.data.given import Loaded
 from tff_clientdp.errors import InputError
+from tff_clientdp.privacy.plan import Search
 from tff_clientdp.runs.execution import Execution
 from tff_clientdp.runs.loop import finished_record, run
+from tff_clientdp.runs.protection import prepared
 from tff_clientdp.runs.settings import Settings
 from tff_clientdp.runs.storage import folder as storage
 from tff_clientdp.runs.storage.ownership import refuse_foreign
@@ -32,7 +34,7 @@ from tff_clientdp.studies.ray_runs import Order, run_on_ray
 
 # The options of `load_data` that a grid sets for one run.
 Dealing = tuple[tuple[str, Any], ...]
-Loader = Callable[[Dealing], FederatedData]
+Loader = Callable[[Dealing], Loaded]
 _LONGEST_NAME = 200
 
 
@@ -42,6 +44,7 @@ class Job:
     settings: Settings
     dealing: Dealing = ()
     repeat: int = 0
+    search: Search | None = None
 
     @property
     def name(self) -> str:
@@ -102,6 +105,8 @@ def run_jobs(
         finished = {job.name: _finished(load, job, out / job.name) for job in jobs} if out else {}
         records = list(filter(None, finished.values()))
         waiting = [job for job in jobs if finished.get(job.name) is None]
+        if fresh := [job for job in waiting if not (out and storage.has_started(out / job.name))]:
+            load = _with_statistics(load, fresh, out)
         save()
         attempts = (
             on_ray(load, waiting, out, execution)
@@ -121,6 +126,14 @@ def run_jobs(
     return Study(kind, tuple(sorted(records, key=lambda r: order.index(r.label))), failures)
 
 
+def _with_statistics(load: Loader, jobs: Sequence[Job], out: Path | None) -> Loader:
+    """A user's data is counted and encoded once for all the runs. No grid can deal it anew."""
+    if load(jobs[0].dealing).subject is None:
+        return load
+    data = prepared(load(()), [job.settings for job in jobs], out)
+    return lambda _: data
+
+
 def _shareable(job: Job, error: Exception) -> str:
     """Only our own messages go into reports, since TensorFlow's may quote a client's values."""
     if isinstance(error, InputError):
@@ -134,13 +147,15 @@ def _finished(load: Loader, job: Job, folder: Path) -> RunRecord | None:
     if not folder.exists():
         return None
     try:
-        return finished_record(load(job.dealing), job.settings, folder, job.label)
+        if (saved := storage.load_checkpoint(folder)) is None:
+            return None
+        return finished_record(load(job.dealing), job.settings, saved, folder, job.label)
     except InputError as error:
         raise InputError(f"In {folder}: {error}") from error
 
 
 def _attempt(
-    data: FederatedData, job: Job, out: Path | None, execution: Execution
+    data: Loaded, job: Job, out: Path | None, execution: Execution
 ) -> RunRecord | Exception:
     try:
         return run(data, job.settings, out / job.name if out else None, execution, job.label)[0]
@@ -163,6 +178,7 @@ def on_ray(
             job.settings,
             out / job.name if out else None,
             job.label,
+            job.search,
         )
         for job in jobs
     ]

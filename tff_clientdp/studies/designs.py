@@ -11,6 +11,7 @@ from dataclasses import replace
 from numbers import Real
 from typing import Any
 
+from tff_clientdp.data.given import Loaded
 from tff_clientdp.data.sources import load_data
 from tff_clientdp.errors import InputError
 from tff_clientdp.privacy.clipping import Clipping
@@ -23,25 +24,26 @@ MAX_SETTINGS = 10_000
 _, *DATA_OPTIONS = inspect.signature(load_data).parameters
 
 
-def comparison(settings: Settings, clients: int, clip_norms: Sequence[float]) -> list[Job]:
-    """Returns no privacy, each fixed clip norm and adaptive clipping, all with one budget."""
+def comparison(settings: Settings, clip_norms: Sequence[float]) -> list[Job]:
+    """Returns each fixed clip norm and adaptive clipping, all with one budget."""
     if settings.clipping not in (None, "adaptive"):
         raise InputError(
-            "compare runs no clipping, fixed and adaptive clipping, so clipping can't be "
+            "compare runs fixed and adaptive clipping, so clipping can't be "
             f"{settings.clipping}. Give clip_norms to choose the fixed norms."
         )
-    adaptive = replace(settings, clipping="adaptive")
-    rounds = plan_for(with_defaults(adaptive, clients), clients).rounds
     norms = _listed("clip_norms", clip_norms)
     fixed = [
         Job(f"fixed {text}", replace(settings, clipping="fixed", clip_norm=norm))
         for norm, text in zip(norms, _texts("clip_norm", norms), strict=True)
     ]
-    return [
-        Job("no privacy", replace(settings, clipping="none", rounds=rounds)),
-        *fixed,
-        Job("adaptive", adaptive),
-    ]
+    return [*fixed, Job("adaptive", replace(settings, clipping="adaptive"))]
+
+
+def without_privacy(settings: Settings, data: Loaded) -> Job:
+    """Returns the run that shows what privacy costs. It takes the others' rounds."""
+    clients, adaptive = settings.population or data.clients, replace(settings, clipping="adaptive")
+    rounds = plan_for(with_defaults(adaptive, clients), clients).rounds
+    return Job("no privacy", replace(settings, clipping="none", rounds=rounds))
 
 
 def grid(settings: Settings, values: Mapping[str, Sequence[Any]]) -> list[Job]:

@@ -41,8 +41,8 @@ class Journal:
         return not self.draws
 
     @classmethod
-    def read(cls, folder: Path, asked: dict[str, Any]) -> Journal | None:
-        """Returns the search in `folder`, if one has started there, and refuses any other."""
+    def read(cls, folder: Path) -> Journal | None:
+        """Returns the search in `folder`, if one has started there, and refuses other runs."""
         if not (folder / SEARCH_FILE).exists():
             held = (SUMMARY_FILE, STUDY_FILE, storage.CHECKPOINT, storage.BACKUP)
             if any((folder / name).exists() for name in held):
@@ -51,12 +51,17 @@ class Journal:
         kinds = {"asked": dict, "draws": list[int], "done": int, "best": int | None}
         kinds |= {"rank": list[float] | None, "failure": str | None}
         stored = read_json(folder / SEARCH_FILE, **kinds)
-        if changed := [name for name in asked if asked[name] != stored["asked"].get(name)]:
+        return cls(**{name: stored[name] for name in kinds})
+
+    def check(self, asked: dict[str, Any], folder: Path) -> None:
+        """Refuses another search."""
+        # Without a run's checkpoint, the encoding of a search that had no such key is unknown.
+        unknown = ["data"] if "is_protected" not in self.asked and self.is_published else []
+        if changed := [n for n in asked if asked[n] != self.asked.get(n) and n not in unknown]:
             raise InputError(
                 f"{folder} holds a search that differs in its {changed[0]}. Repeat the first "
                 "command to resume it. Another folder makes another search, with an ε of its own."
             )
-        return cls(**{name: stored[name] for name in kinds})
 
     def save(self, folder: Path | None) -> None:
         if folder:

@@ -13,16 +13,17 @@ from tqdm import tqdm
 
 from tff_clientdp.cluster.crew import Crew, Worker, WorkerLostError, crew_at
 from tff_clientdp.cluster.parcel import Parcel
-from tff_clientdp.data.population import FederatedData
+from tff_clientdp.data.given import Loaded
 from tff_clientdp.errors import InputError
+from tff_clientdp.privacy.choices import parts_of
+from tff_clientdp.privacy.plan import Search
 from tff_clientdp.runs.execution import Execution
 from tff_clientdp.runs.identity import Identity
 from tff_clientdp.runs.loop import opened, pause_after
 from tff_clientdp.runs.settings import MODELS, Settings
 from tff_clientdp.runs.storage import folder as storage
 from tff_clientdp.runs.storage.checkpoint import Checkpoint
-from tff_clientdp.runs.storage.ownership import refuse_foreign
-from tff_clientdp.runs.storage.records import DESCRIPTION_FILE, MODEL_FILE, RunRecord
+from tff_clientdp.runs.storage.records import RunRecord
 from tff_clientdp.studies.runner import Runner
 
 _MOST_LOSSES = 4
@@ -34,11 +35,12 @@ _Steps = Generator[Any, Any, RunRecord]
 class Order(NamedTuple):
     """One run. Orders with equal `dealing` load the same data."""
 
-    load: Callable[[], FederatedData]
+    load: Callable[[], Loaded]
     dealing: object
     settings: Settings
     out: Path | None
     label: str
+    search: Search | None = None
 
 
 def run_on_ray(orders: Sequence[Order], execution: Execution) -> Iterator[RunRecord | Exception]:
@@ -113,7 +115,16 @@ class _Dispatcher:
     def _put_back(self, number: int, steps: _Steps) -> None:
         steps.close()
         self._losses[number] += 1
-        if self._losses[number] < _MOST_LOSSES:
+        order = self._orders[number]
+        if (
+            order.out is None
+            and parts_of(order.settings.sampling, order.settings.choices).noise.by_clients
+        ):
+            self.outcomes[number] = InputError(
+                "The run's Ray worker died, and an untrusted server must not get its rounds twice. "
+                "Give out, so that such a run can resume."
+            )
+        elif self._losses[number] < _MOST_LOSSES:
             self._waiting.appendleft(number)
         else:
             self.outcomes[number] = InputError(
@@ -134,13 +145,19 @@ class _Dispatcher:
         """As `runs.loop.run`: a round is shown only once it is saved here."""
         out, execution = order.out, self._execution
         with (
-            opened(order.load(), order.settings, out, execution) as (data, identity, saved),
+            opened(order.load(), order.settings, out, execution, order.search) as (
+                data,
+                identity,
+                saved,
+            ),
             _board(order, execution, identity, saved) as show,
         ):
-            if (key := (order.dealing, identity.data)) not in self._data:
-                self._data[key] = self._crew.ray.put(replace(data, refit=None))
+            if (key := (order.dealing, identity.data, id(data.statistics))) not in self._data:
+                self._data[key] = self._crew.ray.put(replace(data, refit=None, records=None))
             yield runner.start.remote(self._data[key], _parcel(identity, execution, saved))
-            pause, frozen, is_over = pause_after(0), (), False
+            # What an untrusted server will see is recorded before it is sent.
+            pause = None if identity.plan.noise.by_clients else pause_after(0)
+            frozen, is_over = (), False
             while not is_over:
                 checkpoint, record, is_over = yield runner.advance.remote(
                     pause, order.label, out is not None
@@ -153,7 +170,7 @@ class _Dispatcher:
                 pause = pause_after((time.monotonic() - began) * len(self._crew.workers))
                 show(record)
             if out is not None and not record.summary["diverged"]:
-                _save_model(out, (yield runner.model_files.remote()))
+                record = storage.finish_run(out, record, (yield runner.model_files.remote()))
         return replace(record, folder=out)
 
 
@@ -180,18 +197,6 @@ def _board(
     done, logs = saved.rounds_done if saved else 0, order.out / "tensorboard"
     with Progress(order.label, done, identity.plan.rounds, False, logs) as progress:
         yield progress.show
-
-
-def _save_model(out: Path, files: dict[str, bytes]) -> None:
-    """The shared description comes last, since it marks the run as finished."""
-    refuse_foreign(out, *storage.MODEL_FILES)
-    storage.write_atomically(out / MODEL_FILE, files[MODEL_FILE])
-    private = storage.FULL_DESCRIPTION_FILE
-    if private in files:
-        storage.write_atomically(out / private, files[private], mode=0o600)
-    else:
-        (out / private).unlink(missing_ok=True)
-    storage.write_atomically(out / DESCRIPTION_FILE, files[DESCRIPTION_FILE])
 
 
 def _warn(noted: list[tuple[str, type[Warning]]]) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import tempfile
-import time
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,7 +12,6 @@ from typing import NamedTuple
 from tff_clientdp.cluster.parcel import Parcel
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.runs.storage.checkpoint import Checkpoint
-from tff_clientdp.runs.storage.folder import MODEL_FILES
 from tff_clientdp.runs.storage.records import RunRecord
 
 
@@ -42,23 +40,21 @@ class Runner:
             simulation = Simulation(data, identity, execution, saved)
         self._simulation, self._is_first = self._resources.enter_context(simulation), True
 
-    def advance(self, seconds: float, label: str, is_saved: bool) -> Stage:
-        simulation, due = self._simulation, time.monotonic() + seconds
+    def advance(self, seconds: float | None, label: str, is_saved: bool) -> Stage:
+        """With no `seconds`, it only reports."""
+        simulation = self._simulation
         with self._noting_warnings():
-            while not simulation.is_over:
-                simulation.run_round()
-                if time.monotonic() >= due:
-                    break
+            if seconds is not None:
+                simulation.advance(seconds)
             record = simulation.record(label, None)
         checkpoint = simulation.checkpoint() if is_saved else None
         if checkpoint and not self._is_first:
             checkpoint = replace(checkpoint, frozen=())
         self._is_first = False
-        return Stage(checkpoint, record, simulation.is_over)
+        return Stage(checkpoint, record, simulation.is_over and seconds is not None)
 
     def model_files(self) -> dict[str, bytes]:
-        self._simulation.trained_model().save(folder := self._scratch / "model")
-        return {n: (folder / n).read_bytes() for n in MODEL_FILES if (folder / n).exists()}
+        return self._simulation.trained_model().files()
 
     def finish(self) -> list[tuple[str, type[Warning]]]:
         """Drops the run, however it ended, and returns its warnings."""

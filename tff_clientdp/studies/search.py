@@ -10,12 +10,16 @@ from typing import Any
 
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.errors import InputError, PrivacyWarning
+from tff_clientdp.privacy import plan as planning
 from tff_clientdp.privacy.accounting.selection import Selection
 from tff_clientdp.privacy.accounting.spending import LARGE_EPSILON
+from tff_clientdp.privacy.choices import parts_of
+from tff_clientdp.privacy.clipping import AdaptiveClipping
 from tff_clientdp.privacy.plan import Plan
 from tff_clientdp.privacy.secret import Secret
-from tff_clientdp.runs.defaults import DEFAULT_EPSILON, plan_for, with_defaults
+from tff_clientdp.runs.defaults import DEFAULT_EPSILON, has_guarantee, plan_for, with_defaults
 from tff_clientdp.runs.identity import public_slots
+from tff_clientdp.runs.protection import check_provable
 from tff_clientdp.runs.storage.records import RunRecord
 from tff_clientdp.studies.batch import Job
 
@@ -32,11 +36,11 @@ class Search:
     selection: Selection
     candidates: tuple[Job, ...]
     budget: float | None
-    epsilon: float
 
     @classmethod
     def of(cls, data: FederatedData, grid: Sequence[Job], selection: Selection) -> Search:
-        _check(data, grid)
+        for job in grid:
+            check_provable(data, job.settings)
         budget = grid[0].settings.epsilon
         if budget is None and any(job.settings.noise_multiplier is None for job in grid):
             budget = DEFAULT_EPSILON
@@ -48,12 +52,17 @@ class Search:
             return [_plan(data, job) for job in jobs_at(epsilon)]
 
         each = None if budget is None else selection.allowance(plans_at, budget)
-        if not math.isfinite(epsilon := selection.epsilon(plans_at(each))):
+        if not math.isfinite(epsilon := selection.epsilon(plans := plans_at(each))):
             raise InputError("This search has no finite ε. Raise noise_multiplier.")
         if epsilon > LARGE_EPSILON:
             message = f"The search's ε = {epsilon:.3g} promises almost nothing. Use more noise."
             warnings.warn(message, PrivacyWarning, stacklevel=4)
-        return cls(selection, jobs_at(each), budget, epsilon)
+        # The clipping rule has no bearing on ε, so most plans are alike.
+        rivals = tuple(dict.fromkeys(replace(plan, clipping=AdaptiveClipping()) for plan in plans))
+        search = planning.Search(
+            selection.expected_runs, rivals, budget if data.statistics else None
+        )
+        return cls(selection, tuple(replace(job, search=search) for job in jobs_at(each)), budget)
 
     def draw(self) -> list[int]:
         secret = Secret.from_seed(self.candidates[0].settings.seed)
@@ -68,14 +77,10 @@ class Search:
         return replace(job, settings=replace(job.settings, seed=int(seed)))
 
     def shareable(self, winner: RunRecord) -> RunRecord:
-        """Every round of the winner was chosen by the search, so each has the search's ε."""
+        """Names the grid and the choice, and nothing of the other runs."""
         own = winner.summary
         summary: Any = {
             **own,
-            "epsilon": self.epsilon,
-            "training_epsilon": own["epsilon"],
-            "accountant": "rdp",
-            "tf_privacy_epsilon": None,
             "settings": own["settings"] | {"epsilon": self.budget},
             "selection": {
                 "expected_runs": self.selection.expected_runs,
@@ -84,21 +89,23 @@ class Search:
                 "score": next(iter(_scores(winner))),
             },
         }
-        rounds = winner.rounds.assign(epsilon=self.epsilon, training_epsilon=winner.rounds.epsilon)
-        return replace(winner, summary=summary, rounds=rounds)
+        return replace(winner, summary=summary)
 
 
 def rank(run: RunRecord) -> Rank:
-    """It reads only the run's own scores, which come from its model and the unprotected data."""
+    """It reads only the run's own scores, which are released or public."""
     scores = _scores(run)
     if run.summary["diverged"] or not scores:
         return None
-    return [value if name == "accuracy" else -value for name, value in scores.items()]
+    return [value if name in ("accuracy", "gain") else -value for name, value in scores.items()]
 
 
 def _scores(run: RunRecord) -> dict[str, float]:
     """Returns the score that decides, and then those that break a tie."""
     summary: dict[str, Any] = dict(run.summary)
+    if gain := summary.get("gain"):
+        # Of all noised scores, it has the narrowest interval.
+        return {} if gain[0] is None else {"gain": gain[0]}
     constant = summary.get("constant", {})
     scores = {name: summary[name] for name in ("accuracy", "log_loss", "rmse")}
     scores["loss"] = summary.get("metrics", {}).get("loss", {}).get("value")
@@ -109,10 +116,10 @@ def _scores(run: RunRecord) -> dict[str, float]:
 
 def _plan(data: FederatedData, job: Job) -> Plan:
     slots = public_slots(data, job.settings)
-    return plan_for(with_defaults(job.settings, slots, data), slots)
+    return plan_for(with_defaults(job.settings, slots, data), slots, data)
 
 
-def _check(data: FederatedData, grid: Sequence[Job]) -> None:
+def check_grid(grid: Sequence[Job]) -> None:
     if len({job.name for job in grid}) < len(grid):
         raise InputError("Two runs have the same settings. Give each value once.")
     if len(grid) < 2:
@@ -128,3 +135,17 @@ def _check(data: FederatedData, grid: Sequence[Job]) -> None:
         raise InputError("With select, epsilon is the whole search's. Take it out of the grid.")
     if any(job.settings.diagnostics for job in grid):
         raise InputError("diagnostics are not private, so a search can't record them.")
+    if len({(job.settings.population, job.settings.delta) for job in grid}) > 1:
+        raise InputError("A search has one population and one delta. Take them out of the grid.")
+    for job in grid:
+        parts = parts_of(job.settings.sampling, job.settings.choices)
+        if not has_guarantee(job.settings):
+            raise InputError(
+                f"select needs a guarantee for every setting, and {job.label} has none. Use fixed "
+                "or adaptive clipping with noise, or sweep without select."
+            )
+        if parts.noise.by_clients:
+            raise InputError(
+                f"With {parts.noise.title} the server sees every run, so publishing only the best "
+                "saves nothing. Use trust central, or sweep without select."
+            )

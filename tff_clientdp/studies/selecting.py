@@ -4,7 +4,6 @@ import contextlib
 import gc
 import hashlib
 import json
-import os
 import shutil
 import sys
 import warnings
@@ -13,17 +12,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tff_clientdp.data.given import Loaded
 from tff_clientdp.data.population import FederatedData
+from tff_clientdp.data.records import ProtectedData
 from tff_clientdp.errors import InputError
+from tff_clientdp.privacy.accounting.selection import Selection
 from tff_clientdp.runs.execution import Execution
 from tff_clientdp.runs.identity import identify
 from tff_clientdp.runs.loop import run
+from tff_clientdp.runs.protection import OPT_OUT, as_stored, prepared
 from tff_clientdp.runs.storage import folder as storage
-from tff_clientdp.runs.storage.records import ROUNDS_FILE, SUMMARY_FILE, RunRecord, read_run
+from tff_clientdp.runs.storage.records import SUMMARY_FILE, RunRecord, read_run
 from tff_clientdp.runs.trained_model import TrainedModel
 from tff_clientdp.studies.batch import Job, on_ray
 from tff_clientdp.studies.journal import Journal
-from tff_clientdp.studies.search import Search, rank
+from tff_clientdp.studies.search import Search, check_grid, rank
 
 _RUNS = "private/search"
 _NO_SCORE = "The model has no score on the test data."
@@ -32,16 +35,21 @@ Trained = tuple[RunRecord, TrainedModel | None]
 
 
 def select_best(
-    data: FederatedData, search: Search, out: Path | None, execution: Execution
+    given: Loaded, grid: Sequence[Job], selection: Selection, out: Path | None, execution: Execution
 ) -> Trained:
     """Returns the winner, and its model unless `out` held it already."""
+    check_grid(grid)
     if execution.tensorboard:
         raise InputError("tensorboard would log every run, and select keeps them secret.")
     if execution.ray and out is None:
         raise InputError("A search on Ray keeps its best model in a folder. Give out.")
-    asked = _asked(data, search)
     with storage.locked(out, *storage.RUN_FILES) if out else contextlib.nullcontext():
-        journal = (out and Journal.read(out, asked)) or Journal(asked, search.draw())
+        stored = Journal.read(out) if out else None
+        data = _data(given, grid, out, stored)
+        search = Search.of(data, grid, selection)
+        journal = stored or Journal(_asked(data, search), search.draw())
+        if stored and out:
+            stored.check(_asked(data, search), out)
         if out and journal.is_published:
             shutil.rmtree(out / _RUNS, ignore_errors=True)  # A crash may have left it.
             return read_run(out), None
@@ -67,13 +75,34 @@ def select_best(
         record = replace(search.shareable(winner[0]), folder=out)
         record = replace(record, label=out.resolve().name if out else "run")
         if out and winner[1]:
-            _publish(record, winner[1], Journal(asked, []), out)
+            record = _publish(record, winner[1], Journal(journal.asked, []), out)
     return record, winner[1]
+
+
+def _data(
+    given: Loaded, grid: Sequence[Job], out: Path | None, stored: Journal | None
+) -> FederatedData:
+    """The count, the encoding and the hold-out's coins are drawn once, outside the search."""
+    if out and stored and not stored.asked.get("is_protected"):
+        if isinstance(given, ProtectedData):
+            raise InputError(
+                f"{out} holds a search that left clients unprotected. It goes on only "
+                f"with {OPT_OUT}."
+            )
+        saved = filter(None, map(storage.load_checkpoint, sorted((out / _RUNS).glob("*"))))
+        return as_stored(given, first) if (first := next(saved, None)) else given
+    if out and stored and storage.read_statistics(out) is None:
+        raise InputError(
+            f"The search's count and encoding are gone from {out / 'private'}, and ε doesn't "
+            "cover learning them again. Restore them, or start another search in another folder."
+        )
+    return prepared(given, [job.settings for job in grid], out, is_search=True)
 
 
 def _asked(data: FederatedData, search: Search) -> dict[str, Any]:
     identities = [identify(data, job.settings) for job in search.candidates]
     return {
+        "is_protected": data.statistics is not None or None,
         "data": identities[0].data,
         "expected_runs": search.selection.expected_runs,
         "budget": search.budget,
@@ -142,16 +171,12 @@ def _train(data: FederatedData, job: Job, runs: Path | None, execution: Executio
     from tff_clientdp.learning.names import restart_names
 
     restart_names()
-    return run(data, job.settings, runs and runs / job.name, execution, job.label)
+    return run(data, job.settings, runs and runs / job.name, execution, job.label, job.search)
 
 
-def _publish(record: RunRecord, model: TrainedModel, closed: Journal, out: Path) -> None:
-    storage.write_atomically(out / ROUNDS_FILE, record.rounds.to_csv(index=False).encode())
-    storage.write_json(out / SUMMARY_FILE, record.summary)
-    model.save(out)
+def _publish(record: RunRecord, model: TrainedModel, closed: Journal, out: Path) -> RunRecord:
+    record = storage.finish_run(out, record, model.files())
     closed.save(out)
-    # The winner's own folder goes too, as its summary and checkpoint know nothing of the search.
+    # The winner's own folder goes too, as its number tells of the others.
     shutil.rmtree(out / _RUNS)
-    # The lock's time would tell when the search began.
-    with contextlib.suppress(OSError):
-        os.utime(out / ".lock")
+    return record

@@ -26,17 +26,15 @@ def by_writer(
         held = owners % _VALIDATION_EVERY == 0
         test, train = ((train[0][rows], train[1][rows]) for rows in (held, ~held))
         test_owners, owners = (_numbered(owners[rows]) for rows in (held, ~held))
-    lengths = np.bincount(owners)[:, np.newaxis]
     return FederatedData(
         f"{name} by writer",
         train[0],
         train[1].astype(np.int32),
-        Partition(np.argsort(owners, kind="stable"), lengths.cumsum(0) - lengths, lengths),
+        Partition.of(owners, owners.max() + 1),
         test[0],
         test[1].astype(np.int32),
         classes=tuple("0123456789"),
         public_facts=(
-            f"The number of clients, {len(lengths):,}, is public.",
             "Each client is a writer. The image size and the label set are public.",
             "The test images are by other writers, who are not protected.",
         ),

@@ -15,7 +15,8 @@ DECIMALS = (".", ",")
 DATE_ORDERS = ("dmy", "mdy")
 MISSING_LABELS = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "?"})
 MISSING_NUMBERS = MISSING_LABELS | {"none", "nat", "<na>", "\\n", ".", "-", "--", "–", "—"}
-TOTAL = re.compile(r"(grand )?(totals?|sum):?")
+MISSING_IDS = MISSING_NUMBERS - {"nat"}  # Nat is a name.
+TOTAL = re.compile(r"(grand |sub ?-?)?(totals?|sum):?")
 
 _INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\0\u200b\ufeff]")
 _WHOLE_WITH_POINT = re.compile(r"^(-?\d+)\.0+$")
@@ -101,6 +102,11 @@ def as_text(cell: object) -> str:
         cell = int(cell)
     text = str(cell).strip()
     return text if text.isascii() else unicodedata.normalize("NFC", text)
+
+
+def spelling(cell: object) -> str:
+    """Spells 2.0 as 2, as pandas turns one into the other by the rest of the column."""
+    return _WHOLE_WITH_POINT.sub(r"\1", as_text(cell))
 
 
 def fold(cell: object) -> str:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from tff_clientdp.data.labels import check_classes
+from tff_clientdp.data.labels import TASKS, check_classes
 from tff_clientdp.data.tables import cells
 from tff_clientdp.data.tables.columns import FORGIVING_READERS, MAX_MAGNITUDE
 from tff_clientdp.data.tables.encoding import Encoding, from_json
@@ -48,19 +48,47 @@ class Declared:
     whitens: bool = True
     encoding: dict[str, Any] | None = None
 
+    def in_words(self, options: Options, has_test_data: bool = False) -> list[str]:
+        """Lists what the user declared, for the statement."""
+        listed = {
+            "the classes or tokens": (self.classes or []),
+            "the range or scale of": sorted(self.scales),
+            "the categories or words of": sorted(self.tokens),
+            "the kind of": sorted({*self.kinds, *options.numeric} - {*self.scales, *self.tokens}),
+            "the test data's values of": options.public if has_test_data else [],
+        }
+        said = {
+            "the test data": has_test_data,
+            f"the task, {options.task}": options.task,
+            "a whole encoding, from a model.json": self.encoding,
+        }
+        return [what for what in said if said[what]] + [
+            f"{what} {listing(names)}" for what, names in listed.items() if names
+        ]
+
+    def covers(self, options: Options) -> bool:
+        """Whether nothing is left to learn but the constant guess."""
+        has_label = bool(self.classes) or options.label in self.scales
+        listed = self.scales.keys() | self.tokens.keys()
+        return has_label and bool(self.encoding or listed >= set(options.features))
+
 
 def read_declared(source: PublicSource | None, options: Options) -> Declared:
     """Joins the facts in `source` to those that the table's options give."""
     facts = {} if source is None else _read(source)
     declared = _of_model(facts, options) if "encoding" in facts else _of_columns(facts, options)
-    kinds = dict.fromkeys(options.typed_categorical, "category") | declared.kinds
+    typed = [name for name in options.typed_categorical if name not in options.numeric]
+    kinds = dict.fromkeys(typed, "category") | declared.kinds
     named = {"number": options.numeric, "category": options.categorical, "text": options.text}
     for kind, names in named.items():
         for name in names:
             said = declared.kinds.get(name, kind)
             if said != kind and not (kind == "number" and said in QUANTITIES):
                 raise InputError(f"The column {name!r} is declared as both {kind} and {said}.")
-            kinds[name] = said
+            # A numeric column may hold dates or times too, so its cells still vote.
+            kinds |= {} if kind == "number" else {name: said}
+    if options.task is not None:
+        check_choice("task", options.task, TASKS)
     classes = options.classes or declared.classes
     if classes and (options.task == "regression" or options.label in declared.scales):
         raise InputError("Regression has no classes. Leave out the classes or the task.")
@@ -69,6 +97,14 @@ def read_declared(source: PublicSource | None, options: Options) -> Declared:
     if options.task == "regression" and kinds.get(options.label, "number") != "number":
         raise InputError("Regression needs a label whose kind is number.")
     return replace(declared, kinds=kinds, classes=classes)
+
+
+def template(options: Options) -> dict[str, Any]:
+    """Returns facts for the user to fill in. It follows from the header alone."""
+    blank = {"range": None, "categories": None}
+    label = {} if options.task == "classification" else {options.label: {"range": None}}
+    classes = {} if options.task == "regression" else {"classes": None}
+    return classes | {"columns": label | dict.fromkeys(options.features, blank)}
 
 
 def _read(source: PublicSource) -> Mapping[str, Any]:
@@ -95,6 +131,11 @@ def _of_columns(facts: Mapping[str, Any], options: Options) -> Declared:
         raise InputError("whitening is true or false. To give one, declare a whole model.json.")
     classes, kinds, scales, tokens = facts.get("classes"), {}, {}, {}
     for given, said in columns.items():
+        if isinstance(said, Mapping) and said and not any(said.values()):
+            continue  # An entry of the template that was left as it is.
+        said = (
+            {k: v for k, v in said.items() if v is not None} if isinstance(said, Mapping) else said
+        )
         name = _known(cells.fold(given), options)
         kind = kinds[name] = _kind(name, said)
         if said.keys() & {"range", "mean", "scale"}:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -86,11 +86,6 @@ class Encoding:
         stored = {"version": VERSION, **vars(self), "columns": list(map(asdict, self.columns))}
         del stored["encoder"]
         return stored | ({"encoder": asdict(self.encoder.pin)} if self.encoder else {})
-
-    def shareable(self) -> Encoding:
-        """Returns it without the path of its encoder's folder."""
-        pin = self.encoder and replace(self.encoder.pin, folder=None)
-        return replace(self, encoder=Encoder(pin)) if pin else self
 
     @property
     def width(self) -> int:

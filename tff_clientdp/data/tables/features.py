@@ -104,7 +104,7 @@ class Tokens:
             hashes[unlisted] = [cells.text_hash(tokens[i]) % self.buckets for i in unlisted]
         elif self.kind == "category":
             lost = (places < 0) & np.array(list(map(bool, tokens)))
-            problem = "is rare or absent in the test data, so it sets no feature."
+            problem = "is a rare category, so it sets no feature."
             table.warn(self.name, lost[rows.distinct.indices][rows.codes], problem)
         return rows.moved(places, len(self.listed)), rows.moved(hashes, self.buckets, self.scale)
 

@@ -1,5 +1,6 @@
 """Reads a file, a folder of them or a DataFrame into a Table."""
 
+import math
 import re
 from collections.abc import Collection
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 import pandas as pd
 
-from tff_clientdp.data.tables.cells import TOTAL, fold
+from tff_clientdp.data.tables.cells import TOTAL, fold, read_number
 from tff_clientdp.data.tables.folders import joined, list_tables
 from tff_clientdp.data.tables.formats.delimited import read_delimited
 from tff_clientdp.data.tables.formats.leaf import read_leaf
@@ -29,6 +30,7 @@ _READERS = {
 }
 _FOREIGN = re.compile(r"\.(pkl|pickle|tar|tgz|zst|7z|rar|xlsb|ods|feather|arrow|dta|sav|rds|h5)")
 _FORMATS = "A table is CSV or TSV, or its name ends in .parquet, .xlsx or, for LEAF's, .json."
+_ROWS_NEARBY = 200
 _PANDAS_NAMELESS = re.compile(r"unnamed: \d+")
 
 TableSource: TypeAlias = str | Path | pd.DataFrame
@@ -51,8 +53,7 @@ def read_table(
         client: The column of ids, if the table may have one.
         encoding: That of text files. By default UTF-8.
         keep_empty_rows: Whether a file's rows without a value stay. A DataFrame's always do.
-        lenient: Whether to let pass a last row of totals, bytes that aren't text and LEAF's
-            mixed values, and to judge each quoted text by its own row alone.
+        lenient: Whether to let pass bytes that aren't text, and LEAF's mixed values.
     """
     request = Request(frozenset(columns), client, encoding, keep_empty_rows, lenient)
     if isinstance(source, pd.DataFrame):
@@ -66,6 +67,8 @@ def read_table(
     table.require(columns)
     if not len(table):
         raise InputError(f"There are no rows in {table.name}, only a header.")
+    if not table.clients:
+        _refuse_totals(table)
     return table
 
 
@@ -107,18 +110,35 @@ def _from_file(path: Path, request: Request) -> Table:
             f"{path} is not {request.encoding or 'UTF-8'} text. Name its encoding with --encoding "
             f"(encoding=), such as cp1252 for Western Windows, or utf-16. {_FORMATS}"
         ) from None
-    if not (table.clients or request.lenient):
-        _refuse_total_row(table)
     return _without_nameless_columns(table)
 
 
-def _refuse_total_row(table: Table) -> None:
-    last = table.frame.iloc[-1:].to_numpy(object).ravel()
-    cells = ["" if pd.isna(cell) else fold(cell) for cell in last]
-    if "" in cells and TOTAL.fullmatch(next(filter(None, cells), "")):
-        raise InputError(
-            f"In {table.name}, row {table.frame.index[-1]} looks like a row of totals. Delete it."
-        )
+def _refuse_totals(table: Table) -> None:
+    """A first or last row of totals would be a client who carries the others' values."""
+    for row in (len(table) - 1, 0) if len(table) > 1 else ():
+        texts = ["" if pd.isna(c) is True else fold(c) for c in table.frame.iloc[row].tolist()]
+        column, word = next((x for x in zip(table.columns, texts, strict=True) if x[1]), ("", ""))
+        # Where other rows have that word too, it is a category.
+        is_named = TOTAL.fullmatch(word) and (table.map(column, fold, object) == word).sum() == 1
+        if is_named or any(_is_sum(table, name, row) for name in table.columns):
+            raise InputError(
+                f"In {table.name}, row {table.frame.index[row]} looks like a row of totals. "
+                "Delete it."
+            )
+
+
+def _is_sum(table: Table, column: str, row: int) -> bool:
+    def adds_up(rows: np.ndarray, is_all: bool) -> bool:
+        values = table.only(column, rows).numbers(column, read_number, ".")
+        own, others = values[-1 if row else 0], values[:-1] if row else values[1:]
+        others = others[np.isfinite(others) & (others != 0)]
+        if not np.abs(others).max(initial=0) < abs(own) < np.inf:
+            return False
+        return not is_all or (len(others) >= 10 and math.isclose(own, others.sum(), rel_tol=1e-6))
+
+    # Most columns are ruled out by the rows nearby.
+    nearby = np.abs(np.arange(len(table)) - row) < _ROWS_NEARBY
+    return adds_up(nearby, False) and adds_up(np.ones(len(table), bool), True)
 
 
 def _without_nameless_columns(table: Table) -> Table:

@@ -5,21 +5,26 @@ That format's checkpoints hold only a hash of the result, so nothing here may ev
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from dataclasses import asdict, dataclass
+import math
+from collections.abc import Collection, Iterable
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from tff_clientdp.data.labels import Labels, numbers_first
 from tff_clientdp.data.tables import cells
-from tff_clientdp.data.tables.columns import Quantity
-from tff_clientdp.data.tables.guessing import fit_scale
+from tff_clientdp.data.tables.columns import READERS, Quantity
+from tff_clientdp.data.tables.options import Options
 from tff_clientdp.data.tables.table import Table
 from tff_clientdp.errors import InputError
 
 _MAX_CATEGORIES = 1_000
 _MAX_FEATURE_VALUES = 2_000_000_000
 _ROWS_TO_SPOT_FREE_TEXT = 20
+_FEW_CLASSES = 20
+_SAMPLE_SIZE = 300
+_NOTATIONS = {"number": cells.DECIMALS, "date": cells.DATE_ORDERS}
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,7 @@ class OneHotEncoding:
         cls, test: Table, names: Collection[str], guessed: dict[str, Quantity]
     ) -> OneHotEncoding:
         columns = [
-            fit_scale(guessed[name], test) if name in guessed else _fit_categories(name, test)
+            _fit_scale(guessed[name], test) if name in guessed else _fit_categories(name, test)
             for name in sorted(names)
         ]
         if not any(columns):
@@ -104,3 +109,98 @@ def _write_categories(column: Categories, table: Table, features: np.ndarray) ->
     table.warn(column.name, found == unknown, "is not in the test data, so it counts as blank.")
     rows = np.flatnonzero(found >= 0)
     features[rows, found[rows]] = 1
+
+
+def fit(test: Table, options: Options) -> tuple[OneHotEncoding | None, Labels]:
+    """Fits the test data as that format did. Arrays have only the label, and get no encoding."""
+    if options.numeric or options.text:
+        raise InputError("Format 1 had no numeric or text columns to choose.")
+    names = [n for n in (*options.features, options.label) if n not in options.categorical]
+    guessed = _guess_quantities(test, names, options.decimal, options.date_order)
+    encoding = OneHotEncoding.fit(test, options.features, guessed) if options.features else None
+    return encoding, _fit_labels(test, options, guessed.get(options.label))
+
+
+def _fit_labels(test: Table, options: Options, numbers: Quantity | None) -> Labels:
+    column, numbers = options.label, numbers if numbers and numbers.kind == "number" else None
+    if options.classes is not None:
+        return Labels(column, tuple(options.classes))
+    if numbers and (options.task or _guess_task(test, numbers)) == "regression":
+        return Labels(column, target=_fit_scale(numbers, test))
+    names: dict[str, str] = {}
+    for text, _ in sorted(test.counts(column).items(), key=lambda item: (-item[1], item[0])):
+        names.setdefault(cells.category(text), text)
+    keys = sorted(names.keys() - cells.MISSING_LABELS, key=numbers_first)
+    return Labels(column, tuple(names[key] for key in keys))
+
+
+def _guess_task(test: Table, numbers: Quantity) -> str:
+    try:
+        values = np.unique(numbers.read(test))
+    except InputError:
+        return "classification"  # Such as 1, 2 and 3+.
+    values = values[~np.isnan(values)]
+    numbered = values[0] in (0, 1) and values[-1] - values[0] == len(values) - 1
+    are_classes = not (values % 1).any() and (len(values) <= _FEW_CLASSES or numbered)
+    return "classification" if are_classes else "regression"
+
+
+def _fit_scale(column: Quantity, test: Table) -> Quantity:
+    values = column.read(test)
+    known = np.sort(values[~np.isnan(values)])  # Sorted, so that row order can't move a sum.
+    mean, deviation = float(known.mean()), float(known.std())
+    varies = known[0] < known[-1] and deviation > 0
+    scale = deviation if varies else max(abs(mean), 1.0)
+    return replace(column, mean=mean, scale=scale, flags_missing=len(known) < len(values))
+
+
+def _guess_quantities(
+    test: Table, names: Iterable[str], decimal: str | None = None, date_order: str | None = None
+) -> dict[str, Quantity]:
+    """Returns, not yet scaled, the columns whose distinct values are mostly numbers or dates."""
+    samples = {name: _sample(test, name) for name in names}
+    quantities: dict[str, Quantity] = {}
+    for kind, stated in (("number", decimal), ("date", date_order)):
+        shown = {
+            name: _notation_shown(sample, kind)
+            for name, sample in samples.items()
+            if name not in quantities and _is_mostly(sample, kind)
+        }
+        seen = set(shown.values()) - {None}
+        usual = seen.pop() if len(seen) == 1 else None
+        for name, own in shown.items():
+            notation = stated or own or usual or _point_if_harmless(samples[name], kind)
+            quantities[name] = Quantity(name, kind, notation)
+    return quantities
+
+
+def _sample(test: Table, name: str) -> list[str]:
+    """Returns evenly spaced distinct values that aren't missing, whatever the row order."""
+    if test.holds_numbers(name):
+        values = np.unique(test.frame[name].dropna()).tolist()
+    else:
+        values = sorted(map(cells.as_text, test.distinct(name)[1]))
+    texts = map(cells.as_text, values[:: len(values) // _SAMPLE_SIZE + 1])
+    return [text for text in texts if cells.fold(text) not in cells.MISSING_NUMBERS]
+
+
+def _readable(text: str, kind: str) -> list[str]:
+    read = READERS[kind]
+    return [style for style in _NOTATIONS[kind] if math.isfinite(read(text, style))]
+
+
+def _is_mostly(sample: list[str], kind: str) -> bool:
+    return 2 * sum(bool(_readable(text, kind)) for text in sample) > len(sample)
+
+
+def _notation_shown(sample: list[str], kind: str) -> str | None:
+    """Returns the notation under which more of the values can be read, if there is one."""
+    votes = [style for text in sample for style in _readable(text, kind)]
+    first, second = _NOTATIONS[kind]
+    lead = votes.count(first) - votes.count(second)
+    return None if not lead else first if lead > 0 else second
+
+
+def _point_if_harmless(sample: list[str], kind: str) -> str | None:
+    # If every value is like 1.234, the two readings differ by a factor that scaling removes.
+    return "." if kind == "number" and all("." in text for text in sample) else None

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
+import re
+import sys
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +23,7 @@ from tff_clientdp.data.tables.cells import as_text, fold, read_measure, read_num
 from tff_clientdp.errors import InputError
 
 TEXT = pa.large_string()
+NOT_PRIVATE = "Not private: "
 _PLAIN_KINDS = "biufM"  # Booleans, numbers and times, which pandas groups without Python objects.
 _CACHED_CELLS = 8192
 # By decimal mark, the numbers that Arrow reads just as `read_number` does.
@@ -32,8 +36,36 @@ class DataWarning(UserWarning):
     """Some input followed a fallback rule. It may quote protected rows, so don't publish it."""
 
 
+class CellWarning(DataWarning):
+    """Some cells of a column followed one. It names the first of their rows."""
+
+    def __init__(self, message: str, column: str = "", rows: int = 0, problem: str = "") -> None:
+        super().__init__(message)
+        self.column, self.rows, self.problem = column, rows, problem
+
+
 def warn(message: str) -> None:
     warnings.warn(message, DataWarning, stacklevel=2)
+
+
+@contextlib.contextmanager
+def not_private() -> Iterator[None]:
+    """Marks the warnings that quote protected rows. No filter can turn one into an error."""
+    caught: list[warnings.WarningMessage] = []
+    try:
+        with (
+            warnings.catch_warnings(record=True, action="always") as caught,
+            np.errstate(all="ignore"),
+        ):
+            yield
+    finally:
+        for text, each in {str(each.message): each.message for each in caught}.items():
+            assert isinstance(each, Warning)
+            each.args = (NOT_PRIVATE + text.removeprefix(NOT_PRIVATE),)
+            try:
+                warnings.warn(each, stacklevel=3)
+            except Warning as warning:
+                print(f"warning: {warning}", file=sys.stderr)
 
 
 def listing(names: Iterable[object], at_most: int = 30) -> str:
@@ -76,6 +108,9 @@ class Table:
 
     def take(self, wanted: np.ndarray) -> Table:
         return self if wanted.all() else Table(self.name, self.frame[wanted])
+
+    def only(self, column: str, wanted: np.ndarray) -> Table:
+        return Table(self.name, self.frame[[column]]).take(wanted)
 
     def without_empty_rows(self) -> Table:
         """Leaves out the rows in which every cell is null, unless all are."""
@@ -130,9 +165,16 @@ class Table:
                 plain, texts = matches.to_numpy(), texts.filter(matches)
                 texts = pc.replace_substring(texts, ",", ".") if notation == "," else texts
                 values[plain] = texts.cast(pa.float64()).to_numpy()
-        rest = Table(self.name, self.frame[[column]]).take(~plain)
+        rest = self.only(column, ~plain)
         values[~plain] = rest.map(column, lambda cell: reader(cell, notation), np.float64)
         return values
+
+    def matches(self, column: str, pattern: str) -> np.ndarray:
+        """Flags the cells of text in which a regular expression is found."""
+        if (texts := self._arrow_texts(column)) is not None:
+            return pc.match_substring_regex(texts, pattern).to_numpy()
+        search = re.compile(pattern, re.ASCII).search
+        return self.map(column, lambda cell: isinstance(cell, str) and bool(search(cell)), bool)
 
     def counts(self, column: str) -> Counter[str]:
         codes, cells = self.distinct(column)
@@ -148,7 +190,8 @@ class Table:
 
     def warn(self, column: str, odd: np.ndarray, problem: str) -> None:
         if odd.any():
-            warn(self._describe(column, odd, problem))
+            message = self._describe(column, odd, problem)
+            warnings.warn(CellWarning(message, column, int(odd.sum()), problem), stacklevel=2)
 
     def _arrow_texts(self, column: str) -> pa.ChunkedArray | None:
         cells = self.frame[column].array

@@ -9,8 +9,10 @@ import pandas as pd
 from tff_clientdp.data.clients import Examples, group_rows
 from tff_clientdp.data.downloads import Download
 from tff_clientdp.data.population import FederatedData
+from tff_clientdp.data.records import Records
 from tff_clientdp.data.tables.table import Table
-from tff_clientdp.data.text.corpus import next_tokens
+from tff_clientdp.data.text.corpus import TextSchema
+from tff_clientdp.data.text.vocabulary import UNITS
 from tff_clientdp.errors import InputError
 
 NAME = "shakespeare"
@@ -52,4 +54,5 @@ def by_role(paths: list[Path], tokens: str | None, validation: bool) -> Federate
     train, test, origin = Examples(table, *group_rows(table, "role")).split(_HELD_OUT)
     if validation:
         train, test, origin = train.split(2 * _HELD_OUT)
-    return next_tokens(NAME, "text", train, test, origin, tokens)
+    schema = TextSchema("text", tokens or UNITS[0])
+    return Records(NAME, train, schema, None, hides_count=False).beside(test, origin, lenient=False)

@@ -6,9 +6,10 @@ import functools
 import re
 import string
 import unicodedata
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+
+from tff_clientdp.privacy.sums import FEW_CLIENTS
 
 PADDING, UNKNOWN, BREAK = range(3)
 UNITS = ("characters", "words")
@@ -25,11 +26,12 @@ class Vocabulary:
     tokens: tuple[str, ...]
 
     @classmethod
-    def fit(cls, unit: str, clients: Iterable[str], least_holders: int) -> Vocabulary:
-        """Lists what enough unprotected clients use and, for characters, all of ASCII's."""
-        holders = Counter(token for text in clients for token in set(split(text, unit)))
-        ranked = sorted(holders, key=lambda token: (-holders[token], token))[: _MOST_TOKENS[unit]]
-        common = {token for token in ranked if holders[token] >= least_holders}
+    def of(cls, unit: str, votes: Mapping[str, float]) -> Vocabulary:
+        """Lists what enough clients vote for and, for characters, all of ASCII's."""
+        ranked = sorted(votes, key=lambda token: (-round(votes[token]), token))
+        common = {
+            token for token in ranked[: _MOST_TOKENS[unit]] if round(votes[token]) > FEW_CLIENTS
+        }
         return cls(unit, tuple(sorted(common.union(_ASCII if unit == "characters" else ""))))
 
     def __len__(self) -> int:

@@ -12,7 +12,7 @@ from tff_clientdp.privacy.choices import USUAL_SAMPLING, Choices, parts_of
 from tff_clientdp.privacy.clipping import AdaptiveClipping, Clipping
 from tff_clientdp.privacy.noise import IndependentNoise
 from tff_clientdp.privacy.participation import Participation
-from tff_clientdp.privacy.plan import Plan
+from tff_clientdp.privacy.plan import Allowance, Plan
 from tff_clientdp.privacy.schedules import MAX_ROUNDS, Schedule, as_schedule
 
 _DEFAULT_CLIPPING = AdaptiveClipping()
@@ -33,6 +33,8 @@ def make_plan(
     clipping: Clipping = _DEFAULT_CLIPPING,
     accountant: str = "pld",
     done: Plan | None = None,
+    allowances: tuple[Allowance, ...] = (),
+    names_delta: float = 0.0,
     **choices: Unpack[Choices],
 ) -> Plan:
     """Returns a plan that never spends more than `epsilon`.
@@ -47,6 +49,7 @@ def make_plan(
         clipping: If it bounds nothing there is no noise, and `epsilon` is ignored.
         done: The rounds that a resumed run has spent. The result starts with them, and `rounds`,
             `epsilon` and schedules all count from the run's first round.
+        allowances: The run's other releases, which with `names_delta` are inside the budget too.
 
     >>> make_plan(clients=100, clients_per_round=30, noise_multiplier=1, epsilon=8, delta=1e-3,
     ...           accountant="rdp").rounds
@@ -79,6 +82,7 @@ def make_plan(
     noise = parts.noise if clipping.bounds_updates else IndependentNoise()
     parts.noise.check_sampling(participation)
     plan = Plan(population, cohorts, noises, delta, participation, clipping, accountant, noise)
+    plan = replace(plan, allowances=allowances, names_delta=names_delta)
     if clipping.bounds_updates:
         plan.check_proof()
 

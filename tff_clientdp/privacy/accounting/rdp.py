@@ -44,6 +44,10 @@ class RenyiBound:
     def converted(self, divergences: np.ndarray, delta: float) -> float:
         return max(0.0, float(np.min(divergences + self._conversion(delta))))
 
+    def largest_cost(self, epsilon: float, delta: float) -> float:
+        """Returns the largest 1/z² at which one Gaussian release stays within the budget."""
+        return float(np.max(2 * (epsilon - self._conversion(delta)) / np.array(self.orders)))
+
     def epsilon_by_round(self, events: Events, delta: float) -> np.ndarray:
         by_kind = np.array([divergences(kind, self.orders) for kind in events.kinds])
         best = np.full(events.rounds, np.inf)

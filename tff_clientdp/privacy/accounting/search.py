@@ -22,7 +22,7 @@ def most_rounds(plan: Plan, epsilon: float) -> int:
         return spent(plan.first(round(rounds))).epsilon
 
     rounds = min(math.ceil(_crossing(cost, epsilon, 1, plan.rounds)), plan.rounds)
-    while cost(rounds) > epsilon:
+    while rounds and cost(rounds) > epsilon:
         rounds -= 1
     return rounds
 

@@ -13,7 +13,7 @@ from scipy.optimize import brentq
 from tff_clientdp.errors import InputError, check_number
 from tff_clientdp.privacy.accounting.events import events_of
 from tff_clientdp.privacy.accounting.rdp import ALL_ORDERS, RenyiBound
-from tff_clientdp.privacy.plan import Plan
+from tff_clientdp.privacy.plan import HELD_OUT, TRAINING, Plan
 
 USUAL_EXPECTED_RUNS, MOST_EXPECTED_RUNS = 10, 1000
 _RENYI = RenyiBound(ALL_ORDERS)
@@ -44,12 +44,24 @@ class Selection:
         3.522...
         """
         _check_proof(plans)
+        first = plans[0]
+        worst = np.maximum(*(self._divergences(plans, group) for group in (TRAINING, HELD_OUT)))
+        return first.pure_epsilon + _RENYI.converted(worst, first.delta - first.names_delta)
+
+    def _divergences(self, plans: Sequence[Plan], group: str) -> np.ndarray:
+        """Bounds, for a client of one group, the search and what was released once before it."""
         orders = np.array(_RENYI.orders)
+        shared = sum(each.cost for each in plans[0].allowances if each.is_shared)
+
+        def of_run(plan: Plan) -> np.ndarray:
+            rounds = _RENYI.total(events_of(plan)) if group == TRAINING else 0 * orders
+            return rounds + orders * (plan.cost(group) - shared) / 2
+
         # A run is a mixture of the plans, so at each order the dearest of them bounds it.
-        one_run = np.max([_RENYI.total(each) for each in {*map(events_of, plans)}], axis=0)
+        one_run = np.max([of_run(plan) for plan in set(plans)], axis=0)
         choosing = np.min((1 - 1 / orders) * one_run + self._spread / orders)
         search = one_run + choosing + math.log(self.expected_runs) / (orders - 1)
-        return _RENYI.converted(search, plans[0].delta)
+        return search + orders * shared / 2
 
     def allowance(self, plans_at: Callable[[float], Sequence[Plan]], budget: float) -> float:
         """Returns a budget for each run with which the search spends just under `budget`."""

@@ -2,32 +2,32 @@
 
 import math
 import warnings
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from types import ModuleType
-from typing import NamedTuple
 
 import numpy as np
+from dp_accounting import DpEvent
+from scipy.optimize import brentq
 
 from tff_clientdp.errors import InputError, PrivacyWarning, check_count, check_number
 from tff_clientdp.privacy.accounting import gaussian, pld, rdp, tf_privacy
+from tff_clientdp.privacy.accounting.composition import Spent, composed
 from tff_clientdp.privacy.accounting.events import Events, events_of
-from tff_clientdp.privacy.plan import Plan
+from tff_clientdp.privacy.accounting.selection import Selection
+from tff_clientdp.privacy.plan import HELD_OUT, TRAINING, Plan
 
 LARGE_EPSILON = 20
 _MAX_KINDS_AT_ALL_ORDERS = 16
-
-
-class Spent(NamedTuple):
-    """An upper bound on ε, and the accountant that really gave it."""
-
-    epsilon: float
-    accountant: str
+# It covers the error of a search for a capacity, and the rounding of sums of costs.
+_MARGIN = 1e-6
 
 
 @lru_cache(maxsize=32)
 def spent(plan: Plan) -> Spent:
-    """Returns the ε of all the plan's rounds at its δ; inf without clipping or noise.
+    """Returns the ε of all the plan's releases at its δ; inf without clipping or noise.
 
     The `pld` accountant gives way to `rdp` where that is tighter or PLD doesn't apply, as for
     cohorts of fixed size. Under median clipping the ε is nominal: see `Plan.no_guarantee`.
@@ -36,6 +36,10 @@ def spent(plan: Plan) -> Spent:
     Spent(epsilon=4.769..., accountant='pld')
     """
     check_accountant(plan)
+    if plan.is_more_than_training and plan.is_noised:
+        found = _with_other_releases(plan)
+        budget = (plan.search or plan).budget
+        return found._replace(epsilon=max(found.epsilon, budget or 0))
     if plan.rounds == 0 or not plan.is_noised:
         return Spent(math.inf if plan.rounds else 0.0, plan.accountant)
     bound = _bound(events_of(plan), plan.accountant, plan.delta)
@@ -45,12 +49,95 @@ def spent(plan: Plan) -> Spent:
     return bound
 
 
+def spent_together(plans: Sequence[Plan]) -> tuple[Spent, float]:
+    """Returns the ε and the δ of several plans, for a client who is in all of them.
+
+    They compose by the loosest of their accountants, so that the figure compares with their own.
+    A plan that is known only to keep to its budget composes as one Gaussian release, if all of it
+    is Gaussian. Otherwise its ε and δ are added, and the accountant is "sum".
+
+    >>> half = Plan(100, (30,) * 5, (1.0,) * 5, delta=1e-3)
+    >>> spent_together([half, half])
+    (Spent(epsilon=4.5..., accountant='pld'), 0.001)
+    """
+    added = [plan for plan in plans if plan.is_more_than_training and not _is_gaussian(plan)]
+    joined = [plan for plan in plans if plan not in added]
+    epsilon, delta = sum(spent(plan).epsilon for plan in added), sum(p.delta for p in added)
+    accountant = "sum"
+    if joined:
+        counts: dict[DpEvent, float] = {}
+        cost = 0.0
+        for plan, copies in Counter(joined).items():
+            if plan.is_more_than_training:
+                cost += copies * capacity(spent(plan).epsilon, plan.delta - plan.names_delta)
+            elif plan.rounds:
+                for kind, count in events_of(plan).counts():
+                    counts[kind] = counts.get(kind, 0) + copies * count
+        named = {plan.accountant for plan in joined}
+        method = "moments" if "moments" in named else "pld" if named == {"pld"} else "rdp"
+        # The names' share comes out of the smallest δ, while it leaves half of that.
+        least, names = min(plan.delta for plan in joined), sum(p.names_delta for p in joined)
+        rest = max(least - names, least / 2)
+        found = composed(counts, cost * (1 + 2 * _MARGIN), method, rest)
+        epsilon, delta = epsilon + found.epsilon, delta + rest + names
+        accountant = accountant if added else found.accountant
+    # 15 digits turn three times 1e-5 into 3e-5, which would otherwise print as 3.01e-05.
+    return Spent(epsilon, accountant), float(f"{delta:.15g}")
+
+
+@lru_cache(maxsize=64)
+def capacity(epsilon: float, delta: float, accountant: str = "pld") -> float:
+    """Returns the sum of 1/z² that Gaussian releases without sampling can have within a budget.
+
+    >>> capacity(4.3772, 1e-5)
+    1.000...
+    """
+    if accountant == "pld":
+        apart = brentq(
+            lambda x: gaussian.epsilon_between(x, delta) - epsilon, 1e-9, 1e3, xtol=1e-15
+        )
+        return (1 - _MARGIN) * apart**2
+    is_classic = accountant == "moments"
+    bound = rdp.RenyiBound(rdp.MOMENT_ORDERS if is_classic else rdp.ALL_ORDERS, is_classic)
+    if (cost := bound.largest_cost(epsilon, delta)) <= 0:
+        raise InputError(
+            f"No noise reaches epsilon = {epsilon:g} by the {accountant} accountant. Raise "
+            "epsilon or delta."
+        )
+    return (1 - _MARGIN) * cost
+
+
+def _with_other_releases(plan: Plan) -> Spent:
+    """The two groups share no client, so the dearer one gives the bound."""
+    if plan.search:
+        return Spent(Selection(plan.search.expected_runs).epsilon(plan.search.plans), "rdp")
+    delta, counts = plan.delta - plan.names_delta, {}
+    if plan.rounds:
+        counts = dict(events_of(plan).counts())
+    training = composed(counts, plan.cost(TRAINING), plan.accountant, delta)
+    held_out = composed({}, plan.cost(HELD_OUT), "pld", delta)
+    return training._replace(epsilon=plan.pure_epsilon + max(training.epsilon, held_out.epsilon))
+
+
+def _is_gaussian(plan: Plan) -> bool:
+    return not (plan.search or plan.pure_epsilon or is_sampled(plan))
+
+
+def is_sampled(plan: Plan) -> bool:
+    return not (set(plan.clients_per_round) == {plan.clients} or events_of(plan).are_gaussian)
+
+
 @lru_cache(maxsize=8)
 def epsilon_by_round(plan: Plan) -> np.ndarray:
-    """Returns a read-only bound on ε after each round. It never falls, and ends at `spent`."""
+    """Returns a read-only bound on ε after each round. It never falls, and ends at `spent`.
+
+    A plan of more than training commits all of its ε before the first round.
+    """
     bounds = np.full(plan.rounds, np.inf)
     noises = plan.noise_multipliers
-    if 0 in noises:
+    if plan.is_more_than_training:
+        bounds[:] = spent(plan).epsilon
+    elif 0 in noises:
         bounds[: noises.index(0)] = epsilon_by_round(plan.first(noises.index(0)))
     elif plan.rounds > 0 and plan.is_noised:
         total, events = spent(plan), events_of(plan)
@@ -82,7 +169,7 @@ def delta_at(plan: Plan, epsilon: float) -> float:
 
 def tf_privacy_epsilon(plan: Plan) -> float | None:
     """Returns TensorFlow Privacy's figure, or None where it doesn't apply or isn't installed."""
-    if plan.no_guarantee or tf_privacy.obstacle(plan):
+    if plan.no_guarantee or plan.is_more_than_training or tf_privacy.obstacle(plan):
         return None
     return tf_privacy.stated_epsilon(plan) if plan.rounds > 0 else 0.0
 
@@ -127,6 +214,7 @@ def cost_of_replacement(plan: Plan) -> str | None:
     """Explains why a published ε for the same settings may be far smaller."""
     if (shift := plan.participation.shift) == 1 or plan.no_guarantee or not plan.rounds:
         return None
+    plan = plan.training
     noises = tuple(shift * z for z in plan.noise_multipliers)
     which = f"z = {noises[0]:g}" if len(set(noises)) == 1 else f"{shift} times the noise"
     return (

@@ -70,7 +70,8 @@ class DistributedNoise(Noise):
     sentence = (
         "Clients add shares of Skellam noise to updates of {bits} bits a value, and the server "
         "gets only their modular sum. ε holds against the server together with up to "
-        "{max_colluders:,} clients of each round. A round that more than {max_dropouts:,} drop "
+        "{max_colluders:,} clients of each round, and a slot that nobody holds counts as one "
+        "of them. A round that more than {max_dropouts:,} drop "
         "out of releases nothing. The secure sum is only simulated. A deployment must supply a "
         "secure aggregation protocol that enforces that least cohort, clients that the server "
         "can't fake, and clients that keep to their own turns and draw their own noise from a "
@@ -100,6 +101,11 @@ class DistributedNoise(Noise):
 
     def gains(self, cohorts: np.ndarray) -> np.ndarray:
         return cohorts / self._honest(cohorts[0])
+
+    @property
+    def most_empty_slots(self) -> float:
+        """Whoever plays an empty slot knows its noise, like a client who sides with the server."""
+        return self.max_colluders
 
     def bytes_an_update(self, parameters: int) -> int:
         return math.ceil(self.bits * parameters / 8)

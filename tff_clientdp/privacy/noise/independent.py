@@ -131,6 +131,11 @@ class Noise:
         """Returns what each round adds to the running sum's variance, over the multiplier's."""
         return np.ones(len(cohorts))
 
+    @property
+    def most_empty_slots(self) -> float:
+        """How many public slots may lack a client."""
+        return math.inf
+
     def clients_worth(self, clients: int) -> int:
         """Returns how many clients under a trusted server would give about as good a model."""
         return clients

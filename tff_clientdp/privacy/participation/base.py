@@ -72,6 +72,17 @@ class Participation(ABC):
     def sampler(self, clients: int, cohorts: Sequence[float], order: Order) -> Sampler:
         raise NotImplementedError
 
+    def sampler_by_coins(self, slots: int, cohorts: Sequence[float], coins: np.ndarray) -> Sampler:
+        """Returns a sampler of the clients themselves, where `slots` is only a noised count.
+
+        Each client has a secret coin in [0, 1), and no other client has a say in when it joins.
+        """
+        raise NotImplementedError
+
+    def is_sampled(self, rate: object) -> bool:
+        """Whether ε rests on secret sampling. `rate` is the cohort's share, where that is known."""
+        return True
+
     def sampled(self, event: DpEvent, clients: int, cohort: float) -> DpEvent:
         """Returns what a round's release costs, given that its cohort was drawn in this way."""
         raise InputError(f"No ε is proved for {self.name} sampling. Use poisson or fixed.")

@@ -10,7 +10,7 @@ import numpy as np
 
 from tff_clientdp.errors import InputError, check_count
 from tff_clientdp.privacy.participation.base import Order, Participation, Sampler, or_fresh, placed
-from tff_clientdp.privacy.participation.sampled import PoissonSampling
+from tff_clientdp.privacy.participation.sampled import Independently, PoissonSampling
 
 if TYPE_CHECKING:
     from dp_accounting import DpEvent
@@ -37,6 +37,10 @@ class CyclicPoisson(Participation):
 
     def sampler(self, clients: int, cohorts: Sequence[float], order: Order) -> Sampler:
         return CyclicSampler(clients, cohorts[0], self.bands, order=order)
+
+    def sampler_by_coins(self, slots: int, cohorts: Sequence[float], coins: np.ndarray) -> Sampler:
+        rates = self.bands * np.array(cohorts) / slots
+        return Independently((coins * self.bands).astype(int), self.bands, rates)
 
     def sampled(self, event: DpEvent, clients: int, cohort: float) -> DpEvent:
         return PoissonSampling().sampled(event, clients, min(self.bands * cohort, clients))

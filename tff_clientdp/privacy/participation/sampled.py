@@ -43,6 +43,22 @@ class _Afresh(Sampler):
         return self.kind.draw(self.clients, self.cohorts[round_index], or_fresh(rng))
 
 
+@dataclass
+class Independently(Sampler):
+    """In round t, each client of the group t mod `cycle` joins with the chance `rates[t]`."""
+
+    groups: np.ndarray
+    cycle: int
+    rates: np.ndarray
+
+    def cohort(self, round_index: int, rng: np.random.Generator | None = None) -> np.ndarray:
+        joins = or_fresh(rng).random(len(self.groups)) < self.rates[round_index]
+        return np.flatnonzero(joins & (self.groups == round_index % self.cycle))
+
+    def candidates(self, round_index: int) -> np.ndarray | None:
+        return np.flatnonzero(self.groups == round_index % self.cycle) if self.cycle > 1 else None
+
+
 class PoissonSampling(Memoryless):
     name = "poisson"
     sentence = (
@@ -53,6 +69,12 @@ class PoissonSampling(Memoryless):
     def draw(self, clients: int, cohort: float, rng: np.random.Generator) -> np.ndarray:
         # The same law as a coin for each client, in time that follows the cohort.
         return _subset(clients, rng.binomial(clients, cohort / clients), rng)
+
+    def sampler_by_coins(self, slots: int, cohorts: Sequence[float], coins: np.ndarray) -> Sampler:
+        return Independently(np.zeros(len(coins), int), 1, np.array(cohorts) / slots)
+
+    def is_sampled(self, rate: object) -> bool:
+        return rate != 1
 
     def sampled(self, event: DpEvent, clients: int, cohort: float) -> DpEvent:
         from dp_accounting import PoissonSampledDpEvent  # too slow an import for `--help`

@@ -59,6 +59,13 @@ class TakingTurns(Participation):
         limits = self.min_separation, self.max_participations
         return TurnSampler(clients, np.ceil(cohorts).tolist(), *limits, order=order)
 
+    def sampler_by_coins(self, slots: int, cohorts: Sequence[float], coins: np.ndarray) -> Sampler:
+        turns = self.sampler(slots, cohorts, np.arange(slots))
+        return _SharedSlots(turns, (coins * slots).astype(int))
+
+    def is_sampled(self, rate: object) -> bool:
+        return False
+
     def sampled(self, event: DpEvent, clients: int, cohort: float) -> DpEvent:
         return event
 
@@ -140,6 +147,20 @@ class TurnSampler(Sampler):
             self._ends.append(self._turns.next_end(self._ends, len(self.order), cohort))
         places = np.arange(int(self._ends[index - 1]) if index else 0, int(self._ends[index]))
         return np.sort(self.order[places % len(self.order)]).astype(np.int64)
+
+    def candidates(self, round_index: int) -> np.ndarray:
+        return self.cohort(round_index)
+
+
+@dataclass
+class _SharedSlots(Sampler):
+    """Each client takes the turns of the slot that its coin picks, whoever else picked it."""
+
+    turns: Sampler
+    slots: np.ndarray
+
+    def cohort(self, round_index: int, rng: np.random.Generator | None = None) -> np.ndarray:
+        return np.flatnonzero(np.isin(self.slots, self.turns.cohort(round_index)))
 
     def candidates(self, round_index: int) -> np.ndarray:
         return self.cohort(round_index)

@@ -11,10 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from tff_clientdp.data.statistics import Statistics
 from tff_clientdp.errors import InputError
+from tff_clientdp.privacy.plan import Plan
 from tff_clientdp.runs.storage.migrations import migrate
 
-FORMAT = 3
+FORMAT = 4
 _DAMAGE = (zipfile.BadZipFile, OSError, EOFError, ValueError, KeyError, TypeError, RuntimeError)
 
 
@@ -29,27 +31,30 @@ class Checkpoint:
     Attributes:
         asked: The settings as they were given, as JSON values.
         settings: The same with the defaults filled in.
+        plan: Its clipping rule is only a placeholder. The settings name the real one.
         data: The data's fingerprint.
         fitted: The data's `fitted`, so that the run keeps its encoding. Format 1 stored none.
         model: The model's fingerprint.
         frozen_file: The name of the file, beside this one, that holds any frozen weights.
         state: The leaves of the state's tree, by their paths.
         frozen: Those weights. They never change, so they are written once, and read on demand.
-        books: Those of a run that protects everyone. Formats 1 and 2 had none.
+        statistics: What was paid for before training, if anything was.
+        final: The calibration and the scores that were released last, and after how many `rounds`.
+        rounds_sent: How many rounds may have reached an untrusted server.
     """
 
     asked: dict[str, Any]
     settings: dict[str, Any]
-    clients: int
-    clients_per_round: tuple[float, ...]
-    noise_multipliers: tuple[float, ...]
+    plan: Plan
     data: str
     fitted: dict[str, Any] | None
     model: dict[str, Any]
     frozen_file: str | None
     state: dict[str, np.ndarray]
     frozen: tuple[np.ndarray, ...]
-    books: dict[str, Any] | None = None
+    statistics: Statistics | None
+    final: dict[str, Any] | None
+    rounds_sent: int
 
     @property
     def rounds_done(self) -> int:
@@ -58,9 +63,10 @@ class Checkpoint:
     def to_bytes(self) -> bytes:
         header = {"format": FORMAT, **vars(self)}
         del header["state"], header["frozen"]
-        schedules = np.array([header.pop("clients_per_round"), header.pop("noise_multipliers")])
+        header["plan"] = self.plan.to_json()
+        header["statistics"] = self.statistics and self.statistics.to_json()
         text = np.frombuffer(json.dumps(header).encode(), np.uint8)
-        np.savez(file := io.BytesIO(), header=text, schedules=schedules, **self.state)
+        np.savez(file := io.BytesIO(), header=text, **self.state)
         return file.getvalue()
 
     def frozen_bytes(self) -> bytes:
@@ -75,9 +81,10 @@ class Checkpoint:
             arrays = dict(np.load(io.BytesIO(content), allow_pickle=False))
             header = json.loads(arrays.pop("header").tobytes())
             if (version := header.pop("format")) <= FORMAT:
-                cohorts, noise = map(tuple, arrays.pop("schedules").tolist())
-                fields = {"clients_per_round": cohorts, "noise_multipliers": noise, "state": arrays}
-                found = migrate(version, header | fields | {"frozen": ()})
+                found = migrate(version, header | {"state": arrays, "frozen": ()})
+                stored = found["statistics"]
+                found["statistics"] = stored and Statistics.from_json(stored)
+                found["plan"] = Plan.from_json(found["plan"])
         except _DAMAGE as error:
             raise DamagedCheckpointError(f"The checkpoint {path} is damaged.") from error
         if version > FORMAT:

@@ -8,11 +8,13 @@ import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import filelock
 
+from tff_clientdp.data.statistics import Statistics
 from tff_clientdp.errors import InputError
 from tff_clientdp.runs.storage.checkpoint import Checkpoint, DamagedCheckpointError
 from tff_clientdp.runs.storage.ownership import is_ours, refuse_foreign
@@ -27,12 +29,15 @@ from tff_clientdp.runs.storage.records import (
     STUDY_FILE,
     SUMMARY_FILE,
     RunRecord,
+    damaged,
     read_json,
 )
 
 CHECKPOINT = "private/checkpoint.npz"
 BACKUP = "private/backup.npz"
 _PAGES = "private/pages.json"
+_STATISTICS = "private/statistics.json"
+_TEMPLATE = "public.json"
 FULL_DESCRIPTION_FILE = "private/model.json"
 REPORT_FILES = (REPORT_FILE, FIGURE_FILE)
 MODEL_FILES = (MODEL_FILE, DESCRIPTION_FILE, FULL_DESCRIPTION_FILE)
@@ -58,6 +63,9 @@ def locked(folder: Path, *names: str) -> Iterator[None]:
         # Refused settings should leave nothing behind.
         if is_new and {path.name for path in folder.iterdir()} <= {".lock"}:
             shutil.rmtree(folder)
+        # The lock's time would tell when the work began.
+        with contextlib.suppress(OSError):
+            os.utime(folder / ".lock")
 
 
 def make_folder(folder: Path) -> None:
@@ -85,7 +93,35 @@ def write_atomically(path: Path, content: bytes, mode: int = 0o666) -> None:
 
 
 def write_json(path: Path, content: Mapping[str, Any], mode: int = 0o666) -> None:
-    write_atomically(path, json.dumps(content, indent=2, allow_nan=False).encode() + b"\n", mode)
+    write_atomically(path, json_bytes(content), mode)
+
+
+def json_bytes(content: Mapping[str, Any]) -> bytes:
+    return json.dumps(content, indent=2, allow_nan=False).encode() + b"\n"
+
+
+def read_statistics(folder: Path) -> Statistics | None:
+    if not (path := folder / _STATISTICS).exists():
+        return None
+    stored = read_json(path)
+    del stored["format"]
+    try:
+        return Statistics.from_json(stored)
+    except (KeyError, TypeError, ValueError) as error:
+        raise damaged(path, repr(error)) from None
+
+
+def write_statistics(folder: Path, statistics: Statistics) -> None:
+    refuse_foreign(folder, "private")
+    make_private_folder(folder)
+    write_json(folder / _STATISTICS, {"format": FORMAT, **statistics.to_json()}, 0o600)
+
+
+def write_template(folder: Path, template: Mapping[str, Any]) -> Path:
+    """Leaves one that is there already, which the user may have filled in."""
+    if not (path := folder / _TEMPLATE).exists():
+        write_json(path, template)
+    return path
 
 
 def discard_report(folder: Path) -> None:
@@ -126,6 +162,10 @@ def _discard_pages(folder: Path) -> None:
     (folder / _PAGES).unlink(missing_ok=True)
 
 
+def has_started(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (CHECKPOINT, BACKUP))
+
+
 def rounds_shown(folder: Path) -> int:
     path = folder / SUMMARY_FILE
     return read_json(path, rounds=int)["rounds"] if path.exists() else 0
@@ -154,8 +194,35 @@ def save_run(folder: Path, checkpoint: Checkpoint, record: RunRecord) -> None:
     content = checkpoint.to_bytes()
     write_atomically(folder / BACKUP, content, mode=0o600)
     write_atomically(folder / CHECKPOINT, content, mode=0o600)
+    save_record(folder, record)
+
+
+def save_record(folder: Path, record: RunRecord) -> None:
     write_atomically(folder / ROUNDS_FILE, record.rounds.to_csv(index=False).encode())
     write_json(folder / SUMMARY_FILE, record.summary)
+
+
+def save_model(folder: Path, files: Mapping[str, bytes]) -> None:
+    """The shared description comes last, since it marks a run as finished."""
+    withholds = FULL_DESCRIPTION_FILE in files
+    refuse_foreign(folder, *MODEL_FILES, *["private"] * withholds)
+    make_folder(folder)
+    write_atomically(folder / MODEL_FILE, files[MODEL_FILE])
+    if withholds:
+        make_private_folder(folder)
+        write_atomically(folder / FULL_DESCRIPTION_FILE, files[FULL_DESCRIPTION_FILE], mode=0o600)
+    else:
+        (folder / FULL_DESCRIPTION_FILE).unlink(missing_ok=True)
+    write_atomically(folder / DESCRIPTION_FILE, files[DESCRIPTION_FILE])
+
+
+def finish_run(folder: Path, record: RunRecord, files: Mapping[str, bytes]) -> RunRecord:
+    """Saves a run's model, and names its hashes in the summary, for the statement."""
+    hashes = {n: hashlib.sha256(files[n]).hexdigest() for n in (MODEL_FILE, DESCRIPTION_FILE)}
+    summary: Any = {**record.summary, "model_sha256": hashes}
+    save_record(folder, record := replace(record, summary=summary, folder=folder))
+    save_model(folder, files)
+    return record
 
 
 def refuse_search(folder: Path) -> None:

@@ -1,7 +1,23 @@
-"""Brings a checkpoint of any earlier format up to today's."""
+"""Brings what an earlier release stored up to today's formats. Only a stored run reaches this."""
 
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+import pandas as pd
+
+from tff_clientdp.data.population import FederatedData
+from tff_clientdp.data.records import STAND_INS
+from tff_clientdp.data.tables.encoding import from_json
+from tff_clientdp.data.tables.table import Table
+from tff_clientdp.errors import InputError
+from tff_clientdp.evaluation.estimates import SCORES
+from tff_clientdp.privacy.allocation import CALIBRATION
+from tff_clientdp.privacy.choices import CHOICES, parts_of
+from tff_clientdp.privacy.participation import participation_named
+from tff_clientdp.privacy.plan import EVERYONE, HELD_OUT, Allowance, Plan
 from tff_clientdp.runs.declaration import declared
 from tff_clientdp.runs.settings import Settings
 
@@ -10,15 +26,134 @@ _HISTORY_1 = (
     *("not_private_norm_quantile", "not_private_between_client_variance"),
     "not_private_update_scale",
 )
+# Format 3 spent this share of the scores' cost on the rounds before the last.
+_FOR_CURVE = 0.2
 
 
 def migrate(version: int, fields: dict[str, Any]) -> dict[str, Any]:
-    """Takes and returns the fields of a `Checkpoint`, those of its header among them."""
+    """Takes and returns the fields of a `Checkpoint`, as JSON values and arrays."""
+    if version < 4:
+        cohorts, noise = map(tuple, fields["state"].pop("schedules").tolist())
+        fields |= {"clients_per_round": cohorts, "noise_multipliers": noise}
     if version == 1:
         fields = _from_format_1(fields)
     # A setting that is newer than the run has the value that changes nothing.
     defaults = {name: each.default for name, each in declared(Settings).items()}
-    return fields | {"settings": defaults | fields["settings"]}
+    fields |= {"settings": defaults | fields["settings"]}
+    return _from_format_3(fields) if version < 4 else fields
+
+
+def plan_of_summary(summary: Mapping[str, Any]) -> Plan:
+    """Returns what a run has spent, from a summary that doesn't hold its plan."""
+    settings, clients, done = summary["settings"], summary["clients"], summary["rounds"]
+    if "training_epsilon" in summary:
+        # A total of more than training can't be rebuilt, so it counts as one release.
+        total = Allowance("all", EVERYONE, epsilon=summary["epsilon"])
+        return Plan(clients, (), (), summary["delta"], allowances=(total,))
+    noises, cohorts = (
+        np.resize(values, done).tolist()
+        for values in (summary["noise_multiplier"], summary["clients_per_round"])
+    )
+    if summary.get("diverged"):
+        # Where it stopped depends on the clients, so it pays for the rest of its plan too.
+        rest = summary["planned_rounds"] - done
+        rates = _listed(settings.get("sampling_rate"))
+        largest = max([*cohorts, *_listed(settings.get("clients_per_round"))])
+        noises += [min([*noises, *_listed(settings.get("noise_multiplier"))])] * rest
+        kind = participation_named(summary["sampling"])
+        cohorts += [max([largest, *(kind.cohort_at(rate, clients) for rate in rates)])] * rest
+    return _plan(
+        settings | {"sampling": summary["sampling"]}, clients, cohorts, noises, summary["delta"]
+    )
+
+
+def fingerprint_of_format_3(data: FederatedData) -> str:
+    """That format hashed blank rows as the test data of a run that protects everyone."""
+    assert data.encoding is not None
+    encoding = from_json(data.encoding)
+    blanks = pd.DataFrame("", range(STAND_INS), [column.name for column in encoding.columns])
+    with warnings.catch_warnings(action="ignore"):
+        features = encoding.encode(Table(data.name, blanks))
+    labels = np.zeros(STAND_INS, data.labels.dtype)
+    return replace(data, test_features=features, test_labels=labels).fingerprint()
+
+
+def _plan(settings: dict[str, Any], clients: int, cohorts: Any, noises: Any, delta: float) -> Plan:
+    parts = parts_of(settings["sampling"], {name: settings.get(name) for name in CHOICES})
+    plan = Plan(
+        clients,
+        tuple(cohorts),
+        tuple(noises),
+        delta,
+        parts.participation.arranged(parts.choices, max(cohorts, default=1) / clients),
+        accountant=settings.get("accountant", "pld"),
+    )
+    if settings.get("clipping") == "none":
+        return plan
+    if not parts.noise.is_fitted:
+        raise InputError("The run lacks the parameters of its correlated noise.")
+    return replace(plan, noise=parts.noise)
+
+
+def _listed(setting: Any) -> list[float]:
+    """Returns a schedule's values. One value for all rounds is in the summary already."""
+    return setting if isinstance(setting, list) else []
+
+
+def _from_format_3(old: dict[str, Any]) -> dict[str, Any]:
+    new, settings, state = dict(old), old["settings"], old["state"]
+    schedules = (new.pop(name) for name in ("clients", "clients_per_round", "noise_multipliers"))
+    plan = _plan(settings, *schedules, settings["delta"])  # type: ignore[call-arg]
+    state["average"] = state.pop("course/average")
+    # A run that had started again, slower, keeps that pace.
+    settings["server_learning_rate"] *= float(state.pop("course/pace"))
+    del state["course/restarted_at"]
+    statistics = final = None
+    if books := new.pop("books", None):
+        plan, statistics, final = _from_ledger(books, plan, settings["eval_every"])
+    # It didn't record which rounds had reached an untrusted server, so any may have.
+    sent = plan.rounds if plan.noise.by_clients else 0
+    added = {"plan": plan.to_json(), "statistics": statistics, "final": final, "rounds_sent": sent}
+    return new | added
+
+
+def _from_ledger(books: dict[str, Any], plan: Plan, eval_every: int) -> tuple[Plan, Any, Any]:
+    ledger, asked, rounds = books["ledger"], books["asked"], plan.rounds
+    costs = {entry["release"]: entry["cost"] for entry in ledger["entries"]}
+    del costs["training"]
+    scores, calibration = costs.pop("the scores and curves"), costs.pop(CALIBRATION.name, 0)
+    shared = [Allowance(name, EVERYONE, cost, is_shared=True) for name, cost in costs.items()]
+    earlier = _FOR_CURVE * scores * (rounds > eval_every)
+    own = [
+        Allowance(CALIBRATION.name, EVERYONE, calibration, after_round=rounds),
+        Allowance("the scores of earlier rounds", HELD_OUT, earlier),
+        Allowance(SCORES, HELD_OUT, scores - earlier, after_round=rounds),
+    ]
+    # Today, a column that is only named as numeric has no declared kind.
+    for name in set(asked["numeric"]) - asked["declared"]["scales"].keys():
+        if asked["declared"]["kinds"].get(name) == "number":
+            del asked["declared"]["kinds"][name]
+    budget = {name: ledger[name] for name in ("epsilon", "delta")}
+    statistics = {
+        "terms": budget | {"accountant": "pld", "population": None, "is_gaussian": True},
+        "clients": plan.clients,
+        "allowances": [each._asdict() for each in shared],
+        "names_delta": ledger["delta"] / 10,
+        "salt": books["salt"],
+        "asked": asked,
+        "fitted": {"encoding": books["encoding"], "labels": books["labels"]},
+        "baseline": books["baseline"],
+        "survey": None,
+    }
+    plan = replace(
+        plan,
+        allowances=(*shared, *(each for each in own if each.cost)),
+        names_delta=statistics["names_delta"],
+        budget=ledger["epsilon"],
+        is_counted=True,
+    )
+    final = {"rounds": rounds, "calibration": books["tuned"], "scores": books["scores"]}
+    return plan, statistics, final if books["scores"] else None
 
 
 def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:

@@ -22,7 +22,7 @@ _UNMARKED = {
     "figure.png": (1320, ["summary.json", "study.json"]),
     "audit.png": (900, ["audit.json"]),
 }
-_PRIVATE = re.compile(r"\.gitignore|\..*\.partial|model\.json|frozen-\w+\.npz")
+_PRIVATE = re.compile(r"\.gitignore|\..*\.partial|(model|statistics)\.json|frozen-\w+\.npz")
 _ENOUGH = 2**22
 
 

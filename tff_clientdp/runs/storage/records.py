@@ -52,14 +52,16 @@ class Scores(TypedDict, total=False):
 
     log_loss: float | None
     auc: float | None  # for two classes
+    capped_rmse: float | None  # with the next, in place of a noised loss whose tail was cut
+    capped_log_loss: float | None
     perplexity: float | None  # for tokens
     ngrams: dict[str, dict[str, float]]  # for a language model, counted on half of the test data
-    metrics: dict[str, dict[str, float | None]]  # further outputs' and the compiled ones
+    metrics: dict[str, dict[str, Any]]  # further outputs' and the compiled ones
     mean_prediction: float | None
     mean_label: float | None
     mean_of: str | None  # the class whose share those two are
     constant: dict[str, float | None]  # the same scores for the best constant guess
-    intervals: dict[str, list[float | None]]  # 95%, from resampling the test clients
+    intervals: dict[str, list[float | None]]  # 95%, for the sampling of clients and any noise
     constant_intervals: dict[str, list[float | None]]  # where the constant's scores are noised
     gain: list[float | None]  # there, its mean loss less the model's, and that figure's interval
     test_examples: int
@@ -68,7 +70,7 @@ class Scores(TypedDict, total=False):
     curves: dict[
         str, list[list[float | None]]
     ]  # x, y and any interval: calibration, roc, residuals
-    learnt_nothing: bool
+    learnt_nothing: bool | None  # None where noised scores can't tell
     diverged: bool
     verdict: str | None  # what went wrong, and the likely remedy
 
@@ -99,6 +101,10 @@ class Extras(Scores, total=False):
     protects_everyone: bool
     scores_note: str
     selection: dict[str, Any]  # the search that this run won, as `Chosen` has it
+    plan: dict[str, Any]  # all that decides ε, as `Plan.to_json` gives it
+    subject: dict[str, Any]  # for a user's data: who a client is, the label, and what was declared
+    version: str  # the package's
+    model_sha256: dict[str, str]  # by file, once the model is saved
 
 
 class Summary(Extras):

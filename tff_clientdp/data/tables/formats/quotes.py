@@ -5,7 +5,7 @@ Both are valid CSV, so the test is whether the lines would pass for rows of the 
 
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import pandas as pd
 
@@ -17,6 +17,7 @@ from tff_clientdp.errors import InputError
 _LINE_BREAK = re.compile(r"\r\n?|\n")
 _DIGIT, _LETTER = re.compile(r"\d"), re.compile(r"[^\W\d]")
 _CELLS_PER_MISFIT = 3
+_MANY_LINES = 5
 
 
 def refuse_swallowed_rows(table: Table, rows: pd.Index, separator: str, request: Request) -> None:
@@ -24,24 +25,28 @@ def refuse_swallowed_rows(table: Table, rows: pd.Index, separator: str, request:
     width = len(table.columns)
     column = functools.cache(functools.partial(_fits_column, table, request.client))
 
-    def fits(position: int, text: str, own: str) -> bool:
-        # Where everyone is protected, no other client's cells may decide on a refusal.
-        return _is_like(text, fold(own)) if request.lenient else column(position)(text)
+    ids = table.columns.index(request.client) if request.client in table.columns else None
 
-    def is_row(line: str, own: Sequence[str], plain: list[int]) -> bool:
-        cells = line.split(separator)
-        if len(cells) != width:
+    def has_id(cells: list[str]) -> bool:
+        """Whoever opened the quote chose the cells around it, but not the other clients' ids."""
+        if ids is None or len(cells) != width:
             return False
-        misfits = sum(not fits(i, fold(cells[i]), own[i]) for i in plain)
+        return column(ids)(fold(cells[ids])) and bool(_DIGIT.search(cells[ids]))
+
+    def is_row(cells: list[str], plain: list[int]) -> bool:
+        misfits = sum(not column(i)(fold(cells[i])) for i in plain)
         return misfits <= len(plain) // _CELLS_PER_MISFIT
 
     for row, cells in zip(rows, table.frame.loc[rows].to_numpy(object, copy=True), strict=True):
         plain = [i for i, cell in enumerate(cells) if not _LINE_BREAK.search(cell)]
         for i in plain:
             cells[i] = cells[i].replace(separator, "")
-        found = [is_row(line, cells, plain) for line in _LINE_BREAK.split(separator.join(cells))]
+        lines = [line.split(separator) for line in _LINE_BREAK.split(separator.join(cells))]
+        found = [len(line) == width and is_row(line, plain) for line in lines]
+        are_many = sum(len(line) == width for line in lines) >= max(_MANY_LINES, len(lines) / 2)
         # The first or the last line holds the row's own cells, so it alone proves nothing.
-        if any(found[1:-1]) or (found[0] and found[-1]):
+        are_between = any(found[1:-1]) or any(map(has_id, lines[1:-1]))
+        if are_many or are_between or (found[0] and found[-1]):
             raise InputError(
                 f"In {table.name}, a quote in row {row} runs on to row {row + len(found) - 1}, "
                 "over lines that look like rows. Delete the stray quotes in those two rows. If "
@@ -63,10 +68,6 @@ def _fits_column(table: Table, client: str | None, position: int) -> Callable[[s
         return text in known or (may_be_new and _shape(text) in shapes)
 
     return fits
-
-
-def _is_like(text: str, other: str) -> bool:
-    return bool({text, other} & MISSING_NUMBERS) or _shape(text) == _shape(other)
 
 
 def _shape(text: str) -> tuple[bool, bool, bool]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 import warnings
 import zipfile
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from tff_clientdp.data.tables.table import Table, listing
 from tff_clientdp.errors import InputError
 
 _FIRST_ROUNDED_NUMBER = 1e15
+_ESCAPED = re.compile(r"_x(00[01][0-9A-Fa-f])_")
 _DAMAGE = (zipfile.BadZipFile, LookupError, OverflowError, SyntaxError, TypeError, ValueError)
 
 _Rows = list[tuple[int, list[object]]]
@@ -88,7 +90,8 @@ def _cell(value: object) -> object:
         return str(value).removesuffix(" 00:00:00")
     if isinstance(value, int | float) and not isinstance(value, bool):
         return float(value)
-    return "" if value is None else as_text(value)
+    # The format spells a control character in a text as _x000D_, and openpyxl leaves it so.
+    return "" if value is None else as_text(_ESCAPED.sub(lambda m: chr(int(m[1], 16)), str(value)))
 
 
 def _rank(row: list[object], request: Request) -> tuple[int, int]:

@@ -1,0 +1,276 @@
+"""The three forms of a user's data: a table, arrays and texts. Each is fitted, and then encoded."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from tff_clientdp.data.arrays import MAX_EXACT_INTEGER
+from tff_clientdp.data.clients import Examples
+from tff_clientdp.data.fields import packed, parts_of
+from tff_clientdp.data.fitting.arrays import learn_forms
+from tff_clientdp.data.fitting.kinds import learn_kinds
+from tff_clientdp.data.fitting.labels import label_shares, learn_labels
+from tff_clientdp.data.fitting.table import fit_table, how_read, table_shares
+from tff_clientdp.data.labels import Labels
+from tff_clientdp.data.sparse_rows import Features, subset
+from tff_clientdp.data.tables.declared import Declared, template
+from tff_clientdp.data.tables.encoder import Encoder
+from tff_clientdp.data.tables.encoding import Encoding, from_json
+from tff_clientdp.data.tables.options import Options
+from tff_clientdp.data.tables.table import listing, warn
+from tff_clientdp.errors import InputError, TooFewClientsError
+from tff_clientdp.privacy.allocation import CONSTANT, FORMS, NORMS, SIZES, Allocation, Share
+from tff_clientdp.privacy.statistics import ClientIndex
+
+# Below this signal, not even the constant guess is reliable.
+_LEAST_SIGNAL = 50
+_FRAME_FACT = (
+    "The table came with typed columns, and how it was made is outside the guarantee. pandas "
+    "chooses a column's type from all its rows, so one client's cell can change how the others' "
+    "ids, labels and categories are spelt, as 007 or 7. A CSV file, or dtype=str, rules that out."
+)
+_ENCODER_FACT = (
+    "Each text passes on its own through a pretrained encoder, which is taken as public. An "
+    "encoder that was trained on the clients' records is outside the guarantee."
+)
+_OTHER_ENCODER = (
+    "The stored run had another text encoder, or none. To resume it, give --text-encoder "
+    "(text_encoder=) as it was, with the same files."
+)
+
+# All that was learnt of the records, as JSON values.
+Fitted = dict[str, Any]
+
+
+class Encoded(NamedTuple):
+    """`owners` gives each example's client, by its position among the ids."""
+
+    features: Features
+    labels: np.ndarray
+    owners: np.ndarray
+
+
+class Schema(Protocol):
+    """How records of one form become examples. Each example depends on its own client alone."""
+
+    @property
+    def asked(self) -> dict[str, Any]:
+        """The options that a stored run must keep, as JSON values."""
+
+    @property
+    def facts(self) -> tuple[str, ...]:
+        """For the statement: what is taken as public."""
+
+    @property
+    def shares(self) -> dict[Share, float]:
+        """The statistics that `fit` and the run may ask for, each with its most columns."""
+
+    @property
+    def remedy(self) -> tuple[str, dict[str, Any] | None]:
+        """What to declare where the clients are too few, and any template for it."""
+
+    def fit(self, examples: Examples, allocation: Allocation) -> Fitted: ...
+
+    def encode(self, examples: Examples, fitted: Fitted, lenient: bool) -> Encoded:
+        """With `lenient`, no record can make it fail."""
+
+    def fields(self, fitted: Fitted) -> dict[str, Any]:
+        """Returns those of `FederatedData` that follow from the fitting."""
+
+    def notices(self, fitted: Fitted, source: str) -> list[str]:
+        """Tells the data's owner what was learnt, and from what `source`."""
+
+
+@dataclass(frozen=True, eq=False)
+class TableSchema:
+    """`is_typed` says that another program chose the columns' types."""
+
+    options: Options
+    declared: Declared
+    encoder: Encoder | None = None
+    is_typed: bool = False
+
+    @property
+    def asked(self) -> dict[str, Any]:
+        return asdict(self.options) | {"declared": asdict(self.declared)}
+
+    @property
+    def facts(self) -> tuple[str, ...]:
+        return (
+            "The column names are public. The client id is not a feature.",
+            "Each row is encoded on its own. A cell that can't be read counts as missing, an "
+            "unlisted category or word is hashed or sets no feature, and a row without a label is "
+            "left out.",
+            *([_ENCODER_FACT] if self.encoder else []),
+            *([_FRAME_FACT] if self.is_typed else []),
+        )
+
+    @property
+    def shares(self) -> dict[Share, float]:
+        needs = table_shares(self.options, self.declared, self.encoder is not None)
+        return needs | dict.fromkeys((SIZES, CONSTANT, NORMS), 1.0)
+
+    @property
+    def remedy(self) -> tuple[str, dict[str, Any] | None]:
+        remedy = (
+            "Declare what is public with --public FILE (public=): the label's classes or range, "
+            "and each column's range or categories, as in "
+            '{"classes": ["no", "yes"], "columns": {"age": {"range": [18, 90]}, '
+            '"city": {"categories": ["Oslo", "Rome"]}}}'
+        )
+        return remedy, template(self.options)
+
+    def fit(self, examples: Examples, allocation: Allocation) -> Fitted:
+        if allocation.signal < _LEAST_SIGNAL and not self.declared.covers(self.options):
+            raise TooFewClientsError("an encoding")
+        labels, encoding, spectrum = fit_table(
+            examples.rows,
+            ClientIndex(examples.owners),
+            allocation,
+            self.options,
+            self.declared,
+            self.encoder,
+        )
+        return {
+            "options": asdict(self.options),
+            "encoding": encoding.to_json(),
+            "labels": labels.to_json(),
+            "spectrum": None if allocation.sums.is_exact else list(spectrum),
+        }
+
+    def encode(self, examples: Examples, fitted: Fitted, lenient: bool) -> Encoded:
+        encoding = from_json(fitted["encoding"])
+        if isinstance(encoding, Encoding):
+            encoding = self._with_own_encoder(encoding)
+        return _labelled(encoding.encode(examples.rows), examples, fitted, lenient)
+
+    def fields(self, fitted: Fitted) -> dict[str, Any]:
+        return _label_fields(fitted) | {"encoding": fitted["encoding"]}
+
+    def notices(self, fitted: Fitted, source: str) -> list[str]:
+        encoding = Encoding.from_json(fitted["encoding"])
+        return [how_read(source, self.options.features, encoding), _task_notice(fitted)]
+
+    def _with_own_encoder(self, stored: Encoding) -> Encoding:
+        """Ours remembers the texts that it has embedded, and its files may lie in another place."""
+        then, now = (each and each.pin.sha256 for each in (stored.encoder, self.encoder))
+        if then != now:
+            raise InputError(_OTHER_ENCODER)
+        return replace(stored, encoder=self.encoder)
+
+
+@dataclass(frozen=True, eq=False)
+class ArraySchema:
+    """Features that are used as they are given.
+
+    Attributes:
+        options: Those of the label, if each example has one.
+        questions: How many inputs or labels have a form to learn.
+        width: For several labels an example, the number of classes, if it is declared.
+    """
+
+    options: Options | None
+    questions: int
+    padding: int | None = None
+    width: int | None = None
+
+    facts = (
+        "The features and labels are used as given, and their shapes and types are public. Any "
+        "earlier scaling or encoding that was fitted to the clients' records is outside the "
+        "guarantee.",
+    )
+    remedy = ("Declare the labels with classes=, which makes them public", None)
+
+    @property
+    def asked(self) -> dict[str, Any]:
+        options = asdict(self.options) if self.options else {}
+        return options | {"padding": self.padding, "width": self.width}
+
+    @property
+    def shares(self) -> dict[Share, float]:
+        needs: dict[Share, float] = {FORMS: self.questions} if self.questions else {}
+        if self.options is None:
+            return needs
+        return needs | label_shares(self.options, self._declared) | {SIZES: 1, CONSTANT: 1}
+
+    def fit(self, examples: Examples, allocation: Allocation) -> Fitted:
+        index, options = ClientIndex(examples.owners), self.options
+        integers = {n: v for n, v in parts_of(examples.features).items() if v.dtype == np.int64}
+        targets = {} if options else parts_of(examples.targets)
+        fitted = learn_forms(integers, targets, index, allocation)
+        if options is None:
+            return fitted
+        asked = examples.rows, index, allocation
+        (kind,) = learn_kinds(*asked, [options.label], options, self._declared).values()
+        labels = learn_labels(*asked, kind, options, self._declared)
+        return fitted | {"options": asdict(options), "encoding": None, "labels": labels.to_json()}
+
+    def encode(self, examples: Examples, fitted: Fitted, lenient: bool) -> Encoded:
+        parts = {
+            name: _as_fitted(part, name in fitted["large"], examples.rows.name, lenient)
+            for name, part in parts_of(examples.features).items()
+        }
+        features = parts[""] if "" in parts else packed(parts, examples.rows.name)
+        if self.options is None:
+            return Encoded(features, np.asarray(examples.targets), examples.owners)
+        return _labelled(features, examples, fitted, lenient)
+
+    def fields(self, fitted: Fitted) -> dict[str, Any]:
+        if self.options is not None:
+            return _label_fields(fitted)
+        padding = 0 if self.padding is None and self._pads_with_zero(fitted) else self.padding
+        widths = {name: self.width or form["width"] for name, form in fitted["targets"].items()}
+        return {"classes": None, "padding": padding, "class_counts": widths}
+
+    def notices(self, fitted: Fitted, source: str) -> list[str]:
+        if self.options is not None:
+            return [_task_notice(fitted)]
+        pads = (
+            "The label 0 comes only at the ends of the sequences, so it is taken as padding. If it "
+            "is a class, pass padding=-1."
+        )
+        return [pads] if self.padding is None and self._pads_with_zero(fitted) else []
+
+    @property
+    def _declared(self) -> Declared:
+        return Declared(classes=self.options.classes if self.options else None)
+
+    def _pads_with_zero(self, fitted: Fitted) -> bool:
+        return any(form["pads_with_zero"] for form in fitted["targets"].values())
+
+
+def _labelled(features: Features, examples: Examples, fitted: Fitted, lenient: bool) -> Encoded:
+    values, kept = Labels.from_json(fitted["labels"]).encode(examples.rows, lenient)
+    return Encoded(
+        features if kept.all() else subset(features, kept), values, examples.owners[kept]
+    )
+
+
+def _label_fields(fitted: Fitted) -> dict[str, Any]:
+    labels = Labels.from_json(fitted["labels"])
+    return {"classes": labels.classes, "target_scale": labels.target_scale}
+
+
+def _task_notice(fitted: Fitted) -> str:
+    classes = fitted["labels"]["classes"]
+    task = f"the classes {listing(classes)}" if classes else "a value, by regression"
+    return f"The model predicts {task}. To overrule that, use --task or --classes."
+
+
+def _as_fitted(part: np.ndarray, is_large: bool, name: str, lenient: bool) -> np.ndarray:
+    if is_large and part.dtype != np.int64:
+        raise InputError(f"The test data's features are integers, but those of {name} are not.")
+    if is_large or part.dtype != np.int64:
+        return part
+    if part.size and not -MAX_EXACT_INTEGER <= part.min() <= part.max() <= MAX_EXACT_INTEGER:
+        problem = (
+            f"In {name}, some integers are beyond {MAX_EXACT_INTEGER:,}, where float32 rounds "
+            "them. They are kept as int64 only if the test data, or many clients, have such ones."
+        )
+        if not lenient:
+            raise InputError(problem)
+        warn(problem)
+    return part.astype(np.float32)

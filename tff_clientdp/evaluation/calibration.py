@@ -1,0 +1,86 @@
+"""Mends the bias and the scale that clipping and noise left in a linear model, by a step for each.
+
+The result lies on the line from the constant guess through the trained weights.
+"""
+
+import math
+
+import numpy as np
+
+from tff_clientdp.data.by_client import ByClient
+from tff_clientdp.data.fitting.survey import Baseline
+from tff_clientdp.privacy.allocation import CALIBRATION
+from tff_clientdp.privacy.statistics import bound_for, octaves
+from tff_clientdp.privacy.sums import Sums
+
+# What is believed before the step: the bias is in deviations of the label.
+_BIAS_DOUBT, _USUAL_SCALE, _SCALE_DOUBT = 0.1, 0.8, 0.5
+_MOST_SCALE, _FEW_CLIENTS = 1.5, 30
+
+
+def constant_weights(baseline: Baseline, size: int) -> np.ndarray:
+    return np.pad(baseline.outputs, (size - len(baseline.outputs), 0)).astype(np.float32)
+
+
+def calibrated(weights: np.ndarray, baseline: Baseline, calibration: list[float]) -> np.ndarray:
+    (scale, *shift), constant = calibration, constant_weights(baseline, len(weights))
+    learnt = weights + np.pad(shift, (len(weights) - len(shift), 0))
+    return (constant + scale * (learnt - constant)).astype(np.float32)
+
+
+def learn_calibration(
+    weights: np.ndarray, examples: ByClient, baseline: Baseline, sums: Sums, mends_bias: bool
+) -> list[float]:
+    """Returns how far along the line to go, and then what to add to the bias beforehand."""
+    outputs, shift, cost = (
+        examples.linear_outputs(weights),
+        np.zeros(examples.width),
+        sums.allowance,
+    )
+    if mends_bias:
+        shift, cost = _shift(sums, cost * 0.4, examples, baseline, outputs), cost * 0.6
+    return [_scale(sums, cost, examples, baseline, outputs + shift), *shift.tolist()]
+
+
+def _shift(
+    sums: Sums, cost: float, examples: ByClient, baseline: Baseline, outputs: np.ndarray
+) -> np.ndarray:
+    parts = examples.index.means(examples.errors(outputs), baseline.cap)
+    totals, deviation = sums.total(CALIBRATION.name, cost, parts, baseline.bound)
+    # The classes' errors add up to 0, so any rest is noise.
+    totals = totals - totals.mean() * (examples.width > 1)
+    spread = baseline.shares * (1 - baseline.shares) if examples.width > 1 else 1
+    doubt = _BIAS_DOUBT**2 * spread + baseline.doubt**2
+    noise = (deviation**2 + _sampling(sums, parts)) / baseline.weight**2
+    gap = totals / baseline.weight * doubt / (doubt + noise)
+    return -gap if examples.width == 1 else -np.log1p((gap / baseline.shares).clip(-0.7, 2))
+
+
+def _scale(
+    sums: Sums, cost: float, examples: ByClient, baseline: Baseline, outputs: np.ndarray
+) -> float:
+    """Finds where the loss's slope along the line crosses 0, from the slopes at its ends."""
+    ends = map(examples.errors, (examples.everywhere(baseline.outputs), outputs))
+    first, last = (np.sum(errors * (outputs - baseline.outputs), axis=1) for errors in ends)
+    parts = examples.index.means(np.column_stack([last, last - first]), baseline.cap)
+    sizes = octaves(sums, CALIBRATION.name, cost / 4, np.linalg.norm(parts, axis=1), 1 / 16, 8)
+    bound = bound_for(sizes, cost * 3 / 4)
+    (slope, rise), deviation = sums.total(CALIBRATION.name, cost * 3 / 4, parts, bound)
+    rise, prior = max(rise, 0), (deviation / _SCALE_DOUBT) ** 2 or 1e-300
+    scale = (rise * (rise - slope) + prior * _USUAL_SCALE) / (rise**2 + prior)
+    if not math.isfinite(scale):
+        return 0.0
+    return float(np.clip(scale, 0, _MOST_SCALE)) * (1 if sums.is_exact else _caution(baseline))
+
+
+def _sampling(sums: Sums, parts: np.ndarray) -> np.ndarray | float:
+    """Public test clients are others than those who trained, so their sum varies by chance."""
+    return sums.total(CALIBRATION.name, math.inf, parts**2).values if sums.is_exact else 0.0
+
+
+def _caution(baseline: Baseline) -> float:
+    """The slopes come from the clients who trained, so few of them flatter the model."""
+    if len(shares := baseline.shares) == 1:
+        return 1.0
+    telling = baseline.weight * min(2 * float(1 - shares @ shares), 1)
+    return telling**2 / (telling**2 + _FEW_CLIENTS**2)

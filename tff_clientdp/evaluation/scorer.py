@@ -1,0 +1,266 @@
+"""Scores a run's released weights, in whichever way its objective calls for."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from tff_clientdp.data.fields import parts_of
+from tff_clientdp.data.population import FederatedData
+from tff_clientdp.evaluation import breakdown, ngrams, predictions
+from tff_clientdp.evaluation.estimates import SCORES, Estimate, Means
+from tff_clientdp.evaluation.predictions import Terms
+from tff_clientdp.evaluation.scores import Output, score_output
+from tff_clientdp.learning.preparation import PreparedModel
+from tff_clientdp.privacy.statistics import learn_cap
+from tff_clientdp.privacy.sums import ExactSums, Sums
+
+# Outputs are logits, or values in units of the labels' deviation.
+_WILD_OUTPUT = 1e5
+_SIGNAL_FOR_WEIGHTS = 400
+# The shares of the cost for what the statistics didn't learn, and for all but the first output.
+_FOR_CONSTANTS, _FOR_CAP, _FOR_OTHERS = 0.15, 0.03, 0.3
+
+
+class Scorer:
+    """The summary's own scores are those of the model's first output that has a head."""
+
+    def __init__(self, data: FederatedData, model: PreparedModel) -> None:
+        self._data, self._model, self._objective = data, model, model.task.objective
+        self._heads = {name: head for name, head in self._objective.heads.items() if head}
+        self._has_one_label = data.has_one_label and bool(self._heads)
+
+    def has_diverged(self, weights: np.ndarray) -> bool:
+        """It reads only the weights and a few public examples."""
+        if not np.isfinite(weights).all():
+            return True
+        size = self._model.scoring.output_size(weights)
+        return not (size < _WILD_OUTPUT or size < _WILD_OUTPUT * self._usual_size)
+
+    def in_training(self, weights: np.ndarray) -> dict[str, float]:
+        """For public test data alone."""
+        outputs, means = self._public_constants
+        return next(
+            (outputs[n].exact_scores(t) for n, t in self._terms(weights, means).items()), {}
+        )
+
+    @functools.cached_property
+    def before_the_end(self) -> dict[str, Any]:
+        if self._data.protected or not self._heads:
+            return {"constant": {}}
+        outputs, means = self._public_constants
+        name, terms = next(iter(self._terms(None, means).items()))
+        return {"constant": as_json(outputs[name].exact_scores(terms))}
+
+    def at_the_end(self, weights: np.ndarray, sums: Sums) -> dict[str, Any]:
+        """Returns keys of the summary, for all of the allowance of `sums`."""
+        index, whole = self._data.scored.index, sums.allowance
+        is_known = self._has_one_label and not sums.is_exact
+        share = 1.0 if is_known else 1 - _FOR_CONSTANTS - _FOR_CAP
+        outputs, means = self._constants(sums, whole * _FOR_CONSTANTS)
+        ours, theirs = self._terms(weights, means), self._terms(None, means)
+        own = self._own_terms(weights, means) if self._objective.own else {}
+        others = max(len(ours) - 1, 0) + len(own)
+        for_others = share * (_FOR_OTHERS if ours else 1) * bool(others)
+        scores: dict[str, Any] = {}
+        metrics: dict[str, Any] = {}
+        caps = {
+            name: _cap(self._data, whole)
+            if is_known
+            else learn_cap(
+                sums, SCORES, whole * _FOR_CAP / (len(ours) + 1), index.totals(units), whole / 8
+            )
+            for name, units in [
+                *((n, t.units) for n, t in ours.items()),
+                (None, np.ones(len(index.owners))),
+            ]
+        }
+        for place, name in enumerate(ours):
+            cost = whole * (for_others / others if place else share - for_others)
+            found = score_output(
+                sums, cost, index, caps[name], ours[name], theirs[name], outputs[name]
+            )
+            scores = scores or found
+            metrics |= {
+                f"{name} {score}": {"value": found[score], "constant": found["constant"].get(score)}
+                for score in (found["intervals"] if place else ())
+            }
+        for name, pair in own.items():
+            metrics[name] = self._own_metric(sums, whole * for_others / others, caps[None], pair)
+        if self._has_one_label:
+            scores["mean_of"] = self._class_names and self._class_names[_watched(means[""])]
+        if sums.is_exact and ours:
+            name = next(iter(ours))
+            scores |= self._in_detail(weights, ours[name], theirs[name], outputs[name])
+        return as_json(scores | ({"metrics": metrics} if metrics else {}))
+
+    @functools.cached_property
+    def _public_constants(self) -> tuple[dict[str, Output], dict[str, np.ndarray]]:
+        return self._constants(ExactSums(), np.inf)
+
+    def _constants(
+        self, sums: Sums, cost: float
+    ) -> tuple[dict[str, Output], dict[str, np.ndarray]]:
+        """Returns what is public of each output, and the mean of its labels or classes."""
+        data, examples, means = self._data, self._data.scored, {}
+        for name, head in self._heads.items():
+            if self._has_one_label and not sums.is_exact:
+                baseline = data.baseline
+                means[name] = baseline.shares if data.classes else np.array(baseline.outputs)
+                continue
+            labels, each = parts_of(examples.labels)[name], cost / len(self._heads)
+            rows = head.label_rows(labels, self._model.scoring.widths[name])
+            # Among noised sums, each client weighs the same here.
+            found, noise = Means(sums, each / 8, examples.index, np.ones(len(labels)), 1).of_rows(
+                each * 7 / 8, rows
+            )
+            # A class that the noise may hide must not look impossible.
+            means[name] = found if head.kind == "values" else (found + np.hypot(found, noise)) / 2
+            if self._has_one_label and head.kind == "flags":
+                means[name] = np.append(1 - means[name], means[name])
+        outputs = {name: self._output(name, mean) for name, mean in means.items()}
+        if self._has_one_label and data.classes and not sums.is_exact:
+            outputs[""] = outputs[""]._replace(known=_scores_of_constant(data))
+        return outputs, means
+
+    def _output(self, name: str, mean: np.ndarray) -> Output:
+        data, kind = self._data, self._heads[name].kind
+        if kind == "values":
+            has_long_tail = (data.fitted or {}).get("labels", {}).get("has_long_tail", False)
+            return Output(1, scale=data.target_scale, has_long_tail=has_long_tail)
+        if kind == "flags" and not self._has_one_label:
+            return Output(2, np.minimum(mean, 1 - mean).min())
+        shares = mean / (mean.sum() or 1)
+        return Output(len(mean), shares.min(), second=shares[-1], are_tokens=kind == "tokens")
+
+    def _terms(self, weights: np.ndarray | None, means: dict[str, np.ndarray]) -> dict[str, Terms]:
+        """Returns each output's. Without `weights`, they are those of the constant guess."""
+        if not self._has_one_label:
+            guesses = None if weights is not None else self._guesses(means)
+            tallies = self._model.scoring.tallies(weights, guesses) if self._heads else {}
+            return {name: predictions.of_tallies(tallies, name) for name in self._heads}
+        examples, mean = self._data.scored, means[""]
+        said = examples.everywhere(mean) if weights is None else self._predicted(weights)
+        if self._data.classes is None:
+            return {"": predictions.of_values(examples.labels, said[:, 0])}
+        return {"": predictions.of_classes(examples.labels, said, _watched(mean))}
+
+    def _predicted(self, weights: np.ndarray) -> np.ndarray:
+        """Returns each example's probabilities, or its value as the labels are scaled."""
+        head, outputs = self._heads[""], self._model.scoring.outputs(weights)
+        if head.kind == "values":
+            mean, scale = self._data.target_scale if self._objective.own else (0, 1)
+            return (outputs.astype(float) - mean) / scale
+        if head.kind == "flags":
+            return predictions.two_sided(outputs, head.has_probabilities)
+        return predictions.as_probabilities(outputs, head.has_probabilities)
+
+    def _guesses(self, means: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Returns the constant guess as each output would give it."""
+        widths = self._model.scoring.widths
+        return {
+            name: head.constant(means[name][-widths[name] :]) for name, head in self._heads.items()
+        }
+
+    def _own_terms(self, weights: np.ndarray, means: dict[str, np.ndarray]) -> dict[str, Any]:
+        scoring = self._model.scoring
+        ours, theirs = (
+            scoring.own_scores(weights, None),
+            scoring.own_scores(None, self._guesses(means)),
+        )
+        return {name: (ours[name], theirs[name]) for name in ours}
+
+    def _own_metric(self, sums: Sums, cost: float, cap: float, pair: Any) -> dict[str, Any]:
+        """Nothing is known of such a metric's range, so that is learnt first."""
+        if sums.is_exact:
+            return {"value": np.mean(pair[0]), "constant": np.mean(pair[1])}
+        index = self._data.scored.index
+        found: dict[str, Any] = {}
+        means = Means(sums, cost * 0.1, index, np.ones(len(index.owners)), cap)
+        for key, values in zip(("value", "constant"), pair, strict=True):
+            reach = means.reach(cost * 0.15, values, guess=1, octaves_around=20)[0]
+            value, low, high = means.of(cost * 0.3, values, -reach, reach).interval()
+            found[key] = value if high - low < 2 * abs(value) else None
+            found |= {"interval": [low, high]} if key == "value" and found[key] else {}
+        return found
+
+    def _in_detail(self, weights: np.ndarray, ours: Terms, theirs: Terms, output: Output) -> dict:
+        data, examples = self._data, self._data.scored
+        has_clients = data.test_owners is not None or data.protected is not None
+        groups = breakdown.by_class(examples.labels, self._class_names) if data.classes else []
+        groups += breakdown.by_client(ours, examples.index) if has_clients else []
+        found: dict[str, Any] = {
+            "test_examples": len(examples.labels),
+            "test_clients": len(examples.index) if has_clients else None,
+            "groups": breakdown.scores_by_group(groups, ours, theirs, output.exact_scores),
+            "curves": {},
+        }
+        if data.vocabulary:
+            texts = examples.features[examples.rows], examples.labels, examples.index.owners
+            found["ngrams"] = ngrams.across_halves(*texts, len(data.vocabulary))
+        if self._has_one_label and len(examples.labels) and np.isfinite(ours.losses).all():
+            said, (mean, scale) = self._predicted(weights), data.target_scale
+            found["curves"] = (
+                breakdown.curves_of_classes(examples.labels, said)
+                if data.classes
+                else breakdown.curves_of_values(
+                    mean + scale * examples.labels.astype(float), mean + scale * said[:, 0]
+                )
+            )
+        return found
+
+    @property
+    def _class_names(self) -> Any:
+        """Those that may be shared."""
+        return self._data.shareable.get("classes") or self._data.classes
+
+    @functools.cached_property
+    def _usual_size(self) -> float:
+        """Unscaled features or labels make large outputs from the start."""
+        sizes = [np.abs(labels).mean() for labels in parts_of(self._data.test_labels).values()]
+        return max(self._model.scoring.output_size(self._model.first_weights), *sizes)
+
+
+def _cap(data: FederatedData, cost: float) -> float:
+    """The heavier the noise, the nearer the cap is to a usual client's size, for more signal."""
+    assert data.statistics and data.protected
+    baseline, clients = data.baseline, data.statistics.clients
+    signal = clients * data.protected.test_fraction * math.sqrt(cost)
+    usual = baseline.cap * baseline.weight / clients
+    return min(max(usual * max(signal / _SIGNAL_FOR_WEIGHTS, 1), 1), baseline.cap)
+
+
+def _scores_of_constant(data: FederatedData) -> dict[str, Estimate]:
+    """They follow from the classes' shares among all clients, and so cost nothing more."""
+    assert data.statistics
+    shares, doubt = data.baseline.shares, data.baseline.doubt
+    # Clients of unequal weights are worth fewer than their number, but more than their weight.
+    clients = math.sqrt(data.statistics.clients * data.baseline.weight)
+
+    def mean_of(values: np.ndarray) -> Estimate:
+        squares = np.square(values - (mean := float(shares @ values)))
+        return Estimate(mean, float(shares @ squares) / clients, doubt**2 * float(squares.sum()))
+
+    classes = np.arange(len(shares))
+    return {
+        "log_loss": mean_of(-np.log(shares)),
+        "accuracy": mean_of(1.0 * (classes == shares.argmax())),
+        "mean_label": mean_of(1.0 * (classes == _watched(shares))),
+    }
+
+
+def _watched(shares: np.ndarray) -> int:
+    """Returns the second of two classes, or else the rarest, which clipping hurts most."""
+    return 1 if len(shares) == 2 else int(np.where(shares > 0, shares, np.inf).argmin())
+
+
+def as_json(value: Any) -> Any:
+    """Returns plain values, with None for a number that isn't finite."""
+    if isinstance(value, dict):
+        return {name: as_json(each) for name, each in value.items()}
+    if isinstance(value, list | np.ndarray):
+        return [as_json(each) for each in value]
+    if isinstance(value, float | np.floating):
+        return float(value) if np.isfinite(value) else None
+    return value

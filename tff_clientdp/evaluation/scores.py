@@ -1,0 +1,205 @@
+"""One output's scores, from its terms: each beside the constant's, and with a 95% interval."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import special
+
+from tff_clientdp.evaluation.estimates import Estimate, Means
+from tff_clientdp.evaluation.predictions import Terms
+from tff_clientdp.privacy.statistics import ClientIndex
+from tff_clientdp.privacy.sums import Sums
+
+# How the cost is shared among the figures that an output has.
+_SHARES = {"weight": 4, "loss": 16, "gain": 22, "accuracy": 7, "constant accuracy": 3}
+_SHARES |= {"mean_prediction": 3, "mean_label": 3, "reach": 12, "auc": 55}
+# A wider interval says nothing of a share. Nor does one of a loss whose ends differ by this factor.
+_WIDEST_SHARE, _WIDEST_LOSS = 0.4, 4
+# A smaller share of the constant's loss is no gain, however sure it is.
+_LEAST_GAIN = 1e-3
+
+
+class Output(NamedTuple):
+    """What is public about one of a model's outputs.
+
+    Attributes:
+        width: The number of classes, or 1 for values.
+        rarest: The share of the rarest class, and `second` that of the second of two.
+        known: The constant guess's scores, where the statistics of all clients give them.
+        scale: The mean and the deviation that the values were scaled by.
+        has_long_tail: Whether the values are known to have one, which clipping would cut.
+    """
+
+    width: int
+    rarest: float = 0.5
+    second: float = 0.5
+    scale: tuple[float, float] = (0.0, 1.0)
+    has_long_tail: bool = False
+    are_tokens: bool = False
+    known: dict[str, Estimate] | None = None
+
+    def in_own_units(self, name: str, values: Any) -> dict[str, Any]:
+        """Returns the scores that follow from means of the terms called `name`."""
+        values, (mean, scale) = np.asarray(values, float), self.scale
+        if name == "squared_error":
+            return {"rmse": scale * np.sqrt(values)}
+        if name == "log_loss" and self.are_tokens:
+            return {name: values, "perplexity": np.exp(np.minimum(values, 700))}
+        return {name: mean + scale * values if name.startswith("mean_") else values}
+
+    def exact_scores(
+        self, terms: Terms, rows: np.ndarray | slice = slice(None)
+    ) -> dict[str, float]:
+        """For public data alone."""
+        units = terms.units[rows].sum() or math.nan
+        return {
+            score: float(value)
+            for name, sums in terms.sums.items()
+            for score, value in self.in_own_units(name, sums[rows].sum(dtype=float) / units).items()
+        }
+
+
+def score_output(
+    sums: Sums,
+    cost: float,
+    index: ClientIndex,
+    cap: float,
+    model: Terms,
+    constant: Terms,
+    output: Output,
+) -> dict[str, Any]:
+    """Returns keys of the summary. A noised figure whose interval says nothing is None.
+
+    A loss that clipping has clearly cut is named `capped_rmse` or `capped_log_loss`.
+    """
+    has_auc = output.width == 2 and "mean_label" in model.sums
+    wanted = {"weight", "loss", "gain", *model.sums}
+    wanted |= {"constant accuracy"} if "accuracy" in model.sums else {"reach"}
+    if known := output.known or {}:
+        wanted -= {"loss", "constant accuracy", "mean_label"}
+    shares = {n: share for n, share in _SHARES.items() if n in wanted or (n == "auc" and has_auc)}
+    costs = {name: cost * share / sum(shares.values()) for name, share in shares.items()}
+    means = Means(sums, costs["weight"], index, model.units, cap)
+    loss, gain, most = _losses(means, costs, model, constant, output)
+    ours, theirs = (
+        {model.loss_name: loss},
+        {model.loss_name: known.get("log_loss") or loss.plus(gain)},
+    )
+    if "accuracy" in model.sums:
+        ours["accuracy"] = means.of(costs["accuracy"], model.sums["accuracy"], 0, 1)
+        theirs["accuracy"] = known.get("accuracy") or means.of(
+            costs["constant accuracy"], constant.sums["accuracy"], 0, 1
+        )
+    if "mean_label" in model.sums and not (output.width == 1 and loss.is_capped):
+        ends = (0, 1) if output.width > 1 else (-3, 3)
+        for name in ("mean_prediction", "mean_label"):
+            ours[name] = known.get(name) or means.of(costs[name], model.sums[name], *ends)
+        theirs["mean_prediction"] = theirs["mean_label"] = ours["mean_label"]
+    if has_auc:
+        ours["auc"] = _auc(sums, costs["auc"], index, cap, model, output.second)
+        theirs["auc"] = Estimate(0.5, 0.0, 0.0)
+    (found, intervals), (level, ranges) = (_shown(each, output, sums) for each in (ours, theirs))
+    scores = found | {"intervals": intervals, "constant": level}
+    scores["learnt_nothing"] = _learnt_nothing(gain, ours, theirs, sums.is_exact)
+    if sums.is_exact:
+        return scores
+    ranges.pop("auc", None)
+    what = "log loss" if output.width > 1 else "RMSE"
+    most = most if output.width > 1 else output.scale[1] * math.sqrt(most)
+    note = (
+        "Noised, from the held-out clients. In brackets are 95% intervals that include the noise, "
+        f"and a figure whose interval says nothing is left out. A client weighs as at most "
+        f"{cap:.3g} {'tokens' if output.are_tokens else 'examples'}, and its {what} counts as at "
+        f"most {most:.3g}."
+    )
+    gains = [output.scale[1] ** 2 * end for end in gain.interval()]
+    return scores | {"constant_intervals": ranges, "gain": gains, "scores_note": note}
+
+
+def _losses(
+    means: Means, costs: dict[str, float], model: Terms, constant: Terms, output: Output
+) -> tuple[Estimate, Estimate, float]:
+    """Returns the loss, the constant's less that, and the most that a client's loss counts as.
+
+    A client's two losses move together, so their difference has a far narrower interval.
+    """
+    gains, is_long = constant.losses - model.losses, False
+    if output.known:
+        # No gain is above the constant's loss on the rarest class, and few are far below 0.
+        least = 2 + math.log(output.width)
+        high = max(least - 1, min(-math.log(output.rarest), least + 2))
+        gain = means.of(costs["gain"], gains, -least, high)
+        most = least - math.log(output.rarest)
+        return output.known["log_loss"].plus(gain._replace(value=-gain.value)), gain, most
+    if "reach" in costs:
+        most, is_long = means.reach(costs["reach"] * 0.6, model.losses, guess=0.5)
+        reach = means.reach(costs["reach"] * 0.4, gains, guess=0.5)[0]
+    else:
+        # A calibrated model's loss passes b with a chance of about e^-b, which the noise hides.
+        signal = min(means.weight * math.sqrt(costs["loss"]), 1e6)
+        most = max(3 - math.log(max(output.rarest, 0.05 / output.width)), math.log(signal))
+        reach = 1.3 + math.log(max(output.width, 2))
+    loss = means.of(costs["loss"], model.losses, 0, most)
+    is_capped = loss.is_capped or is_long or (output.has_long_tail and loss.noise > 0)
+    return loss._replace(is_capped=is_capped), means.of(costs["gain"], gains, -reach, reach), most
+
+
+def _auc(
+    sums: Sums, cost: float, index: ClientIndex, cap: float, model: Terms, share: float
+) -> Estimate:
+    """Returns the mean rank of the rarer class's examples among the commoner class's.
+
+    Only the rare clients' ranks need much of the cost, and a rank has a narrow range.
+    """
+    chances = np.nan_to_num(model.sums["mean_prediction"]).astype(float)
+    odds = special.logit(chances.clip(1e-15, 1 - 1e-15))
+    usual = special.logit(min(max(share, 1e-15), 1 - 1e-15))
+    is_second = model.sums["mean_label"]
+    rare, scores = (is_second, odds - usual) if share <= 0.5 else (1 - is_second, usual - odds)
+    share = max(min(share, 1 - share), 1e-9)
+    common = Means(sums, cost * 0.03, index, 1 - rare, cap)
+    ranks, noise = common.ranks(cost * 0.22, scores, 1 - rare)
+    among = Means(sums, cost * 0.15, index, rare, max(2 * share * cap, 1))
+    found = among.of(cost * 0.6, rare * ranks, 0, 1)
+    if min(among.weight, common.weight) < 1e-100:
+        return Estimate(math.nan, 0.0, 0.0)
+    # The commoner class is a sample too.
+    return Estimate(found.value, found.sampling / (1 - share), found.noise + noise)
+
+
+def _shown(
+    estimates: dict[str, Estimate], output: Output, sums: Sums
+) -> tuple[dict[str, float | None], dict[str, list[float]]]:
+    values: dict[str, float | None] = {}
+    intervals = {}
+    for name, estimate in estimates.items():
+        is_loss = name in ("log_loss", "squared_error")
+        is_value = name.startswith("mean_") and output.width == 1
+        ends = estimate.interval(
+            -math.inf if is_value else 0, math.inf if is_loss or is_value else 1
+        )
+        reach = estimate.interval()[2] - estimate.value
+        if is_loss:
+            says_nothing = not ends[2] < _WIDEST_LOSS * ends[1]
+        else:
+            says_nothing = not 2 * reach < _WIDEST_SHARE * (2.5 if is_value else 1)
+        for score, (value, *interval) in output.in_own_units(name, ends).items():
+            values[score] = None
+            if sums.is_exact or not (says_nothing or (estimate.is_capped and not is_loss)):
+                score = f"capped_{score}" if estimate.is_capped else score
+                values[score], intervals[score] = float(value), list(map(float, interval))
+    return values, intervals
+
+
+def _learnt_nothing(
+    gain: Estimate, ours: dict[str, Estimate], theirs: dict[str, Estimate], is_exact: bool
+) -> bool | None:
+    """Returns None where noised scores can't tell."""
+    constant_loss = next(iter(theirs.values())).value
+    _, low, high = np.subtract(gain.interval(), _LEAST_GAIN * constant_loss)
+    # An overconfident model can be right far more often, and still have the larger loss.
+    others = ("accuracy",) if is_exact else ("accuracy", "auc")
+    if low > 0 or any(ours[n].interval()[1] > theirs[n].interval()[2] for n in others if n in ours):
+        return False
+    return True if is_exact or high < 0 else None

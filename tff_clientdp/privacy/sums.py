@@ -1,0 +1,176 @@
+"""The one way to learn of clients outside a training round: ask for a sum over them.
+
+A caller makes one row for each client, from that client's records and from earlier answers alone.
+`ExactSums` answers for public test data, and `NoisedSums` for protected clients.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+from scipy import sparse, special
+
+from tff_clientdp.privacy.secret import Secret
+
+# However large the budget, a name needs more clients than this.
+FEW_CLIENTS = 4
+# Costs are shares of an allowance, and their sum may pass it in the last bits.
+_ROUNDING = 1 + 1e-12
+
+Key = TypeVar("Key")
+Parts: TypeAlias = np.ndarray | sparse.spmatrix
+# Some rows, and how many rows the client of each has in all.
+Blocks: TypeAlias = Iterable[tuple[np.ndarray, np.ndarray]]
+
+
+class Noised(NamedTuple):
+    """Sums, and the standard deviation of the noise in each."""
+
+    values: np.ndarray
+    deviation: float
+
+
+class Sums:
+    """Answers with sums over clients.
+
+    Each request has a name, for the ledger, and a cost, which is 1/z² for the noise multiplier z.
+
+    Attributes:
+        allowance: The cost that all requests together may have.
+        is_exact: Whether the clients are public. Then nothing is clipped or noised, the allowance
+            is infinite, and a caller may ask for more detail than noise would leave.
+    """
+
+    allowance: float
+    is_exact: bool
+
+    def total(self, name: str, cost: float, parts: Parts, bound: float = 1.0) -> Noised:
+        """Adds up one row for each client. A protected one is first cut to the norm `bound`."""
+        raise NotImplementedError
+
+    def names(
+        self, name: str, cost: float, votes: Parts, keys: Sequence[Key], most: int, delta: float
+    ) -> dict[Key, float]:
+        """Returns the keys that may be published, with their votes. Each key names a column.
+
+        The keys may come from the records, and must be sorted. A protected client keeps its `most`
+        largest votes. That a key of one such client alone is returned has a chance of `delta`.
+        """
+        raise NotImplementedError
+
+    def products(self, name: str, cost: float, blocks: Blocks, width: int, bound: float) -> Noised:
+        """Adds up each client's mean of its rows' outer products. `bound` is for each row."""
+        raise NotImplementedError
+
+
+class ExactSums(Sums):
+    allowance, is_exact = math.inf, True
+
+    def total(self, name: str, cost: float, parts: Parts, bound: float = 1.0) -> Noised:
+        return Noised(np.asarray(parts.sum(axis=0, dtype=float)).ravel(), 0.0)
+
+    def names(
+        self, name: str, cost: float, votes: Parts, keys: Sequence[Key], most: int, delta: float
+    ) -> dict[Key, float]:
+        # Rounding keeps the order of the clients from breaking ties.
+        totals = self.total(name, cost, votes).values.round(9).tolist()
+        return {key: total for key, total in zip(keys, totals, strict=True) if total > 0}
+
+    def products(self, name: str, cost: float, blocks: Blocks, width: int, bound: float) -> Noised:
+        return Noised(_outer_products(blocks, width, None), 0.0)
+
+
+class NoisedSums(Sums):
+    """Clips each client's part itself, and adds Gaussian noise. It can't be overdrawn.
+
+    Costs add up, even where each is chosen by the answers before it, as long as they keep to an
+    allowance that was fixed first (Smith and Thakurta, arXiv 2210.17520).
+
+    Attributes:
+        costs: What has been spent, by the name of the request.
+        names_delta: What is left of the chance that a name of one client alone is published.
+    """
+
+    is_exact = False
+
+    def __init__(
+        self, secret: Secret, purpose: str, allowance: float, names_delta: float = 0.0
+    ) -> None:
+        self._secret, self._purpose, self._draws = secret, purpose, 0
+        self.allowance, self.names_delta = allowance, names_delta * _ROUNDING
+        self.costs: dict[str, float] = {}
+
+    def total(self, name: str, cost: float, parts: Parts, bound: float = 1.0) -> Noised:
+        return self.release(name, cost, _clipped_sum(parts, bound), bound)
+
+    def names(
+        self, name: str, cost: float, votes: Parts, keys: Sequence[Key], most: int, delta: float
+    ) -> dict[Key, float]:
+        if not 0 < delta <= self.names_delta:
+            raise RuntimeError(f"Releasing {name} would pass the allowance of δ.")
+        self.names_delta -= delta
+        sums = _clipped_sum(_largest(sparse.csr_matrix(votes), most), 1.0)
+        totals, deviation = self.release(name, cost, sums, 1.0)
+        threshold = FEW_CLIENTS - deviation * special.ndtri(delta / most)
+        # A key without a vote is no candidate, or one client could bring any number of them.
+        passed = np.flatnonzero((totals > threshold) & (sums > 0))
+        return {keys[column]: float(totals[column]) for column in passed}
+
+    def products(self, name: str, cost: float, blocks: Blocks, width: int, bound: float) -> Noised:
+        found = self.release(name, cost, _outer_products(blocks, width, bound), bound**2)
+        return Noised((found.values + found.values.T) / 2, found.deviation / math.sqrt(2))
+
+    def release(self, name: str, cost: float, sums: np.ndarray, bound: float) -> Noised:
+        """Noises sums that one client can move by a norm of at most `bound`."""
+        if not 0 < cost <= self.allowance * _ROUNDING - sum(self.costs.values()):
+            raise RuntimeError(f"Releasing {name} would pass the allowance.")
+        self.costs[name] = self.costs.get(name, 0.0) + cost
+        self._draws += 1
+        uniform = self._secret.uniform(f"{self._purpose} {self._draws}", sums.size)
+        deviation = bound / math.sqrt(cost)
+        noise = special.ndtri(uniform + 2.0**-53).reshape(sums.shape)
+        return Noised(sums + deviation * noise, deviation)
+
+
+def pure_count(clients: int, epsilon: float, rng: np.random.Generator) -> int:
+    """Adds discrete Laplace noise, which hides one client more or less at `epsilon`, with no δ."""
+    up, down = rng.geometric(-math.expm1(-epsilon), 2).tolist()
+    return clients + up - down
+
+
+def _clipped_sum(parts: Parts, bound: float) -> np.ndarray:
+    parts = sparse.csr_matrix(parts, dtype=float, copy=True)
+    parts.sum_duplicates()
+    parts.data = _finite(parts.data)
+    norms = np.sqrt(parts.power(2) @ np.ones(parts.shape[1]))
+    return parts.T @ _scales(norms, bound)
+
+
+def _outer_products(blocks: Blocks, width: int, bound: float | None) -> np.ndarray:
+    sums = np.zeros((width, width))
+    for rows, sizes in blocks:
+        rows = _finite(rows)
+        scales = 1.0 if bound is None else _scales(np.linalg.norm(rows, axis=1), bound)
+        rows *= (scales / np.sqrt(sizes))[:, None]
+        sums += rows.T @ rows
+    return sums
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    """Returns float64 values whose squares can't overflow."""
+    return np.nan_to_num(values.astype(float)).clip(-1e100, 1e100)
+
+
+def _scales(norms: np.ndarray, bound: float) -> np.ndarray:
+    return bound / np.maximum(norms, bound)
+
+
+def _largest(votes: sparse.csr_matrix, most: int) -> sparse.csr_matrix:
+    """Keeps each client's `most` largest votes. Among equal ones, the earlier columns stay."""
+    cells = votes.tocoo()
+    cells.sum_duplicates()
+    order = np.lexsort((cells.col, -cells.data, cells.row))
+    rows = cells.row[order]
+    kept = order[np.arange(len(rows)) - np.searchsorted(rows, rows) < most]
+    return sparse.csr_matrix((cells.data[kept], (cells.row[kept], cells.col[kept])), votes.shape)

@@ -1,1 +1,0 @@
-"""Runs that leave no client unprotected: the encoding, the tuning and the scores share one ε."""

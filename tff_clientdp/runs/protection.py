@@ -1,0 +1,245 @@
+"""Readies a user's data for runs: refuses what has no proof, and learns the statistics once."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from tff_clientdp.data.given import Loaded
+from tff_clientdp.data.population import FederatedData
+from tff_clientdp.data.records import ProtectedData, show
+from tff_clientdp.data.schemas import TableSchema
+from tff_clientdp.data.statistics import OTHER_DATA, Statistics, Terms, learn_statistics
+from tff_clientdp.errors import InputError, TooFewClientsError, check_number
+from tff_clientdp.privacy.accounting.spending import default_delta
+from tff_clientdp.privacy.choices import parts_of
+from tff_clientdp.privacy.secret import Secret
+from tff_clientdp.runs import table_recipe
+from tff_clientdp.runs.defaults import DEFAULT_EPSILON, has_guarantee, plan_for, with_defaults
+from tff_clientdp.runs.settings import SCHEDULES, Settings
+from tff_clientdp.runs.storage import folder as storage
+from tff_clientdp.runs.storage.checkpoint import Checkpoint
+from tff_clientdp.runs.storage.migrations import fingerprint_of_format_3
+
+OPT_OUT = "--no-protect-everyone (protect_everyone=False)"
+# Below this many clients for each deviation of the budget's noise, a model learns little.
+_WEAK_SIGNAL = 200
+
+
+def prepared(
+    data: Loaded, runs: Sequence[Settings], folder: Path | None, is_search: bool = False
+) -> FederatedData:
+    """Returns the data for new runs. Whatever they pay for together is learnt once, and stored."""
+    if isinstance(data, FederatedData) and (data.statistics or data.client_ids is None):
+        return data
+    runs = _provable(data, runs)
+    terms = _terms(data, runs, is_search)
+    if isinstance(data, FederatedData) and (terms is None or terms.population):
+        return data
+    if folder and (stored := storage.read_statistics(folder)):
+        _check_reuse(stored.terms, terms)
+        return _checked(stored.applied_to(data), stored.data)
+    try:
+        data = learn_statistics(data, terms, Secret.from_seed(runs[0].seed))
+    except TooFewClientsError as error:
+        assert isinstance(data, ProtectedData)
+        raise InputError(_refusal(data, terms, str(error), folder)) from None
+    assert data.statistics is not None
+    if folder:
+        storage.write_statistics(folder, data.statistics)
+    show(_notices(data, data.statistics))
+    return data
+
+
+def as_stored(data: Loaded, saved: Checkpoint) -> FederatedData:
+    """Returns the data as a stored run encoded it, and refuses any other. It releases nothing."""
+    statistics, records = (
+        saved.statistics,
+        data if isinstance(data, ProtectedData) else data.records,
+    )
+    if (records is not None) != bool(statistics and statistics.fitted):
+        raise InputError(
+            "The folder holds a run whose test data was public. If it held clients out "
+            f"unprotected, it goes on only with {OPT_OUT}. Otherwise give its test data again, "
+            "or choose another folder."
+            if records
+            else f"The folder holds a run that protects everyone. Leave out {OPT_OUT} and any "
+            "test data to resume it, or choose another folder."
+        )
+    if statistics is None or records is None:
+        assert isinstance(data, FederatedData)
+        if statistics and data.client_ids is None:
+            raise InputError(f"The folder's run hides the number of clients. Leave out {OPT_OUT}.")
+        return _checked(replace(data.as_fitted(saved.fitted), statistics=statistics), saved.data)
+    if isinstance(data, FederatedData) and data.statistics and data.statistics.data == saved.data:
+        return data
+    encoded = statistics.applied_to(records)
+    if not statistics.data and fingerprint_of_format_3(encoded) == saved.data:
+        return encoded
+    return _checked(encoded, saved.data)
+
+
+def check_provable(data: Loaded, settings: Settings) -> None:
+    """Refuses settings with which the clients, or their number, would not be protected."""
+    is_protected = isinstance(data, ProtectedData) or data.protected is not None
+    hides_count = data.hides_count if isinstance(data, ProtectedData) else bool(data.client_ids)
+    participation, noise, _ = parts_of(settings.sampling, settings.choices)
+    _check_population(data, settings.population, noise.most_empty_slots)
+    if not has_guarantee(settings):
+        return
+    needs_slots = hides_count and settings.population is None
+    slots = "--population (population=), a public number of slots"
+    if noise.by_clients and (is_protected or needs_slots):
+        wanted = ["public test data (--test-data, or test=)"] * is_protected + [slots] * needs_slots
+        raise InputError(
+            f"With {noise.title}, no trusted server can count the clients, or learn the encoding "
+            f"and the scores from them. Give {' and '.join(wanted)}. Or use {OPT_OUT}, which "
+            "makes the held-out clients and the number of clients public."
+        )
+    if participation.needs_population and needs_slots:
+        raise InputError(
+            f"Cohorts of a fixed size would show the number of clients. Give {slots}, or use "
+            f"Poisson sampling. Or use {OPT_OUT}."
+        )
+    if not (is_protected or needs_slots):
+        return
+    if settings.noise_multiplier is not None and settings.epsilon is None:
+        raise InputError(
+            "The number of clients, the encoding and the scores are paid for from a budget that "
+            "is fixed first. So give --epsilon (epsilon=) beside the noise multiplier, as the "
+            f"most that the run may spend. Or use {OPT_OUT}."
+        )
+    check_number("epsilon", settings.epsilon or 1, at_least=1e-3, at_most=100_000)
+    check_number("delta", settings.delta or 0.1, at_least=1e-30, at_most=0.1)
+
+
+def _check_population(data: Loaded, population: int | None, most_empty: float) -> None:
+    """No message gives the real number, since a sweep keeps its runs' errors."""
+    if population is None:
+        return
+    if data.clients > population:
+        raise InputError(
+            f"There are more clients than the population of {population:,}. Raise it to "
+            "a number that you can publish, and that doesn't follow from the real one."
+        )
+    if population - data.clients > most_empty:
+        raise InputError(
+            "A slot that nobody holds adds no noise that the server doesn't know. Give the real "
+            "number of clients as the population, or raise --max-colluders to the number of "
+            "slots that may be empty."
+        )
+    if isinstance(data, FederatedData) and data.ids_are_public:
+        raise InputError(
+            "population can't hide who is on the list, since so few clients were held out that "
+            "one was moved. Give test data, or another test_fraction."
+        )
+
+
+def _provable(data: Loaded, runs: Sequence[Settings]) -> list[Settings]:
+    """Bad settings are found before anything is spent. In a study, each fails in its own time."""
+    sound: list[Settings] = []
+    errors = []
+    for settings in runs:
+        try:
+            check_provable(data, settings)
+            if not sound:
+                _try_out(settings)
+            sound.append(settings)
+        except InputError as error:
+            errors.append(error)
+    if not sound:
+        raise errors[0]
+    return sound
+
+
+def _try_out(settings: Settings) -> None:
+    """Any large population and any noise show what is wrong whatever the count."""
+    clients = settings.population or int(100 * max(np.max(settings.clients_per_round or 0), 100))
+    filled = with_defaults(settings, clients)
+    is_scheduled = any(isinstance(getattr(filled, name), tuple) for name in SCHEDULES)
+    rounds, noise = filled.rounds or (None if is_scheduled else 1), filled.noise_multiplier
+    plan_for(replace(filled, rounds=rounds, noise_multiplier=noise or 1.0, epsilon=None), clients)
+
+
+def _terms(data: Loaded, runs: Sequence[Settings], is_search: bool) -> Terms | None:
+    """The statistics must fit into the smallest budget of the runs that share them."""
+    if not (runs := list(filter(has_guarantee, runs))):
+        return None
+    is_table = (
+        isinstance(data.schema, TableSchema)
+        if isinstance(data, ProtectedData)
+        else bool(data.encoding)
+    )
+
+    def is_sampled(settings: Settings) -> bool:
+        rate = settings.sampling_rate
+        if rate is settings.clients_per_round is None and table_recipe.applies(settings, is_table):
+            rate = 1
+        return parts_of(settings.sampling, settings.choices).participation.is_sampled(rate)
+
+    populations, accountants = ({getattr(s, n) for s in runs} for n in ("population", "accountant"))
+    is_tight = accountants == {"pld"} and not is_search
+    return Terms(
+        epsilon=min(each.epsilon or DEFAULT_EPSILON for each in runs),
+        delta=min(each.delta or default_delta(each.population or 1) for each in runs),
+        accountant="moments" if "moments" in accountants else "pld" if is_tight else "rdp",
+        population=None if None in populations else min(populations),
+        is_gaussian=not (is_search or any(map(is_sampled, runs))),
+    )
+
+
+def _check_reuse(stored: Terms | None, wanted: Terms | None) -> None:
+    if wanted is None:
+        return
+    if stored is None:
+        cause = "without noise, for runs that have no guarantee"
+    elif wanted.epsilon < stored.epsilon or wanted.delta < stored.delta:
+        cause = f"for ε = {stored.epsilon:g} and δ = {stored.delta:g}, which is above this budget"
+    elif stored.is_gaussian and not wanted.is_gaussian:
+        cause = "for runs without sampling"
+    elif stored.population and not wanted.population:
+        cause = "for a given population"
+    else:
+        return
+    raise InputError(f"The folder's count and encoding were learnt {cause}. Choose another folder.")
+
+
+def _checked(data: FederatedData, fingerprint: str) -> FederatedData:
+    if data.fingerprint() != fingerprint:
+        # The old noise on new data would cancel in the difference between the two runs.
+        raise InputError(OTHER_DATA)
+    return data
+
+
+def _refusal(data: ProtectedData, terms: Terms | None, cause: str, folder: Path | None) -> str:
+    """Where a run stops follows from its releases, so only the whole budget is proved."""
+    declare, template = data.schema.remedy
+    if template and folder:
+        with contextlib.suppress(InputError):
+            declare += f". Fill in what you know in {storage.write_template(folder, template)}"
+    if terms is None:
+        return f"{cause}. {declare}."
+    return (
+        f"{cause} at epsilon = {terms.epsilon:g}. There are four ways on.\n"
+        f"  {declare}.\n"
+        "  Give public test data to learn from instead, with --test-data (test=).\n"
+        "  Raise --epsilon.\n"
+        f"  Leave the held-out clients unprotected, with {OPT_OUT}.\n"
+        f"Finding this out spent ε = {terms.epsilon:g} at most, and another run spends again."
+    )
+
+
+def _notices(data: FederatedData, statistics: Statistics) -> list[str]:
+    if data.records is None or statistics.fitted is None:
+        return []
+    source = "By noised votes and what is declared" if statistics.terms else "By all the records"
+    notices = data.records.schema.notices(statistics.fitted, source)
+    if statistics.terms and statistics.signal < _WEAK_SIGNAL:
+        notices.append(
+            f"About {statistics.clients:,} clients are too few for this budget to teach much, so "
+            "the model may be no better than a constant. Whatever you declare as public leaves "
+            "more of the budget for training."
+        )
+    return notices
