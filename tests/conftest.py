@@ -116,3 +116,12 @@ def make_encoder(tmp_path_factory):
         return folder
 
     return build
+
+
+@pytest.fixture
+def blank_pictures(monkeypatch):
+    """Drawing takes longer than small runs."""
+    from matplotlib.figure import Figure
+
+    save = Figure.savefig
+    monkeypatch.setattr(Figure, "savefig", lambda _, *a, **k: save(Figure((1, 1)), *a, **k))

@@ -265,6 +265,8 @@ def publish(case, kind):
         # A table's own defaults apply only while no step is set.
         batch_size=None if case.model == "whole clients" else 4 if case.seed % 2 else 1000,
         population=slots if case.after == "gone" else None,
+        # The server may play the slot that the client has left.
+        max_colluders=1 if (case.noise, case.after) == ("distributed", "gone") else None,
         **MODELS[case.model] | NOISES[case.noise],
     )
     tf.keras.utils.set_random_seed(0)

@@ -1,6 +1,5 @@
-from collections import namedtuple
-
 import functools
+from collections import namedtuple
 
 import numpy as np
 import pytest

@@ -7,10 +7,10 @@ import struct
 import numpy as np
 import pandas as pd
 import pytest
-from tff_clientdp.evaluation.ngrams import ngram_scores
 
 import tff_clientdp as cdp
 from tff_clientdp.cli.main import main
+from tff_clientdp.evaluation.ngrams import ngram_scores
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -77,7 +77,9 @@ def test_a_language_model_learns_and_its_saved_form_continues_a_prompt(tmp_path,
     posts().to_csv(table := tmp_path / "posts.csv", index=False)
     flags = "--client-column id --label-column text --task next-token --tokens words --rounds 24"
     command = f"train --data {table} {flags} --model {model} --seed 0 --out {tmp_path}/run --json"
-    assert main([*command.split(), "--quiet", "--sampling-rate", "0.3", "--no-protect-everyone"]) == 0
+    assert (
+        main([*command.split(), "--quiet", "--sampling-rate", "0.3", "--no-protect-everyone"]) == 0
+    )
     summary = json.loads(capsys.readouterr().out)
     # Of five tokens, one is a coin's throw.
     assert summary["ngrams"]["2-gram"]["accuracy"] == pytest.approx(0.9, abs=0.05)

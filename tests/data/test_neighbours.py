@@ -165,12 +165,8 @@ def test_the_terminal_alone_says_how_many_are_unprotected(frame, capsys):
 
 
 def test_no_fact_depends_on_the_number_of_clients(frame):
-    for few, many in (
-        (load(frame[:200]), load(frame)),
-        (cdp.load_data(clients=2), cdp.load_data(clients=500)),
-    ):
-        assert few.public_facts == many.public_facts
-        assert not few.ids_are_public
+    few, many = load(frame[:200]), load(frame)
+    assert few.public_facts == many.public_facts and not few.ids_are_public
     assert load(frame, test_fraction=1e-9, classes=["no", "yes"]).ids_are_public
 
 

@@ -97,13 +97,12 @@ def test_predict_takes_raw_text_and_finds_only_the_same_encoder(make_encoder, tm
 
 
 def test_a_resume_embeds_once_and_takes_only_the_same_encoder(
-    folder, make_encoder, train, tmp_path, monkeypatch, capsys
+    folder, make_encoder, train, tmp_path, monkeypatch
 ):
     train(load(folder), run := tmp_path / "run", rounds=1, **SETTINGS)
     for other in (make_encoder(seed=1), None):
-        with pytest.raises(cdp.InputError, match="other data"):
+        with pytest.raises(cdp.InputError, match="another text encoder"):
             train(load(other), run, rounds=2, **SETTINGS)
-        assert "another text encoder" in capsys.readouterr().err
     texts, embed = [], Network.__call__
     monkeypatch.setattr(Network, "__call__", lambda *given: texts.append(given[1]) or embed(*given))
     copy = shutil.copytree(folder, tmp_path / "copy")

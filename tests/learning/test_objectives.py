@@ -1,12 +1,15 @@
 """Whatever Keras trains, one client without noise trains to the same weights."""
 
 import collections
+import functools
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import tff_clientdp as cdp
+
+from_arrays = functools.partial(cdp.from_arrays, protect_everyone=False)
 
 layers, keras = tf.keras.layers, tf.keras
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -84,7 +87,7 @@ EXACT = {"clipping": "none", "sampling_rate": 1, "server_momentum": 0, "local_ep
 
 def fit(name, engine="fast", out=None):
     features, labels, model, _ = CASES[name]
-    data = cdp.from_arrays(features, labels, ["one"] * 24, test=(features, labels))
+    data = from_arrays(features, labels, ["one"] * 24, test=(features, labels))
     settings = cdp.Settings(model=model, rounds=1, **EXACT)
     return cdp.train(data, settings, execution=cdp.Execution(engine=engine, progress=False))
 
@@ -143,7 +146,7 @@ class Stepping(keras.Sequential):
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(train, model, message):
-    data = cdp.from_arrays(X, CLASSES, range(24), test=(X, CLASSES))
+    data = from_arrays(X, CLASSES, range(24), test=(X, CLASSES))
     with pytest.raises(cdp.InputError, match=message):
         train(data, model=model, rounds=1, noise_multiplier=2)
     train(data, model=model, rounds=1, noise_multiplier=2, loss="standard")
@@ -160,7 +163,7 @@ def test_a_base_with_batch_normalisation_trains_if_it_is_not_training(blobs, tra
 
 def test_fedprox_and_the_caps_are_those_worked_by_hand(train):
     # With equal rows, a step on the bias b is b ← b − 0.1·(2(b − 1) + μb).
-    data = cdp.from_arrays(
+    data = from_arrays(
         np.zeros(8), np.full(8, 1.0), [0] * 8, test=([0, 0], [-1.0, 1.0]), task="regression"
     )
     common = EXACT | {"rounds": 1, "batch_size": 2, "local_epochs": 2}
@@ -174,7 +177,7 @@ def test_fedprox_and_the_caps_are_those_worked_by_hand(train):
 
 
 def test_dropouts_count_as_empty_and_earn_no_smaller_epsilon(train):
-    data = cdp.from_arrays(
+    data = from_arrays(
         np.zeros(999), np.full(999, 1.0), range(999), test=([0, 0], [-1.0, 1.0]), task="regression"
     )
     common = {
@@ -218,7 +221,7 @@ def test_unlisted_fields_and_endless_datasets_are_refused():
 
 def test_bytes_with_no_channel_axis_train_with_a_warning(train):
     digits = cdp.load_data()
-    data = cdp.from_arrays(
+    data = from_arrays(
         255 * digits.features[..., 0], digits.labels, np.arange(len(digits.labels)) % 100
     )
     with pytest.warns(UserWarning, match="divide bytes by 255"):

@@ -6,12 +6,11 @@ import dp_accounting as dp
 import numpy as np
 import pytest
 from scipy import stats
-from tff_clientdp.privacy.accounting.spending import spent_together
 
 from tff_clientdp.errors import InputError
 from tff_clientdp.privacy.accounting.calibration import make_plan
 from tff_clientdp.privacy.accounting.selection import Selection
-from tff_clientdp.privacy.accounting.spending import spent
+from tff_clientdp.privacy.accounting.spending import spent, spent_together
 from tff_clientdp.privacy.clipping import MedianClipping
 
 
@@ -119,13 +118,13 @@ def test_sampled_and_unsampled_runs_compose_as_dp_accounting_finds():
     gaussian = dp.GaussianDpEvent(2.0)
     library = dp.pld.PLDAccountant(value_discretization_interval=1e-3)
     library.compose(dp.PoissonSampledDpEvent(0.1, gaussian), 20).compose(gaussian, 2 + 3)
-    assert spent_together(plans, 1e-5).epsilon == pytest.approx(library.get_epsilon(1e-5), rel=1e-3)
+    assert spent_together(plans)[0].epsilon == pytest.approx(library.get_epsilon(1e-5), rel=1e-3)
 
 
 @pytest.mark.parametrize(
     "changes", [{"trust": "distributed"}, {"sampling": "fixed"}, {"accountant": "moments"}]
 )
 def test_two_runs_cost_what_one_of_twice_the_rounds_does(changes):
-    both = spent_together([plan(**changes)] * 2, 1e-5).epsilon
+    both = spent_together([plan(**changes)] * 2)[0].epsilon
     whole = spent(plan(rounds=40, **changes)).epsilon
     assert whole * (1 - 1e-9) <= both <= whole * 1.02

@@ -1,4 +1,4 @@
-"""A table of patients, and runs on it that protect everyone."""
+"""A table of patients, and runs on it with the default protection."""
 
 import numpy as np
 import pandas as pd
@@ -33,13 +33,13 @@ def patients():
 
 
 @pytest.fixture(scope="session")
-def sealed():
-    def load(table, label="ill", **options):
+def load():
+    def from_table(table, label="ill", **options):
         ignored = {"ill", "cost"} - {label}
         columns = {"client_column": "id", "label_column": label, "ignore_columns": ignored}
-        return cdp.from_table(table, **columns | {"protect_everyone": True} | options)
+        return cdp.from_table(table, **columns | options)
 
-    return load
+    return from_table
 
 
 @pytest.fixture(scope="session")

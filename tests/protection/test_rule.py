@@ -1,28 +1,31 @@
-"""Takes one person out of the raw file, and checks every byte that the run shares.
+"""Takes one person out of the raw input, and checks every byte that a job shares.
 
-The second run is handed the first one's noised releases. If the exact sums under those move within
+The second job is handed the first one's noised releases. If the exact sums under those move within
 their bounds, and the files come out the same, then the files are a function of the releases alone.
 """
 
+import importlib
 import json
-import zipfile
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
-from tff_clientdp.data.sealed import SealedTable
-from tff_clientdp.privacy.curator import Curator, Noised
 
 import tff_clientdp as cdp
+from tff_clientdp.cli.main import main
+from tff_clientdp.data import records, statistics
 from tff_clientdp.data.tables import cells
 from tff_clientdp.learning.fast.fast_engine import FastEngine
 from tff_clientdp.privacy.accounting.gaussian import epsilon_between
 from tff_clientdp.privacy.secret import Secret
+from tff_clientdp.privacy.sums import Noised, NoisedSums
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 ROUNDING = 1e-3
+# The id sorts last, so that the others keep their draws, and the two jobs' noise cancels.
 PERSON = {"id": "zz", "name": "Xanthippe", "age": "7.77e77", "city": "Xanadu", "seen": "9999-12-31"}
 PERSON |= {"note": "xylophone pain", "ill": "xenophobia", "cost": "7.77e77"}
 ROWS = {
@@ -37,6 +40,16 @@ ROWS = {
         for label, cost in (("No", "1"), (junk, junk))
     ],
 }
+OWN_MODEL = """
+import tensorflow as tf
+
+def build(input_shape, outputs):
+    layers = [tf.keras.layers.Dropout(0.1), tf.keras.layers.Dense(outputs)]
+    model = tf.keras.Sequential([tf.keras.Input(input_shape), *layers])
+    loss = tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile("sgd", loss, metrics=["accuracy"])
+    return model
+"""
 
 
 class Sum(NamedTuple):
@@ -46,16 +59,16 @@ class Sum(NamedTuple):
 
 
 class Tape:
-    """Records a run's releases, and then plays them back to another run."""
+    """Records a job's releases, and then plays them back to another job."""
 
     def __init__(self, monkeypatch):
         self.recorded, self.playing, self.keys = [], None, None
         # How far each release moved: over its bound, and in deviations of its noise.
         self.moves = []
-        release, common, step = Curator._release, Curator.common, FastEngine.step
+        release, names, count = NoisedSums.release, NoisedSums.names, statistics.pure_count
 
-        def releasing(curator, name, cost, sums, bound):
-            noised, deviation = release(curator, name, cost, sums, bound)
+        def releasing(source, name, cost, sums, bound):
+            noised, deviation = release(source, name, cost, sums, bound)
             keys, self.keys = self.keys or range(sums.size), None
             exact, own = (dict(zip(keys, each.ravel(), strict=True)) for each in (sums, noised))
             now = Sum((name, cost, bound), exact, own)
@@ -68,22 +81,28 @@ class Tape:
             values = [first.noised.get(key, own[key]) for key in keys]
             return Noised(np.reshape(values, sums.shape), deviation)
 
-        def naming(curator, name, cost, votes, keys, *rest):
+        def naming(source, name, cost, votes, keys, *rest):
             self.keys = keys
-            return common(curator, name, cost, votes, keys, *rest)
+            return names(source, name, cost, votes, keys, *rest)
+
+        monkeypatch.setattr(NoisedSums, "release", releasing)
+        monkeypatch.setattr(NoisedSums, "names", naming)
+        monkeypatch.setattr(statistics, "pure_count", lambda *given: self._swap(count(*given)))
+        self._monkeypatch = monkeypatch
+        self.watch(FastEngine)
+
+    def watch(self, engine_class):
+        step = engine_class.step
 
         def stepping(engine, *given):
             now = step(engine, *given)
             first = self._swap(now)
-            # Both runs drew the same noise, so it cancels.
             move, seen = np.linalg.norm(first[1].mean - now[1].mean), now[1].measurements
             separation = move / seen["noise_stddev"]
             self.moves.append((separation * seen["update_noise_multiplier"], separation))
             return first
 
-        monkeypatch.setattr(Curator, "_release", releasing)
-        monkeypatch.setattr(Curator, "common", naming)
-        monkeypatch.setattr(FastEngine, "step", stepping)
+        self._monkeypatch.setattr(engine_class, "step", stepping)
 
     def rewind(self):
         self.playing, self.moves = iter(self.recorded), []
@@ -95,105 +114,250 @@ class Tape:
         return now
 
 
+class Outcome(NamedTuple):
+    """What differs between the two jobs, what the first shared, and how far each release moved."""
+
+    differences: list
+    shared: dict
+    over_bounds: np.ndarray
+    separations: np.ndarray
+
+
 def shared_bytes(folder):
-    files = {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
-    with zipfile.ZipFile(folder / "model.keras") as archive:
-        # The rest of the archive is the time of saving.
-        files["model.keras"] = archive.read("config.json") + archive.read("model.weights.h5")
-    return files
+    return {
+        str(path.relative_to(folder)): path.read_bytes()
+        for path in folder.rglob("*")
+        if path.is_file() and "private" not in path.relative_to(folder).parts
+    }
 
 
 @pytest.fixture
-def neighbours(patients, sealed, trained, tmp_path, monkeypatch):
-    """Returns a function that gives both runs' shared files, and how far each release moved."""
+def tape(monkeypatch):
+    return Tape(monkeypatch)
 
-    def run_both(rows, is_held_out, label="ill", report=False, **settings):
-        tape, coins, table, files = Tape(monkeypatch), SealedTable.held_out, patients(800), []
-        settings = {"epsilon": 3, "rounds": 3, "seed": None} | settings
 
-        def with_coin_set(table, salt):
-            return np.where(np.array(table.examples.ids) == "zz", is_held_out, coins(table, salt))
+@pytest.fixture
+def neighbours(tape, patients, tmp_path, monkeypatch, capsys):
+    """Returns a function that does a job on `table.csv` twice, with and without the person."""
 
-        monkeypatch.setattr(SealedTable, "held_out", with_coin_set)
+    def do_both(job, rows="unique", is_held_out=False, clients=800):
+        coins, table, sides = records.coins_of, patients(clients), []
+
+        def with_coin_set(ids, salt):
+            return np.where(np.array(ids) == "zz", 1 - is_held_out, coins(ids, salt))
+
+        monkeypatch.setattr(records, "coins_of", with_coin_set)
         monkeypatch.setattr(Secret, "from_seed", lambda seed: Secret(bytes(32)))
         # The person comes first in the file, where a reader that guesses would look.
-        for side, frame in enumerate([pd.concat([pd.DataFrame(rows), table]), table]):
+        for side, frame in enumerate([pd.concat([pd.DataFrame(ROWS[rows]), table]), table]):
             (folder := tmp_path / str(side)).mkdir()
-            frame.to_csv(
-                folder / "table.csv", index=False, errors="surrogateescape", escapechar="~"
-            )
+            monkeypatch.chdir(folder)
+            frame.to_csv("table.csv", index=False, errors="surrogateescape", escapechar="~")
             tf.keras.backend.clear_session()
             tf.keras.utils.set_random_seed(0)
-            data, out = sealed(folder / "table.csv", label), folder / "run"
-            if report:
-                quiet = cdp.Execution(progress=False)
-                cdp.train(data, cdp.Settings(**settings), out=out, execution=quiet)
-            else:
-                trained(data, out, **settings)
-            files.append(shared_bytes(out))
+            job()
+            sides.append(
+                shared_bytes(folder / "run") | {"stdout": capsys.readouterr().out.encode()}
+            )
             if not side:
                 tape.rewind()
-        return files, np.transpose(tape.moves)
+        one, other = sides
+        differences = [name for name in one | other if one.get(name) != other.get(name)]
+        return Outcome(differences, one, *np.transpose(tape.moves))
 
-    return run_both
+    return do_both
 
 
+def command(line, label="ill", status=0):
+    """Returns a job that runs `line`, whose own flags overrule the usual ones."""
+    name, *flags = line.split()
+    ignored = ",".join({"ill", "cost"} - {label})
+    usual = f"--data table.csv --client-column id --label-column {label} --ignore-columns {ignored}"
+    usual += " --epsilon 3 --rounds 3 --quiet" + " --out run" * (name != "audit")
+
+    def job():
+        assert main([name, *usual.split(), *flags]) == status
+
+    return job
+
+
+def assert_the_rule_holds(outcome):
+    assert outcome.differences == []
+    for name, content in outcome.shared.items():
+        is_text = Path(name).suffix in ("", ".json", ".csv")
+        assert not (is_text and any(word in content.lower() for word in (b"xan", b"xeno", b"xylo")))
+    assert 0.9 < outcome.over_bounds.max() <= 1 + ROUNDING
+
+
+def slow(*values, marks=()):
+    return pytest.param(*values, marks=[pytest.mark.slow, *marks])
+
+
+def test_by_default_no_byte_differs_even_in_the_pictures(neighbours):
+    outcome = neighbours(command("train"))
+    assert_the_rule_holds(outcome)
+    assert {"model.keras", "model.json", "report.html", "summary.json"} <= outcome.shared.keys()
+
+
+@pytest.mark.usefixtures("blank_pictures")
 @pytest.mark.parametrize(
-    ("rows", "is_held_out", "options"),
+    ("rows", "is_held_out", "label", "flags"),
     [
-        ("unique", False, {"report": True}),
-        ("unique", True, {"label": "cost"}),
-        ("many rows", True, {"population": 800}),
-        ("many rows", False, {"label": "cost", "clipping": "adaptive"}),
-        ("broken", False, {"label": "cost"}),
-        ("broken", True, {"model": "mlp", "hidden": [3], "batch_size": 1000}),
+        ("unique", True, "cost", "--json"),
+        ("many rows", True, "ill", "--population 900"),
+        ("many rows", False, "cost", "--clipping adaptive"),
+        ("broken", False, "cost", ""),
+        ("broken", True, "ill", "--model mlp --hidden 3 --batch-size 1000 --sampling-rate 1"),
     ],
-    ids=str,
 )
-def test_one_person_moves_each_sum_within_its_bound_and_no_shared_byte(
-    neighbours, rows, is_held_out, options
+def test_all_that_one_person_moves_adds_up_to_the_budget(
+    neighbours, rows, is_held_out, label, flags
 ):
-    (one, other), (over_bounds, separations) = neighbours(ROWS[rows], is_held_out, **options)
-    assert [name for name in one | other if one[name] != other[name]] == []
-    assert not [word for word in (b"xan", b"xeno", b"xylo") if word in one["model.json"].lower()]
-    assert 0.9 < over_bounds.max() <= 1 + ROUNDING
-    assert epsilon_between(np.linalg.norm(separations) / (1 + ROUNDING), 9e-6) <= 3
+    outcome = neighbours(command(f"train {flags}", label), rows, is_held_out)
+    assert_the_rule_holds(outcome)
+    assert epsilon_between(np.linalg.norm(outcome.separations) / (1 + ROUNDING), 9e-6) <= 3
+
+
+LANGUAGE = "train --task next-token --label-column note --ignore-columns cost --sampling-rate 1"
+
+
+@pytest.mark.usefixtures("blank_pictures")
+@pytest.mark.parametrize(
+    ("line", "is_held_out"),
+    [
+        ("compare --clip-norms 1", False),
+        ("sweep --grid clip_norm=0.1,1 --select --expected-runs 2", True),
+        ("train --sampling-rate 0.6", False),
+        ("train --correlation blt --sampling-rate 0.5", False),
+        (f"{LANGUAGE} --tokens words --model rnn --hidden 4", False),
+        slow("compare --clip-norms 1 --repeats 2 --json", True),
+        slow("sweep --grid epsilon=3,4", False),
+        slow("sweep --grid clip_norm=0.1,1 --select --expected-runs 2", False),
+        slow("train --sampling-rate 0.6", True),
+        slow("train --sampling fixed --population 801 --clients-per-round 801", False),
+        slow("train --sampling min-separation --sampling-rate 0.5", False),
+        slow("train --sampling cyclic-poisson --correlation banded --sampling-rate 0.5", False),
+        slow("train --correlation banded --sampling min-separation --sampling-rate 0.5", False),
+        slow("train --noise-multiplier 10", False),
+        slow("train --clipping per-layer-adaptive --client-dropout 0.1 --tensorboard", False),
+        slow("train --model ../own.py:build --sampling-rate 1", False),
+        slow("train --model ../own.py:build --sampling-rate 1", True),
+        slow("train --test-data ../test.csv", False),
+        slow("train --text-encoder ENCODER --text-columns note", False),
+        slow("train --text-encoder ENCODER --text-columns note", True),
+        slow(f"{LANGUAGE} --model ngram", True),
+        slow(f"{LANGUAGE} --model transformer --hidden 4", False),
+        slow("train --ray local --workers 1", False),
+        slow("train --engine tff --sampling-rate 0.05", False, marks=[pytest.mark.tff]),
+    ],
+)
+def test_the_rule_holds_for_each_combination(
+    neighbours, tape, patients, make_encoder, tmp_path, line, is_held_out
+):
+    (tmp_path / "own.py").write_text(OWN_MODEL)
+    patients(100, 1).assign(id=range(200)).to_csv(tmp_path / "test.csv", index=False)
+    if "ENCODER" in line:
+        line = line.replace("ENCODER", str(make_encoder()))
+    if "--engine tff" in line:
+        tape.watch(importlib.import_module("tff_clientdp.learning.tff.tff_engine").TffEngine)
+    assert_the_rule_holds(neighbours(command(line), is_held_out=is_held_out))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("blank_pictures")
+@pytest.mark.parametrize("is_held_out", [False, True])
+def test_the_rule_holds_for_an_extension(neighbours, is_held_out):
+    def job():
+        command("train")()
+        command("train --rounds 5 --epsilon 5")()
+
+    outcome = neighbours(job, is_held_out=is_held_out)
+    assert_the_rule_holds(outcome)
+    assert json.loads(outcome.shared["summary.json"])["rounds"] == 5
+    assert epsilon_between(np.linalg.norm(outcome.separations) / (1 + ROUNDING), 9e-6) <= 5
+
+
+@pytest.mark.slow
+def test_the_rule_holds_for_an_audit_but_for_its_shifts(neighbours, load, monkeypatch):
+    monkeypatch.setattr("tff_clientdp.audits.training.shifts_by_canary", lambda *given: {})
+
+    def job():
+        settings, quiet = cdp.Settings(epsilon=3, rounds=2), cdp.Execution(progress=False)
+        print(cdp.audit(load("table.csv"), settings, canaries=200, execution=quiet).summary)
+
+    outcome = neighbours(job)
+    assert outcome.differences == [] and b"lower_bound" in outcome.shared["stdout"]
+
+
+class Clients(dict):
+    """Has the two members of a ClientData that are read."""
+
+    client_ids = property(list)
+    create_tf_dataset_for_client = dict.__getitem__
+
+
+def as_images(table):
+    """The person's pixels are far larger than anyone's."""
+    ages = pd.to_numeric(table["age"]).clip(0, 1e30).to_numpy(np.float32)
+    return ages[:, None, None, None] / 100 * np.eye(8, dtype=np.float32)[:, :, None]
+
+
+def as_client_data(table):
+    examples = list(zip(as_images(table), table["ill"], strict=True))
+    groups = table.groupby("id").indices
+    return cdp.from_client_data(Clients({n: [examples[i] for i in groups[n]] for n in groups}))
+
+
+LOADERS = {
+    "arrays": lambda t: cdp.from_arrays(as_images(t), t["ill"], t["id"]),
+    "client data": as_client_data,
+    "several labels": lambda t: cdp.from_arrays(
+        as_images(t), np.column_stack([t["ill"] == "Yes", t["city"] == "Rome"]) * 1, t["id"]
+    ),
+}
+
+
+@pytest.mark.usefixtures("blank_pictures")
+@pytest.mark.parametrize(
+    ("loader", "model", "is_held_out"),
+    [
+        ("arrays", "linear", True),
+        slow("client data", "cnn", False),
+        slow("arrays", "scatter", False),
+        slow("several labels", "mlp", True),
+    ],
+)
+def test_the_rule_holds_for_arrays(neighbours, loader, model, is_held_out):
+    def job():
+        data = LOADERS[loader](pd.read_csv("table.csv", dtype=str))
+        settings = cdp.Settings(model=model, epsilon=3, rounds=2, sampling_rate=1)
+        print(cdp.train(data, settings, out="run", execution=cdp.Execution(progress=False)))
+
+    assert_the_rule_holds(neighbours(job, is_held_out=is_held_out, clients=400))
+
+
+@pytest.mark.usefixtures("blank_pictures")
+def test_unprotected_clients_are_caught(neighbours):
+    """Those that a run without the protection holds out, and their number."""
+    job = command("train --no-protect-everyone --classes No,Yes,xenophobia")
+    assert {"summary.json", "report.html"} <= set(neighbours(job).differences)
 
 
 @pytest.mark.parametrize(
     ("clients", "label", "lacking"), [(12, "ill", "an encoding"), (800, "name", "two classes")]
 )
 def test_one_person_changes_no_word_of_a_refusal(
-    patients, sealed, trained, monkeypatch, clients, label, lacking
+    tape, patients, load, trained, clients, label, lacking
 ):
-    tape, table, messages = Tape(monkeypatch), patients(clients), []
+    table, messages = patients(clients), []
     for side, frame in enumerate([pd.concat([pd.DataFrame(ROWS["unique"]), table]), table]):
         with pytest.raises(cdp.InputError, match=f"too few clients.*{lacking}") as refusal:
-            trained(sealed(frame, label))
+            trained(load(frame, label))
         messages.append(str(refusal.value))
         if not side:
             tape.rewind()
     assert messages[0] == messages[1]
     assert 0.9 < np.transpose(tape.moves)[0].max() <= 1 + ROUNDING
-
-
-def test_an_exact_count_is_caught(neighbours, monkeypatch):
-    monkeypatch.setattr(SealedTable, "_public_facts", lambda t: (str(len(t.examples.ids)),))
-    (one, other), _ = neighbours(ROWS["unique"], False, rounds=1)
-    assert one["summary.json"] != other["summary.json"]
-
-
-@pytest.mark.parametrize("other", ["p9,31,Oslo,cough,No", "p9,31,Xanadu,cough,xenophobia"])
-def test_one_persons_cells_cant_make_anothers_text_pass_for_rows(sealed, tmp_path, other):
-    def load(text):
-        rows = [f"p{n % 5},40,Oslo,cough,No" for n in range(20)]
-        lines = ["id,age,city,note,ill", *rows, f'p7,40,Oslo,"first\n{text}\nlast",No', other]
-        (path := tmp_path / "table.csv").write_text("\n".join(lines))
-        return sealed(path, ignore_columns=[])
-
-    assert len(load("well, I think, on the whole, that it is, as you say").examples.ids) == 7
-    with pytest.raises(cdp.InputError, match="look like rows"):
-        load("p1,40,Xanadu,cough,xenophobia")
 
 
 @pytest.mark.parametrize("cell", ["tall", True, [1], {}, 10**400], ids=lambda c: str(c)[:5])
@@ -202,7 +366,7 @@ def test_a_bad_value_in_leafs_json_changes_no_other_row(tmp_path, cell):
         (path := tmp_path / "leaf.json").write_text(
             json.dumps({"users": list(users), "user_data": users})
         )
-        rows = cdp.from_table(path, protect_everyone=True).examples.rows
+        rows = cdp.from_table(path).examples.rows
         return [rows.map(name, cells.category, object).tolist() for name in rows.columns]
 
     users = {"a": {"x": [[10**17 + 1, "red"], [None, None], [2.5, ""]], "y": [0, 1, 1]}}

@@ -1,18 +1,22 @@
 """Whole runs that protect everyone, as their user sees them."""
 
+import hashlib
 import json
-import shutil
 import warnings
+from importlib.metadata import version
 
 import numpy as np
-import pandas as pd
 import pytest
-from tff_clientdp.privacy.curator import Curator
-from tff_clientdp.privacy.ledger import EVERYONE, HELD_OUT, TRAINING
+from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent
+from dp_accounting.pld import PLDAccountant
 
 import tff_clientdp as cdp
 from tff_clientdp.cli.main import main
+from tff_clientdp.learning.fast.fast_engine import FastEngine
 from tff_clientdp.privacy.accounting.gaussian import epsilon_between
+from tff_clientdp.privacy.accounting.spending import spent
+from tff_clientdp.privacy.plan import EVERYONE, HELD_OUT, TRAINING, Plan
+from tff_clientdp.privacy.sums import NoisedSums
 from tff_clientdp.runs import loop
 from tff_clientdp.runs.simulation import Simulation
 
@@ -28,7 +32,7 @@ def test_the_command_needs_only_two_columns_and_a_budget(patients, tmp_path, cap
     table = patients().drop(columns="cost")
     table.loc[5, "age"], table.loc[6, "ill"] = "tall", "perhaps"
     table.to_csv(path := tmp_path / "patients.csv", index=False)
-    flags = "--client-column id --label-column ill --epsilon 3 --protect-everyone --seed 0 --json"
+    flags = "--client-column id --label-column ill --epsilon 3 --seed 0 --json"
     with warnings.catch_warnings(action="default"):
         assert main(["train", f"--data={path}", f"--out={tmp_path}/run", *flags.split()]) == 0
     out, err = capsys.readouterr()
@@ -37,13 +41,16 @@ def test_the_command_needs_only_two_columns_and_a_budget(patients, tmp_path, cap
     assert summary["clients"] != 1500 and abs(summary["clients"] - 1500) < 100
     assert "test_clients" not in summary and not summary["learnt_nothing"]
     warned = [line for line in err.splitlines() if "tall" in line or "perhaps" in line]
-    assert len(warned) > 1 and all(line.startswith("warning: Not private") for line in warned)
+    assert warned and "not private" in err.lower()
     said = " ".join(results.statement.split())
     for words in (
         "The label set, from all clients",
         "In all: ε = 3.000",
-        "is still refused",
-        "how long",
+        "A client is all the rows that share a value of the column 'id'",
+        "The model predicts the column 'ill'",
+        f"tff_clientdp {version('tff-clientdp')}",
+        hashlib.sha256((tmp_path / "run/model.keras").read_bytes()).hexdigest(),
+        "Every file in the folder, once each private/ in it is deleted",
     ):
         assert words in said
     columns = {each["name"]: each for each in results.model.encoding["columns"]}
@@ -52,13 +59,16 @@ def test_the_command_needs_only_two_columns_and_a_budget(patients, tmp_path, cap
     assert columns["city"]["listed"] == ["lima", "oslo", "rome"] and not columns["name"]["listed"]
     assert (columns["seen"]["kind"], columns["note"]["kind"]) == ("moment", "text")
     new = patients(seed=1)
-    accuracy = np.mean(results.model.predict(new) == new["ill"].str.lower())
+    accuracy = np.mean(results.model.predict(new) == new["ill"])
     low, high = summary["intervals"]["accuracy"]
     assert accuracy > 0.8 and low < accuracy < high
+    assert main(["train", f"--data={path}", f"--out={tmp_path}/run", *flags.split()[:-1]]) == 0
+    last = capsys.readouterr().out.splitlines()[-3:]
+    assert [line.split(":")[0] for line in last] == ["Protected", "Public", "Share"]
 
 
-def test_a_value_is_learnt_in_its_own_units(patients, sealed, trained):
-    summary, model = trained(sealed(patients(), "cost"))
+def test_a_value_is_learnt_in_its_own_units(patients, load, trained):
+    summary, model = trained(load(patients(), "cost"))
     new = patients(seed=1)
     rmse = np.mean((model.predict(new) - new["cost"].astype(float)) ** 2) ** 0.5
     low, high = summary["intervals"]["rmse"]
@@ -66,26 +76,24 @@ def test_a_value_is_learnt_in_its_own_units(patients, sealed, trained):
 
 
 def test_the_ledger_holds_all_that_was_drawn_across_a_resume(
-    patients, sealed, trained, tmp_path, monkeypatch
+    patients, load, trained, tmp_path, monkeypatch
 ):
-    drawn, release, run_round = {}, Curator._release, Simulation.run_round
+    drawn, release, run_round = {}, NoisedSums.release, Simulation.run_round
 
-    def counting(curator, name, cost, *rest):
+    def counting(source, name, cost, *rest):
         drawn[name] = drawn.get(name, 0) + cost
-        return release(curator, name, cost, *rest)
+        return release(source, name, cost, *rest)
 
     def stopping(simulation):
         if simulation.rounds_done == 9:
             raise KeyboardInterrupt
         return run_round(simulation)
 
-    data = sealed(patients())
-    monkeypatch.setattr(Curator, "_release", counting)
+    data = load(patients())
+    monkeypatch.setattr(NoisedSums, "release", counting)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Simulation, "run_round", stopping)
-        clock = iter(range(10**6))
-        patch.setattr(loop, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
-        patch.setattr(loop, "pause_after", lambda seconds: 1.5)
+        patch.setattr(loop, "pause_after", lambda seconds: 0)
         trained(data, tmp_path, seed=None)
     stopped = cdp.load_results(tmp_path).summary
     summary, _ = trained(data, tmp_path, seed=None)
@@ -99,100 +107,166 @@ def test_the_ledger_holds_all_that_was_drawn_across_a_resume(
         cost = sum(drawn[line["release"]] for line in lines)
         assert 2.99 < epsilon_between(cost**0.5, 0.9 * summary["delta"]) <= 3
 
-    for more in ({"rounds": 30}, {"epsilon": 4}, {"eval_every": 1}):
-        with pytest.raises(cdp.InputError, match="can't be extended"):
-            trained(data, tmp_path, seed=None, **more)
+    assert spent(Plan.from_json(summary["plan"])).epsilon == summary["epsilon"]
     with pytest.raises(cdp.InputError, match="other data"):
-        trained(sealed(patients()[2:]), tmp_path, seed=None)
+        trained(load(patients()[2:]), tmp_path, seed=None)
     with pytest.raises(cdp.InputError, match="public facts"):
-        trained(sealed(patients(), public=PUBLIC), tmp_path, seed=None)
-    with pytest.raises(cdp.InputError, match="run with --protect-everyone"):
-        trained(sealed(patients(), protect_everyone=False), tmp_path, seed=None)
+        trained(load(patients(), public=PUBLIC), tmp_path, seed=None)
+    with pytest.raises(cdp.InputError, match="protects everyone"):
+        trained(load(patients(), protect_everyone=False), tmp_path, seed=None)
 
 
-def test_what_was_shown_before_the_first_round_is_not_released_again(
-    patients, sealed, trained, tmp_path, monkeypatch
+def test_a_run_that_stops_before_its_first_round_keeps_its_statistics(
+    patients, load, trained, tmp_path, monkeypatch
 ):
-    def stopping(simulation):
+    def stopping(*given):
         raise KeyboardInterrupt
 
-    data = sealed(patients(12), public=PUBLIC, **FEW_COLUMNS)
+    data = load(patients(800))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Simulation, "run_round", stopping)
-        trained(data, tmp_path)
-    shutil.rmtree(tmp_path / "private")
-    with pytest.raises(cdp.InputError, match="forget spent privacy"):
-        trained(data, tmp_path)
+        trained(data, tmp_path, seed=None)
+    monkeypatch.setattr("tff_clientdp.runs.protection.learn_statistics", None)
+    assert trained(data, tmp_path, seed=None)[0]["rounds"] == 20
 
 
-def test_no_file_logs_how_long_the_rounds_took(patients, sealed, tmp_path):
-    with pytest.raises(cdp.InputError, match="--tensorboard"):
-        cdp.train(sealed(patients(5)), out=tmp_path, execution=cdp.Execution(tensorboard=True))
+def test_an_extension_pays_for_a_second_calibration_and_second_scores(
+    patients, load, trained, tmp_path
+):
+    first, _ = trained(data := load(patients(800)), tmp_path)
+    longer, _ = trained(data, tmp_path, rounds=30, epsilon=5)
+    paid = [each["name"] for each in longer["plan"]["allowances"]]
+    assert paid.count("the scores") == paid.count("the model's scale and bias") == 2
+    assert paid.count("the label set") == 1 and longer["clients"] == first["clients"]
+    assert 4.99 < longer["epsilon"] <= 5
+    assert "as fixed beforehand" in " ".join(cdp.load_results(tmp_path).statement.split())
 
 
-def test_too_few_clients_are_told_what_to_declare_and_that_is_free(patients, sealed, trained):
-    with pytest.raises(
-        cdp.InputError, match=r"too few clients.*--public FILE.*spent ε = 3 at most"
-    ):
-        trained(sealed(patients(12), **FEW_COLUMNS))
-    summary, model = trained(sealed(patients(12), public=PUBLIC, **FEW_COLUMNS))
+def test_a_sampled_run_pays_a_pure_epsilon_for_the_count_as_dp_accounting_confirms(
+    patients, load, trained
+):
+    summary, _ = trained(load(patients(800)), sampling_rate=0.2)
+    allowances, epsilons = summary["plan"]["allowances"], []
+    for group in (TRAINING, HELD_OUT):
+        accountant = PLDAccountant(value_discretization_interval=1e-3)
+        cost = sum(each["cost"] for each in allowances if each["clients"] in (EVERYONE, group))
+        accountant.compose(GaussianDpEvent(cost**-0.5))
+        if group == TRAINING:
+            noise = GaussianDpEvent(summary["noise_multiplier"])
+            accountant.compose(PoissonSampledDpEvent(0.2, noise), 20)
+        epsilons.append(accountant.get_epsilon(0.9 * summary["delta"]))
+    pure = sum(each["epsilon"] for each in allowances)
+    assert pure > 0.01 and np.add(epsilons, pure) == pytest.approx([3, 3], abs=0.01)
+
+
+def test_a_given_noise_multiplier_stops_at_the_cap(patients, load, trained):
+    summary, _ = trained(load(patients(800)), noise_multiplier=6, rounds=500)
+    assert summary["noise_multiplier"] == 6 and 5 < summary["rounds"] < 19
+    assert summary["epsilon"] == 3
+
+
+def test_a_run_that_diverges_prints_its_planned_epsilon(patients, load, trained):
+    steps = {"client_learning_rate": 1, "server_learning_rate": 1e38, "clip_norm": 1e3}
+    for data in (load(patients(800)), cdp.load_data(clients=50)):
+        summary, model = trained(data, epsilon=8, rounds=200, model="mlp", **steps)
+        assert model is None and summary["rounds"] < 20
+        assert summary["epsilon"] == pytest.approx(8, abs=0.01)
+
+
+def test_a_rare_label_stops_nothing_and_is_not_published(patients, load, trained):
+    table = patients(800)
+    table.loc[0, "ill"] = "leprosy"
+    summary, model = trained(load(table))
+    assert model.classes == ("No", "Yes") and "leprosy" not in json.dumps(summary)
+
+
+@pytest.mark.parametrize(("writers", "is_listed"), [(5, False), (400, True)])
+def test_a_word_needs_to_pass_a_noised_threshold(patients, load, trained, writers, is_listed):
+    table = patients(800)
+    table.loc[: 2 * writers - 1, "note"] = "zebra pain"
+    data = load(table, "note", task="next-token", tokens="words")
+    assert (
+        "zebra" in trained(data, rounds=1, model="rnn", hidden=[2])[1].vocabulary.tokens
+    ) == is_listed
+
+
+@pytest.mark.usefixtures("blank_pictures")
+def test_a_comparison_learns_the_encoding_once_and_trains_without_privacy_only_if_asked(
+    patients, load, tmp_path
+):
+    settings, data = cdp.Settings(epsilon=3, rounds=2), load(patients(800))
+    asked = {"clip_norms": [1], "out": tmp_path, "execution": cdp.Execution(progress=False)}
+    results = cdp.compare(data, settings, **asked)
+    assert results.table["epsilon"].tolist() == [3, 3]
+    encodings = [json.loads(p.read_text())["encoding"] for p in tmp_path.glob("*/model.json")]
+    assert len(encodings) == 2 and encodings[0] == encodings[1]
+    assert "Every file in the folder" in results.statement
+    more = cdp.compare(data, settings, include_no_privacy=True, **asked)
+    assert len(more.table) == 3 and "No file is safe to share" in more.statement
+
+
+def test_the_refusal_names_the_ways_on_and_writes_a_template(patients, load, trained, tmp_path):
+    ways = r"(?s)--public.*--test-data.*--epsilon.*--no-protect-everyone.*spent ε = 3 at most"
+    with pytest.raises(cdp.InputError, match=ways):
+        trained(load(patients(12), **FEW_COLUMNS), tmp_path)
+    template = json.loads((path := tmp_path / "public.json").read_text())
+    assert list(template["columns"]) == ["ill", "age", "city"]
+    assert "oslo" not in path.read_text().lower()
+    template["classes"], template["columns"]["age"]["range"] = PUBLIC["classes"], [20, 80]
+    template["columns"]["city"]["categories"] = ["Oslo", "Rome", "Lima"]
+    path.write_text(json.dumps(template))
+    assert trained(load(patients(12), public=path, **FEW_COLUMNS), tmp_path)[0]["rounds"] == 20
+
+
+def test_what_is_declared_is_free(patients, load, trained):
+    summary, model = trained(load(patients(12), public=PUBLIC, **FEW_COLUMNS))
     paid = " ".join(line["release"] for line in summary["ledger"])
     assert not [word for word in ("kinds", "label set", "centres", "categories") if word in paid]
     assert model.classes == ("No", "Yes") and model.encoding["columns"][0]["mean"] == 50
 
 
-def test_a_label_set_that_misses_many_rows_is_refused(patients, sealed, trained):
+def test_a_label_set_that_misses_many_rows_is_refused(patients, load, trained):
     table = patients(300).replace({"ill": {"Yes": "ill", "No": "well"}})
-    assert trained(sealed(table, **FEW_COLUMNS))[1].classes == ("ill", "well")
+    assert trained(load(table, **FEW_COLUMNS))[1].classes == ("ill", "well")
     table.loc[:129, "ill"] = [f"rare {row // 10}" for row in range(130)]
     with pytest.raises(cdp.InputError, match="the classes of many rows"):
-        trained(sealed(table, **FEW_COLUMNS, task="classification"))
+        trained(load(table, **FEW_COLUMNS, task="classification"))
 
 
 @pytest.mark.parametrize("label", ["", "Yes"])
-def test_with_all_declared_even_one_row_runs(patients, sealed, trained, label):
+def test_with_all_declared_even_one_row_runs(patients, load, trained, label):
     table = patients(1)[:1].assign(ill=label)
-    summary, _ = trained(sealed(table, public=PUBLIC, **FEW_COLUMNS), rounds=2)
-    assert summary["intervals"]["accuracy"] == [0, 1] and summary["learnt_nothing"]
+    summary, _ = trained(load(table, public=PUBLIC, **FEW_COLUMNS), rounds=2)
+    assert summary["accuracy"] is None and summary["learnt_nothing"] is None
 
 
-def test_the_model_of_a_public_table_can_be_declared(patients, sealed, trained, tmp_path):
-    _, public = trained(sealed(patients(200, 1), protect_everyone=False), tmp_path, rounds=1)
-    summary, model = trained(sealed(patients(300), public=tmp_path / "model.json"))
+def test_the_model_of_a_public_table_can_be_declared(patients, load, trained, tmp_path):
+    _, public = trained(load(patients(200, 1), protect_everyone=False), tmp_path, rounds=1)
+    summary, model = trained(load(patients(300), public=tmp_path / "model.json"))
     assert model.encoding["whitening"] == public.encoding["whitening"]
-    assert "the whitening" not in summary["ledger_noise"]
+    assert "the whitening" not in [line["release"] for line in summary["ledger"]]
 
 
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"correlation": "blt"}, "--correlation"),
-        ({"trust": "local"}, "--trust"),
-        ({"trust": "distributed"}, "--trust"),
-        ({"sampling_rate": 0.5}, "--sampling-rate"),
-        ({"sampling": "fixed"}, "--sampling"),
-        ({"noise_multiplier": 1}, "--noise-multiplier"),
-        ({"diagnostics": True}, "--diagnostics"),
-        ({"model": "cnn"}, "--model"),
-        ({"clipping": "median"}, "no guarantee"),
-        ({"clipping": "none"}, "no guarantee"),
+        ({"trust": "local"}, "--test-data.*--population"),
+        ({"trust": "distributed", "population": 5}, "--test-data"),
+        ({"trust": "distributed", "population": 600}, "nobody holds"),
+        ({"sampling": "fixed"}, "--population"),
+        ({"noise_multiplier": 1, "epsilon": None}, "--epsilon"),
     ],
 )
-def test_a_setting_without_a_proof_is_refused(patients, sealed, trained, settings, named):
+def test_a_setting_without_a_proof_is_refused(patients, load, trained, settings, named):
     with pytest.raises(cdp.InputError, match=named):
-        trained(sealed(patients(5)), **settings)
+        trained(load(patients(5)), **settings)
 
 
 @pytest.mark.parametrize(
     ("options", "named"),
     [
-        ({"text_encoder": "some/encoder"}, "--text-encoder"),
-        ({"task": "next-token"}, "next-token"),
-        ({"test": pd.DataFrame()}, "--test-data"),
         ({"clients": 5}, "--client-column"),
-        ({"public_columns": ["city"]}, "--public-columns"),
         ({"protect_everyone": "yes"}, "True or False"),
-        ({"protect_everyone": False, "public": PUBLIC}, "is for --protect-everyone"),
         ({"public": "absent.json"}, "can't be read"),
         ({"public": {"age": [1, 2]}}, "are columns, classes and whitening"),
         ({"public": {"columns": {"height": {"range": [1, 2]}}}}, "'height'"),
@@ -200,14 +274,27 @@ def test_a_setting_without_a_proof_is_refused(patients, sealed, trained, setting
         ({"public": {"columns": {"age": {"range": [1, 2], "words": ["a"]}}}}, "don't all fit"),
     ],
 )
-def test_a_bad_option_is_refused(patients, sealed, options, named):
+def test_a_bad_option_is_refused(patients, load, options, named):
     with pytest.raises(cdp.InputError, match=named):
-        sealed(patients(5), **options)
+        load(patients(5), **options)
 
 
-@pytest.mark.parametrize("job", ["compare", "sweep", "sweep --select", "audit"])
-def test_a_job_of_several_runs_is_refused(patients, tmp_path, capsys, job):
-    patients(5).to_csv(path := tmp_path / "patients.csv", index=False)
-    flags = f"{job} --client-column id --label-column ill --protect-everyone"
-    assert main([*flags.split(), f"--data={path}", f"--out={tmp_path}/run"]) == 2
-    assert f"{job} can't take --protect-everyone" in capsys.readouterr().err
+@pytest.mark.parametrize("seed", [None, 0])
+def test_an_untrusted_server_gets_no_turn_twice(trained, tmp_path, monkeypatch, seed):
+    """With a seed, the same bytes are sent again. Without one, the round is left out."""
+    cohorts, step = [], FastEngine.step
+
+    def sending(engine, state, cohort, draws):
+        outcome = step(engine, state, cohort, draws)
+        cohorts.append((len(cohort), outcome[1].mean.tobytes()))
+        if len(cohorts) == 10:
+            raise KeyboardInterrupt
+        return outcome
+
+    monkeypatch.setattr(FastEngine, "step", sending)
+    asked = {"trust": "local", "epsilon": 2, "rounds": 10, "max_participations": 1, "seed": seed}
+    with pytest.raises(KeyboardInterrupt):
+        trained(cdp.load_data(clients=50), tmp_path, **asked)
+    assert trained(cdp.load_data(clients=50), tmp_path, **asked)[0]["rounds"] == 10
+    assert len(cohorts) == 11 and cohorts[9][0] == 5
+    assert cohorts[10][0] == 0 if seed is None else cohorts[10] == cohorts[9]

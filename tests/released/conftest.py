@@ -28,9 +28,3 @@ def assert_same():
             assert found == recorded, where
 
     return check
-
-
-@pytest.fixture
-def blank_pictures():
-    with cases.blank_pictures():
-        yield

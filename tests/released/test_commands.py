@@ -118,7 +118,7 @@ def test_train_takes_a_table_with_its_own_test_data():
     printed = command(
         "train --data train.tsv --test-data test.csv --client-column patient --label-column cost "
         "--task regression --categorical-columns city --ignore-columns outcome --decimal . "
-        "--date-order dmy --rounds 2 --noise-multiplier 1 --out run"
+        "--date-order dmy --rounds 2 --noise-multiplier 1 --out run --no-protect-everyone"
     )
     assert printed["clients"] == 60 and printed["rmse"] > 0
 
@@ -127,7 +127,7 @@ def test_a_sweep_with_a_failed_run_ends_with_1(capsys):
     words = (
         "sweep --client-column patient --label-column outcome --classes well,ill "
         "--test-fraction 0.3 --noise-multiplier 2,1 --repeats 1 --out swept --json "
-        "--grid clipping=fixed --grid clients-per-round=5,6;999,999"
+        "--no-protect-everyone --grid clipping=fixed --grid clients-per-round=5,6;999,999"
     )
     assert main([*words.split(), "--data", str(VISITS)]) == 1
     printed = json.loads(capsys.readouterr().out)

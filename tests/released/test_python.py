@@ -187,6 +187,10 @@ def test_a_folder_of_idx_files(tmp_path):
 def test_arrays():
     labels, ids = np.arange(60) % 2, np.arange(60) // 2
     data = cdp.from_arrays(IMAGES, labels, client_ids=ids, test_fraction=0.5, classes=[1, 0])
+    assert data.classes == ("1", "0")
+    data = cdp.from_arrays(
+        IMAGES, labels, ids, test_fraction=0.5, classes=[1, 0], protect_everyone=False
+    )
     assert data.classes == ("1", "0") and 5 < data.clients < 25
     data = cdp.from_arrays(IMAGES, labels, ids, test=(IMAGES[:4], labels[:4]), task="regression")
     assert (data.clients, data.classes, data.features.shape) == (30, None, IMAGES.shape)
@@ -204,6 +208,7 @@ def test_a_table_trains_a_model_that_predicts_from_a_frame_or_a_file():
         ignore_columns=["cost"],
         decimal=".",
         date_order="dmy",
+        protect_everyone=False,
     )
     assert data.classes == ("well", "ill") and 55 < data.clients < 85
     assert data.features.shape[0] == len(data.labels) == 2 * data.clients
@@ -265,9 +270,12 @@ def test_a_comparison_and_a_sweep(tmp_path):
     # A finished comparison returns the same, and takes no training.
     stored = shutil.copytree(FORMAT_1 / "comparison", tmp_path / "compared")
     columns = {"client_column": "patient", "label_column": "outcome", "ignore_columns": ["cost"]}
-    data, settings = cdp.from_table(VISITS, **columns), dataclasses.replace(SHORT, rounds=3)
+    data, settings = (
+        cdp.from_table(VISITS, **columns, protect_everyone=False),
+        dataclasses.replace(SHORT, rounds=3),
+    )
     options = {"repeats": 1, "out": stored, "execution": QUIET}
-    compared = cdp.compare(data, settings, clip_norms=[0.5], **options)
+    compared = cdp.compare(data, settings, clip_norms=[0.5], include_no_privacy=True, **options)
     assert has(compared.summary, "epsilon delta accountant noise_multiplier rounds runs failures")
     assert {"no privacy", "fixed 0.5", "adaptive"} <= set(compared.table["label"])
     assert all(has(run, f"label {SUMMARY_KEYS}") for run in compared.summary["runs"])

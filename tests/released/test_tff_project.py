@@ -92,5 +92,7 @@ def test_client_data():
     keys = {"feature_key": "pixels", "label_key": "label"}
     data = cdp.from_client_data(clients("a", "b"), test=clients("c"), classes=[1, 0], **keys)
     assert (data.clients, data.classes, data.features.shape) == (2, ("1", "0"), (16, 3))
-    data = cdp.from_client_data(clients("a", "b"), test_fraction=0.5, task="regression", **keys)
+    data = cdp.from_client_data(
+        clients("a", "b"), test_fraction=0.5, task="regression", protect_everyone=False, **keys
+    )
     assert (data.clients, data.classes) == (1, None)

@@ -12,7 +12,7 @@ def test_statement_of_a_private_run(run, results):
         "ε = 2.001 at δ = 1e-05, by the RDP accountant",
         "The server is trusted",
         "Who joined each round stays secret",
-        "private/ folder",
+        "folder private/",
         "The number of clients is public.",
         "The test data",
         "choosing among runs",

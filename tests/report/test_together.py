@@ -64,6 +64,6 @@ def test_correlated_noise_without_its_parameters_gets_no_total(run):
 
 
 def test_noised_scores_are_not_set_beside_exact_ones_without_a_word(run, results):
-    noised = run("sealed", summary={"scores_note": "Noised."})
+    noised = run("sealed", summary={"scores_note": "Noised.", "intervals": {}})
     assert "The scores of sealed are noised" in str(results(noised, run("plain")))
     assert "are noised" not in str(results(run("other"), run("plain")))

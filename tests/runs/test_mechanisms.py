@@ -87,6 +87,7 @@ def test_a_resumed_run_equals_an_unbroken_one(blobs, train, tmp_path, monkeypatc
         patch.setattr(Simulation, "is_over", property(lambda self: False))
         train(blobs, tmp_path, **settings)
     resumed, again = train(blobs, tmp_path, **settings)
+    del resumed.summary["model_sha256"]  # Only a run with a folder has files.
     assert np.array_equal(weights, again) and whole.summary == resumed.summary
     assert whole.summary["epsilon"] == cdp.epsilon(
         2.0, 0.25, 6, accountant="rdp", clients=40, **MECHANISMS[name]

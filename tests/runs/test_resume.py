@@ -14,7 +14,7 @@ import tensorflow as tf
 import tff_clientdp as cdp
 from tff_clientdp.privacy.secret import Secret
 from tff_clientdp.runs.loop import finished_record
-from tff_clientdp.runs.storage.folder import locked
+from tff_clientdp.runs.storage.folder import load_checkpoint, locked
 
 SEED = 918273645
 PLAN = {"sampling_rate": 0.1, "noise_multiplier": 1, "accountant": "rdp", "seed": SEED}
@@ -129,7 +129,7 @@ def own_model(tmp_path_factory, blobs, train):
 def test_an_edit_that_keeps_the_layers_is_refused_too(blobs, own_model, edit, difference):
     settings = cdp.Settings(model=network(**edit), rounds=1, clipping="none")
     with pytest.raises(cdp.InputError, match=difference):
-        finished_record(blobs, settings, own_model, "run")
+        finished_record(blobs, settings, load_checkpoint(own_model), own_model, "run")
 
 
 def test_random_first_weights_are_no_change_and_frozen_ones_are_written_once(

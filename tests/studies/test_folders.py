@@ -180,7 +180,7 @@ def test_latin_1_names_and_a_cp1252_pipe_work(run, sweep, monkeypatch):
     shutil.copy(FORMAT_1 / "visits.csv", f"{name}.csv")
     monkeypatch.setattr(sys, "stdout", pipe)
     print(cdp.load_results(sweep), cdp.load_results(sweep).statement)
-    columns = "--client-column patient --label-column outcome"
+    columns = "--client-column patient --label-column outcome --no-protect-everyone"
     run(f"train --data {name}.csv {columns} --rounds 1 --noise-multiplier 2 --out {name}")
     run(f"report {name} sweep")
     with pytest.raises(SystemExit):

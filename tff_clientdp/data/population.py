@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
 import math
@@ -199,12 +198,12 @@ class FederatedData:
     def as_fitted(self, fitted: dict[str, Any] | None) -> FederatedData:
         """Returns the same records as a stored run encoded them. None is format 1's fitting.
 
-        If they can't be that run's, as when an option differs, they are returned as they are,
-        and their fingerprint tells.
+        Records that were changed since loading are returned as they are, and their fingerprint
+        tells.
         """
         if self.refit is None or fitted == self.fitted:
             return self
-        with warnings.catch_warnings(action="ignore"), contextlib.suppress(InputError):
+        with warnings.catch_warnings(action="ignore"):
             # Encoding afresh would undo any change that was made to the arrays since loading.
             if self.refit(self.fitted).fingerprint() == self.fingerprint():
                 kept = ("name", "public_facts", "statistics", "refit")

@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -26,6 +26,10 @@ from tff_clientdp.privacy.secret import coins_of
 from tff_clientdp.privacy.sums import FEW_CLIENTS
 
 STAND_INS = 16
+OTHER_OPTIONS = (
+    "The folder holds a run on other data: its columns, options or public facts differ. Use the "
+    "first ones to resume, or another folder."
+)
 _FROM_TEST_DATA = (
     "The encoding, the task and the labels come only from the test data and the settings, and "
     "are public."
@@ -35,6 +39,10 @@ _HELD_OUT = (
     "client counts as empty in training, and gives noised scores instead, under the same guarantee."
 )
 _IN_LEDGER = "All that was learnt of the encoding and the labels is in the ledger."
+_NOT_YET = (
+    "Every client is protected, so only a run learns {}, and results.model then has it. To have "
+    "it now, load with test= or with protect_everyone=False."
+)
 _WITHHELD_LABELS = (
     f"Labels that fewer than {FEW_CLIENTS + 1} test clients hold are named only in "
     "private/model.json. If they may be shared, list all labels in --classes (classes=)."
@@ -76,7 +84,7 @@ class Records:
                 encoding, labels = format_1.fit(test.rows, Options(**fitted["options"]))
                 stored = {"encoding": encoding and encoding.to_json(), "labels": labels.to_json()}
             elif not stored["options"].items() <= fitted["options"].items():
-                raise InputError("The stored fitting was made with other options.")
+                raise InputError(OTHER_OPTIONS)
             return self._beside(test, origin, lenient, fitted | stored)
 
         data = self._beside(test, origin, lenient, fitted)
@@ -144,6 +152,20 @@ class ProtectedData(Records):
     def clients(self) -> int:
         """Their exact number, which is not for sharing."""
         return len(self.examples.ids)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """Those that were declared."""
+        asked = self.schema.asked
+        if declared := asked.get("declared", asked).get("classes"):
+            return tuple(declared)
+        raise AttributeError(_NOT_YET.format("the classes"))
+
+    @property
+    def features(self) -> NoReturn:
+        raise AttributeError(_NOT_YET.format("the encoding"))
+
+    encoding = labels = test_features = test_labels = features
 
     @property
     def public_facts(self) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from tff_clientdp.data.fitting.survey import Baseline, Survey, learn_baseline, learn_survey
 from tff_clientdp.data.population import FederatedData
-from tff_clientdp.data.records import ProtectedData
+from tff_clientdp.data.records import OTHER_OPTIONS, ProtectedData
 from tff_clientdp.data.tables.table import not_private
 from tff_clientdp.errors import InputError, TooFewClientsError
 from tff_clientdp.privacy import allocation as shares
@@ -106,10 +106,7 @@ class Statistics:
         """Returns the records as these statistics encode them. It releases nothing."""
         if isinstance(data, ProtectedData):
             if self.asked != _as_json(data.asked) or self.fitted is None:
-                raise InputError(
-                    "The folder holds a run with other columns, options or public facts. Use the "
-                    "first ones to resume, or another folder."
-                )
+                raise InputError(OTHER_OPTIONS)
             return replace(data.encoded(self.fitted, self.salt), statistics=self, records=data)
         return replace(data, statistics=self)
 

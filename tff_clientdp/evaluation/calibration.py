@@ -50,7 +50,8 @@ def _shift(
     # The classes' errors add up to 0, so any rest is noise.
     totals = totals - totals.mean() * (examples.width > 1)
     spread = baseline.shares * (1 - baseline.shares) if examples.width > 1 else 1
-    doubt = _BIAS_DOUBT**2 * spread + baseline.doubt**2
+    # Training has mended about half of the constant's own error.
+    doubt = _BIAS_DOUBT**2 * spread + baseline.doubt**2 / 4
     noise = (deviation**2 + _sampling(sums, parts)) / baseline.weight**2
     gap = totals / baseline.weight * doubt / (doubt + noise)
     return -gap if examples.width == 1 else -np.log1p((gap / baseline.shares).clip(-0.7, 2))

@@ -4,7 +4,8 @@ import math
 from typing import Any
 
 from tff_clientdp.privacy.accounting.composition import composed
-from tff_clientdp.privacy.accounting.spending import epsilon_by_round, spent
+from tff_clientdp.privacy.accounting.events import events_of
+from tff_clientdp.privacy.accounting.spending import epsilon_by_round, is_sampled, spent
 from tff_clientdp.privacy.plan import TRAINING, Plan
 from tff_clientdp.privacy.schedules import compact
 
@@ -60,10 +61,19 @@ def _ledger(plan: Plan, rounds: int) -> dict[str, Any]:
         "clients": TRAINING,
         "epsilon": spent(plan.training).epsilon,
         "delta": plan.delta,
-        "noise_multiplier": compact(plan.noise_multipliers),
+        "noise_multiplier": _as_one_release(plan),
     }
     lines.insert(sum(each.is_shared for each in plan.allowances), training)
     return described | {"ledger": lines, "ledger_noise": {n: c**-0.5 for n, c in costs.items()}}
+
+
+def _as_one_release(plan: Plan) -> float | None:
+    """Returns the noise multiplier of one Gaussian release that costs as much as all the rounds."""
+    events = events_of(plan)
+    if not plan.rounds or is_sampled(plan) or not (events.are_gaussian or events.are_poisson):
+        return None
+    rounds = ((getattr(kind, "event", kind), count) for kind, count in events.counts())
+    return float(sum(count / event.noise_multiplier**2 for event, count in rounds) ** -0.5)
 
 
 def finite_or_none(value: float | None) -> float | None:

@@ -100,14 +100,20 @@ def poll(
 
 
 def octaves(
-    sums: Sums, name: str, cost: float, sizes: np.ndarray, guess: float, reach: int = 6
+    sums: Sums,
+    name: str,
+    cost: float,
+    sizes: np.ndarray,
+    guess: float,
+    reach: int = 6,
+    fallback: float | None = None,
 ) -> Histogram:
-    """Returns how one size for each client is spread, in log₂. It falls back on the guess."""
+    """Returns how one size for each client is spread, in log₂, within `reach` of the guess."""
     edges = math.log2(guess) + np.arange(-reach - 0.5, reach + 1)
     codes = bins_of(np.log2(np.fmax(sizes, 1e-300)), edges)
     found = sums.total(name, cost, sparse.identity(len(edges) - 1, format="csr")[codes])
-    fallback = Histogram(math.log2(guess) + np.array([-1.0, 1.0]), np.ones(1))
-    return _bulk(found, edges) or fallback
+    around = math.log2(fallback or guess) + np.array([-1.0, 1.0])
+    return _bulk(found, edges) or Histogram(around, np.ones(1))
 
 
 def bound_for(spread: Histogram, cost: float) -> float:
@@ -123,7 +129,8 @@ def learn_cap(sums: Sums, name: str, cost: float, sizes: np.ndarray, used_at: fl
     """
     if sums.is_exact:
         return float(sizes.max(initial=1))
-    spread = octaves(sums, name, cost, sizes, 64)
+    # Where the noise hides the sizes, a low cap is the smaller risk.
+    spread = octaves(sums, name, cost, sizes, 64, fallback=4)
     seen, clients = 2 ** spread.sample(), spread.masses.sum()
     caps = np.geomspace(max(seen.mean(), 1), 2 * max(seen.max(), 1), 30)
     weights = np.minimum(seen / caps[:, None], 1).mean(axis=1)

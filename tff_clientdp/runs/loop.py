@@ -19,11 +19,18 @@ from tff_clientdp.runs.storage.checkpoint import Checkpoint
 from tff_clientdp.runs.storage.folder import (
     RUN_FILES,
     finish_run,
+    has_model,
     load_checkpoint,
     locked,
     save_run,
 )
-from tff_clientdp.runs.storage.records import DESCRIPTION_FILE, RunRecord, read_json, read_run
+from tff_clientdp.runs.storage.records import (
+    DESCRIPTION_FILE,
+    MODEL_FILE,
+    RunRecord,
+    read_json,
+    read_run,
+)
 from tff_clientdp.runs.trained_model import TrainedModel
 
 _SECONDS_BETWEEN_SAVES = 0.5
@@ -54,6 +61,11 @@ def run(
         from tff_clientdp.runs.simulation import Simulation
 
         simulation = resources.enter_context(Simulation(clients, identity, execution, saved))
+        if saved and out and _is_finished(clients, identity, out):
+            # Someone may have signed for these files, so they stay as they are.
+            model = simulation.trained_model()
+            model.keras.load_weights(out / MODEL_FILE)
+            return read_run(out, label), model
         if out is not None and identity.plan.noise.by_clients:
             save_run(out, simulation.checkpoint(), simulation.record(label, out))
         logs = out / "tensorboard" if out and execution.tensorboard else None
@@ -107,15 +119,18 @@ def finished_record(
 ) -> RunRecord | None:
     """Returns the run in `out` if it has done all that `settings` ask, and refuses another run."""
     data = as_stored(data, saved)
-    identity, model = identify(data, settings, saved), out / DESCRIPTION_FILE
+    identity = identify(data, settings, saved)
     if settings.model not in MODELS:
         from tff_clientdp.runs.simulation import Simulation
 
         # Only building the user's model shows whether it is still the same.
         Simulation(data, identity, Execution(), saved).close()
+    return read_run(out, label) if _is_finished(data, identity, out) else None
+
+
+def _is_finished(data: FederatedData, identity: Identity, out: Path) -> bool:
     # The model is written last. One that lists what is now withheld is written again.
     expected = {"rounds": identity.plan.rounds, **data.shareable}
     if identity.settings.loss == "compiled":
         expected.pop("target_scale", None)
-    done = model.exists() and expected.items() <= read_json(model).items()
-    return read_run(out, label) if done else None
+    return has_model(out) and expected.items() <= read_json(out / DESCRIPTION_FILE).items()

@@ -278,7 +278,7 @@ class Settings(_Fields[None]):
         if self.test_tuning not in (None, "none") and self.model != "linear":
             raise InputError("test_tuning is for the linear model. Leave it out.")
         if self.hidden is not None and self.model not in ("mlp", "rnn", "transformer"):
-            raise InputError("hidden sets the layers of the mlp model. Set the model to mlp.")
+            raise InputError("hidden sets the layers of mlp, rnn or transformer. Name the model.")
 
     def _take(self, rule: Clipping) -> None:
         """A built-in rule becomes its name and its fields, which `replace` can then change."""

@@ -1,5 +1,7 @@
 """Every way of training a cohort gives the sums of plain, one-by-one SGD."""
 
+import functools
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -20,6 +22,8 @@ from tff_clientdp.learning.vectors import flatten
 from tff_clientdp.privacy.clipping.rule import Released
 from tff_clientdp.runs.identity import identify
 from tff_clientdp.runs.simulation import Simulation
+
+from_arrays = functools.partial(cdp.from_arrays, protect_everyone=False)
 
 layers = tf.keras.layers
 
@@ -174,7 +178,7 @@ def test_nobodys_rounding_depends_on_who_else_trains(population, cores, features
 def test_a_clients_update_is_the_same_to_the_bit_at_any_place(classes, hidden, inputs):
     rng = np.random.default_rng(0)
     features, labels = rng.normal(size=(40 * 21, inputs)), rng.integers(classes, size=40 * 21)
-    data = cdp.from_arrays(features, labels, np.arange(len(labels)) // 40, test=(features, labels))
+    data = from_arrays(features, labels, np.arange(len(labels)) // 40, test=(features, labels))
     options = {"batch_size": 17, "local_epochs": 20, "client_learning_rate": 3}
     settings = cdp.Settings(model="mlp", hidden=hidden, noise_multiplier=2, **options)
     with Simulation(data, identify(data, settings), cdp.Execution()) as run, Cores(1) as cores:

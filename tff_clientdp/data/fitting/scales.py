@@ -141,9 +141,11 @@ def _coarse(known: Histogram, noise: float, is_first: bool) -> np.ndarray:
     """Returns the bins that are wide for the values' spread, and hold enough to look into."""
     widths, masses = np.diff(known.edges), known.masses
     is_point = widths <= 2e-9 * np.maximum(np.abs(known.edges[1:]), 1e-5)
-    is_wide = widths > (0.25 if is_first else 1) * known.sample().std()
-    is_heavy = masses > max(4 * noise, 0 if is_first else masses.sum() / 4)
-    return np.flatnonzero(is_wide & is_heavy & ~is_point)
+    spread, shares = known.sample().std(), masses / masses.sum()
+    is_wide = widths > (0.25 if is_first else 1) * spread
+    # A light bin matters too, if its width alone makes much of the spread.
+    matters = is_first | (shares > 1 / 4) | (shares * widths**2 > 2 * spread**2)
+    return np.flatnonzero(is_wide & matters & (masses > 4 * noise) & ~is_point)
 
 
 def _edges_within(known: Histogram, number: int) -> np.ndarray:

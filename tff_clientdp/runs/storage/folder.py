@@ -147,8 +147,8 @@ def _pages(folder: Path) -> dict[str, str]:
     return read_json(path, pages=dict[str, str])["pages"] if path.exists() else {}
 
 
-def _digest(page: Path) -> str:
-    return hashlib.sha256(page.read_bytes()).hexdigest()
+def _digest(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()
 
 
 def _discard_pages(folder: Path) -> None:
@@ -223,6 +223,14 @@ def finish_run(folder: Path, record: RunRecord, files: Mapping[str, bytes]) -> R
     save_record(folder, record := replace(record, summary=summary, folder=folder))
     save_model(folder, files)
     return record
+
+
+def has_model(folder: Path) -> bool:
+    """Whether the files of a finished run are there, with any hashes that its summary names."""
+    if not all((folder / name).exists() for name in (SUMMARY_FILE, ROUNDS_FILE, *MODEL_FILES[:2])):
+        return False
+    hashes = read_json(folder / SUMMARY_FILE).get("model_sha256", {})
+    return all(_digest(folder / name) == hashes[name] for name in hashes.keys() & MODEL_FILES)
 
 
 def refuse_search(folder: Path) -> None:

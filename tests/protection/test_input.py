@@ -1,0 +1,58 @@
+"""Files in which one row, or one cell, would stand for several people."""
+
+import pandas as pd
+import pytest
+
+import tff_clientdp as cdp
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+COLUMNS = {"client_column": "id", "label_column": "ill"}
+
+
+def write(folder, *lines):
+    (path := folder / "table.csv").write_text("\n".join(["id,age,city,note,ill", *lines]))
+    return path
+
+
+def ordinary(count):
+    return [f"p{n},{20 + n % 50},Oslo,cough,No" for n in range(count)]
+
+
+def test_one_clients_quotes_cannot_swallow_the_clients_between_its_rows(tmp_path):
+    first, last = 'x1,forty,new york,"hello,No', 'x1,40,oslo,bye",No'
+    with pytest.raises(cdp.InputError, match="quote in row 2 runs on to row 1003"):
+        cdp.from_table(write(tmp_path, first, *ordinary(1000), last), **COLUMNS)
+
+
+def test_a_text_of_several_lines_passes_unless_they_look_like_rows(tmp_path):
+    def load(text):
+        lines = [*ordinary(20), f'q7,40,Oslo,"first\n{text}\nlast",No']
+        return cdp.from_table(write(tmp_path, *lines), **COLUMNS)
+
+    assert load("well, I think, on the whole, that it is, as you say").clients == 21
+    with pytest.raises(cdp.InputError, match="look like rows"):
+        load("p1,forty,Xanadu,a cough,xenophobia")
+
+
+@pytest.mark.parametrize("missing", ["", "NA", "NULL", "null", r"\N", ".", "#N/A", "<NA>"])
+def test_a_missing_id_is_no_client(tmp_path, missing):
+    path = write(tmp_path, *ordinary(20), *[f"{missing},40,Oslo,cough,No"] * 3)
+    with pytest.warns(UserWarning, match="row 22"):
+        assert cdp.from_table(path, **COLUMNS).clients == 20
+    with pytest.raises(cdp.InputError, match=r"row 22.*no client id"):
+        cdp.from_table(path, **COLUMNS, protect_everyone=False)
+
+
+@pytest.mark.parametrize("name", ["Total", "Grand total", "Summe"])
+@pytest.mark.parametrize("row", [2, 22])
+def test_a_full_row_of_totals_is_refused(tmp_path, name, row):
+    lines = ordinary(20)
+    lines.insert(row - 2, f"{name},{sum(range(20, 40))},all,all,No")
+    with pytest.raises(cdp.InputError, match=f"row {row}.*totals"):
+        cdp.from_table(write(tmp_path, *lines), **COLUMNS)
+
+
+def test_a_workbooks_escaped_carriage_return_makes_no_second_client(tmp_path):
+    table = pd.DataFrame({"id": ["ann", "ann_x000D_", "bo"], "age": [1, 2, 7], "ill": "No"})
+    table.to_excel(tmp_path / "table.xlsx", index=False)
+    assert cdp.from_table(tmp_path / "table.xlsx", **COLUMNS).clients == 2
