@@ -33,7 +33,11 @@ def simulation(name: str, sizes: np.ndarray | None = None, **changes: object):
     owners, (features, labels) = np.repeat(np.arange(len(sizes)), sizes), workload.data()
     rows = np.arange(len(owners)) % len(labels)
     data = cdp.from_arrays(
-        features[rows], labels[rows], owners, test=(features[:200], labels[:200])
+        features[rows],
+        labels[rows],
+        owners,
+        test=(features[:200], labels[:200]),
+        protect_everyone=False,
     )
     settings = {
         "model": functools.partial(keras_model, name),

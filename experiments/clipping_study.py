@@ -43,7 +43,9 @@ def table_clients(name: str, validation: bool) -> tuple[Any, Scorer]:
     fifth = table["client"].map(fifths)
     seen, new = table[fifth > 1], table[fifth == int(validation)]
     task = "regression" if source.is_regression else None
-    data = cdp.from_table(seen, client_column="client", label_column="label", task=task)
+    data = cdp.from_table(
+        seen, client_column="client", label_column="label", task=task, protect_everyone=False
+    )
 
     def score(results: Any) -> float:
         if source.is_regression:

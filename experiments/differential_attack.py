@@ -36,6 +36,7 @@ def trained(mnist: Any, images: np.ndarray, labels: np.ndarray, settings: cdp.Se
         np.concatenate([mnist.labels[rows], labels]),
         np.concatenate([owners, mnist.clients + np.arange(len(images))]),
         test=(mnist.test_features, mnist.test_labels),
+        protect_everyone=False,
     )
     return cdp.train(data, settings, execution=cdp.Execution(progress=False))
 

@@ -21,6 +21,8 @@ SMALL_TABLES = ("rwm5yr", "randhie_cost", "flights_july", "egsingle", "guPrenat"
 # What a class gets that was too rare to be published.
 UNNAMED_CHANCE = 1e-3
 AUC_GAPS = (0.07, 0.1)
+# The splits of the seeds before this one were in view when the budget was shared out.
+FIRST_SEED = 8
 
 
 def loss_of(model, rows: pd.DataFrame, classes: np.ndarray | None) -> float:
@@ -85,12 +87,13 @@ def trials(source: Source, most: int | None, seed: int, budgets: list, validatio
 def main() -> None:
     options = common.parser(__doc__)
     options.add_argument("--tables", nargs="+", default=[*FITTED, *UNFITTED])
-    options.add_argument("--epsilons", nargs="+", type=float, default=[1, 3, 8])
-    options.add_argument("--seeds", type=int, default=3)
+    options.add_argument("--epsilons", nargs="+", type=float, default=[1, 3])
+    options.add_argument("--seeds", type=int, default=10)
     options.add_argument("--small", action="store_true", help=f"cut tables to {SMALL} clients")
     options.add_argument("--validation", action="store_true", help="score inside the run's part")
     arguments = common.parse(options)
-    names, budgets, seeds = arguments.tables, arguments.epsilons, range(arguments.seeds)
+    names, budgets = arguments.tables, arguments.epsilons
+    seeds = range(FIRST_SEED, FIRST_SEED + arguments.seeds)
     if arguments.quick:
         names, budgets, seeds = ["rwm5yr", "egsingle"], [3], range(1)
     if arguments.small:

@@ -1,4 +1,4 @@
-"""Scores the defaults on real tables, between a constant guess and a central model.
+"""Scores real tables, with an unprotected fifth, between a constant guess and a central model.
 
 Skill is (the constant's loss − ours) / (the constant's loss − the central model's). Each seed keeps
 another fifth of the clients from the run altogether, and scores on those.
@@ -84,7 +84,9 @@ def trials(source: Source, seed: int, budgets: dict) -> list[dict]:
     (constant, _), (central, central_mean) = baselines(source, seen, new, classes)
     task = {"task": "regression"} if classes is None else {"classes": classes}
     with contextlib.redirect_stderr(io.StringIO()):
-        data = cdp.from_table(seen, client_column="client", label_column="label", **task)
+        data = cdp.from_table(
+            seen, client_column="client", label_column="label", protect_everyone=False, **task
+        )
     rows = []
     for budget, epsilon in budgets.items():
         privacy = {"epsilon": epsilon} if epsilon else {"clipping": "none"}

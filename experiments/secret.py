@@ -42,7 +42,7 @@ def planted(arguments: argparse.Namespace, rng: np.random.Generator):
     said = pd.DataFrame({"role": roles[: holders.sum()], "text": secrets["text"].repeat(holders)})
     table = pd.concat([speeches[~is_test], *[said] * REPEATS], ignore_index=True)
     columns = {"client_column": "role", "label_column": "text", "task": "next-token"}
-    return cdp.from_table(table, test=speeches[is_test], **columns), secrets
+    return cdp.from_table(table, test=speeches[is_test], protect_everyone=False, **columns), secrets
 
 
 def main() -> None:

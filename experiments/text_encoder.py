@@ -51,9 +51,10 @@ def split(table: pd.DataFrame, seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
     return table[~is_new], table[is_new]
 
 
-def load(seen: pd.DataFrame, name: str | None):
+def load(seen: pd.DataFrame, name: str | None, **options):
+    columns = {"client_column": "client", "label_column": "label"}
     with contextlib.redirect_stderr(io.StringIO()):
-        return cdp.from_table(seen, client_column="client", label_column="label", text_encoder=name)
+        return cdp.from_table(seen, **columns, text_encoder=name, **options)
 
 
 def private_accuracy(data, new: pd.DataFrame, seed: int) -> float:
@@ -75,11 +76,11 @@ def trial(table: pd.DataFrame, seed: int, name: str) -> dict:
     seen, new = split(table, seed)
     data = load(seen, name)
     return {
-        "protected": data.clients,
+        "clients": data.clients,
         "majority": np.mean(new["label"] == seen["label"].mode()[0]),
         "words": private_accuracy(load(seen, None), new, seed),
         "encoder": private_accuracy(data, new, seed),
-        "central": central_accuracy(data, new),
+        "central": central_accuracy(load(seen, name, protect_everyone=False), new),
     }
 
 
@@ -89,8 +90,7 @@ def validation(name: str, seeds: range) -> pd.DataFrame:
     for seed in seeds:
         for variance in (4, 16, 64):
             with mock.patch.object(embedding, "TOTAL_VARIANCE", variance):
-                data = load(split(reviews(), seed)[0], name)
-            accuracy = private_accuracy(data, further, seed)
+                accuracy = private_accuracy(load(split(reviews(), seed)[0], name), further, seed)
             rows.append({"total_variance": variance, "accuracy": accuracy})
     return pd.DataFrame(rows).groupby("total_variance").mean().reset_index()
 

@@ -108,7 +108,7 @@ class _Fields(Generic[Unset]):
     )
     bands: int | None = setting(
         count(at_most=MAX_BANDS),
-        "Those of banded noise",
+        "How many rounds banded noise spreads over. Under turns, at most `--min-separation`",
         rule="the best for the budget, up to 32",
         for_planning=True,
     )
@@ -215,13 +215,15 @@ class _Fields(Generic[Unset]):
 
     test_tuning: str | Unset = setting(
         choice(("none", "scale", "bias-and-scale")),
-        "What the unprotected test data may tune in the `linear` model, which then starts from "
-        "the constant",
+        "What is calibrated after training in the `linear` model, which then starts from the "
+        "constant guess. Without public test data, the budget pays for that",
         "none",
     )
 
     eval_every: int | None = setting(
-        count(), "Rounds between scores. The last is always scored", rule="about 50 scores a run"
+        count(),
+        "Rounds between scores on public test data. The last round is always scored",
+        rule="about 50 scores a run",
     )
     diagnostics: bool = setting(
         SWITCH,
