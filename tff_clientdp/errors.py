@@ -9,6 +9,17 @@ class InputError(ValueError):
     """Bad input. The message names the cause and, where there is one, the remedy."""
 
 
+class ClientFailure(InputError):
+    """The model fails on some client's examples. `detail` may quote them, so it isn't shared."""
+
+    def __init__(self, detail: str) -> None:
+        super().__init__(
+            "The model fails on a client's examples, as an embedding does on a token past its "
+            "end. TensorFlow's message was shown as a warning."
+        )
+        self.detail = detail[-500:]
+
+
 class TooFewClientsError(InputError):
     """A fitter raises it with what doesn't stand out from the noise, and a run adds the remedy."""
 

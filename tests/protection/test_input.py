@@ -1,5 +1,7 @@
 """Files in which one row, or one cell, would stand for several people."""
 
+import json
+
 import pandas as pd
 import pytest
 
@@ -56,3 +58,21 @@ def test_a_workbooks_escaped_carriage_return_makes_no_second_client(tmp_path):
     table = pd.DataFrame({"id": ["ann", "ann_x000D_", "bo"], "age": [1, 2, 7], "ill": "No"})
     table.to_excel(tmp_path / "table.xlsx", index=False)
     assert cdp.from_table(tmp_path / "table.xlsx", **COLUMNS).clients == 2
+
+
+def test_one_users_list_cannot_rename_leafs_column(tmp_path):
+    users = {"a": {"x": [[3]], "y": [0]}, "b": {"x": [4], "y": [1]}}
+    (path := tmp_path / "leaf.json").write_text(
+        json.dumps({"users": ["a", "b"], "user_data": users})
+    )
+    with pytest.raises(cdp.InputError, match="user b doesn't fit"):
+        cdp.from_table(path)
+
+
+def test_no_clients_value_decides_the_type_of_a_list():
+    whole, fraction = (cdp.from_arrays([[1], [x]], [0, 1], [1, 2]) for x in (3, 3.5))
+    assert whole.schema.shares == fraction.schema.shares
+    with pytest.raises(cdp.InputError, match="not a list"):
+        cdp.from_arrays([[1], [2**30]], [0, 1], [1, 2])
+    with pytest.raises(cdp.InputError, match="integers, and others floats"):
+        cdp.from_arrays([[1], [2]], [[0, 1], [0.5, 1]], [1, 2])

@@ -298,3 +298,63 @@ def test_an_untrusted_server_gets_no_turn_twice(trained, tmp_path, monkeypatch, 
     assert trained(cdp.load_data(clients=50), tmp_path, **asked)[0]["rounds"] == 10
     assert len(cohorts) == 11 and cohorts[9][0] == 5
     assert cohorts[10][0] == 0 if seed is None else cohorts[10] == cohorts[9]
+
+
+def test_statistics_from_a_seed_serve_no_run_without_one(patients, load, trained, tmp_path):
+    with pytest.raises(cdp.InputError, match="cnn"):
+        trained(load(patients(400)), tmp_path, model="cnn")
+    with pytest.raises(cdp.InputError, match="learnt with a seed"):
+        trained(load(patients(400)), tmp_path, seed=None)
+
+
+def test_a_population_that_is_too_small_refuses_the_whole_sweep(patients, load, tmp_path):
+    with pytest.raises(cdp.InputError, match="more clients than the population"):
+        cdp.sweep(load(patients(401)), {"population": [400, 1000]}, out=tmp_path / "sweep")
+    assert not (tmp_path / "sweep").exists()
+
+
+@pytest.mark.parametrize("engine", ["fast", pytest.param("tff", marks=pytest.mark.tff)])
+def test_a_client_who_fails_only_in_training_counts_as_empty(train, engine):
+    import tensorflow as tf
+
+    class Checked(tf.keras.layers.Layer):
+        def call(self, inputs):
+            return tf.debugging.check_numerics(inputs, "outputs")
+
+    def model():
+        dense = tf.keras.layers.Dense(2, kernel_initializer="zeros")
+        return tf.keras.Sequential([tf.keras.Input([2]), dense, Checked()])
+
+    def weights(clients):
+        features, labels = np.array([[1, 0], [0, 1], [1, 1], [1e25, 1e25]]), np.array([0, 1, 1, 0])
+        test = features[:2], labels[:2]
+        data = cdp.from_arrays(features[:clients], labels[:clients], range(clients), test=test)
+        asked = {"population": 4, "sampling_rate": 1, "rounds": 2, "local_epochs": 2, "seed": 0}
+        return train(data, execution={"engine": engine}, model=model, **asked)[1]
+
+    with pytest.warns(UserWarning, match="Not private: training failed"):
+        np.testing.assert_allclose(weights(4), weights(3), atol=1e-6)
+
+
+def test_clients_who_are_renamed_keep_their_turns(patients, load, trained, tmp_path, monkeypatch):
+    rows, step = [], FastEngine.step
+    monkeypatch.setattr(FastEngine, "step", lambda *a: rows.extend(a[2].rows) or step(*a))
+    table, test = patients(400), patients(100, 1).drop(columns="id")
+    turns = {"sampling": "min-separation", "max_participations": 1, "sampling_rate": 0.25}
+    asked = turns | {"noise_multiplier": 2, "epsilon": 4}
+    trained(load(table, test=test), tmp_path, rounds=2, **asked)
+    renamed = table.assign(id="q" + table["id"])
+    trained(load(renamed, test=test), tmp_path, rounds=4, **asked)
+    assert sorted(rows) == list(range(800))
+
+
+def test_an_extension_needs_a_budget(patients, load, trained, tmp_path):
+    trained(data := load(patients(400)), tmp_path, rounds=2)
+    with pytest.raises(cdp.InputError, match="larger --epsilon"):
+        trained(data, tmp_path, rounds=6, epsilon=None)
+
+
+def test_a_noised_count_decides_no_cost_beside_a_population(patients, load, trained):
+    asked = {"population": 2500, "sampling_rate": 0.3, "rounds": 2, "epsilon": 8}
+    data = load(patients(1800), **FEW_COLUMNS)
+    assert len({trained(data, seed=seed, **asked)[0]["noise_multiplier"] for seed in (0, 1)}) == 1

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tff_clientdp.data.arrays import LABEL, as_column, as_labelled
+from tff_clientdp.data.arrays import LABEL, MAX_EXACT_INTEGER, as_column, as_labelled
 from tff_clientdp.data.client_data import ClientData, ClientDataReader, Keys, datasets_of
 from tff_clientdp.data.clients import Examples, TestOrigin, group_rows, warn_of_overlap
-from tff_clientdp.data.fields import parts_of
+from tff_clientdp.data.fields import given_parts, parts_of
 from tff_clientdp.data.labels import given_classes
 from tff_clientdp.data.population import FederatedData, Subject
 from tff_clientdp.data.records import ProtectedData, Records
@@ -51,6 +51,8 @@ def from_arrays(
     if test is not None and _are_rows(*test):
         test = list(test[0]), list(test[1])
     rows, *arrays = as_labelled(features, labels, "the arrays")
+    if protect_everyone:
+        _check_lists(features, labels)
     ids = as_column(client_ids, "client id", len(rows), "the arrays")
     examples = Examples(rows, *group_rows(ids, "client id"), *arrays)
     tested = None
@@ -98,6 +100,23 @@ def from_client_data(
     return _population(
         "client data", who, examples, tested, schema, test_fraction, protect_everyone
     )
+
+
+def _check_lists(features: Any, labels: Any) -> None:
+    """NumPy would choose a list's type from all its rows, so one client could change that type."""
+    for part in (given_parts(features) or {"": features}).values():
+        values = np.asarray(part if isinstance(part, list | tuple) else ())
+        if values.dtype.kind in "iu" and np.abs(values).max(initial=0) > MAX_EXACT_INTEGER:
+            raise InputError(
+                f"Integers beyond {MAX_EXACT_INTEGER:,} must come as a NumPy array, not a list."
+            )
+    for part in (given_parts(labels) or {"": labels}).values():
+        rows = map(np.asarray, part if isinstance(part, list | tuple) else ())
+        if len({row.dtype.kind == "f" for row in rows if row.size > 1}) > 1:
+            raise InputError(
+                "Some rows of the labels are integers, and others floats. Give them as a NumPy "
+                "array, with the dtype that you mean."
+            )
 
 
 def _are_rows(features: Any, labels: Any) -> bool:

@@ -50,8 +50,9 @@ def as_features(features: Any, name: str, keeps_integers: bool = False) -> np.nd
     values = values[:, np.newaxis] if values.ndim == 1 else values
     limit = float(np.finfo(np.float32).max) if values.dtype.kind == "f" else MAX_EXACT_INTEGER
     fits = -limit <= float(values.min()) <= float(values.max()) <= limit
-    is_wide = values.dtype.itemsize > 2
-    if np.can_cast(values.dtype, np.int64) and (is_wide if keeps_integers else not fits):
+    # A list has no type of its own to keep.
+    is_kept = keeps_integers and not isinstance(features, list | tuple)
+    if np.can_cast(values.dtype, np.int64) and (values.dtype.itemsize > 2 if is_kept else not fits):
         return values.astype(np.int64, copy=False)
     if not fits:
         row, *place = np.argwhere(~(np.abs(values.astype(np.float64)) <= limit))[0].tolist()

@@ -62,6 +62,7 @@ class Statistics:
         salt: Decides each client's coins.
         asked: The options under which the records were read.
         data: The fingerprint of the records as they were encoded.
+        seeded: Whether their noise follows from a seed.
     """
 
     terms: Terms | None
@@ -74,6 +75,7 @@ class Statistics:
     baseline: Baseline | None = None
     survey: Survey | None = None
     data: str = ""
+    seeded: bool = False
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Statistics:
@@ -125,7 +127,9 @@ def learn_statistics(
     if terms is not None:
         allocation, counted = _allocated(data.clients, is_public, needs, terms, secret)
     salt = secret.generator("coins").bytes(32)
-    statistics = Statistics(terms, allocation.clients, (), allocation.names_delta, salt)
+    statistics = Statistics(
+        terms, allocation.clients, (), allocation.names_delta, salt, seeded=secret.seeded
+    )
     if isinstance(data, ProtectedData):
         data, statistics = _fitted(data, statistics, allocation)
     sums = allocation.sums

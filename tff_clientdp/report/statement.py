@@ -281,8 +281,8 @@ def _trust(run: RunRecord) -> str:
 
 
 def _secrecy(run: RunRecord) -> str:
-    if "selection" in run.summary:
-        # Even where clients take turns, as a list of who joined would count the runs.
+    if "selection" in run.summary or run.summary.get("plan", {}).get("is_counted"):
+        # Even under turns, as a list of who joined would count the runs, or name the clients.
         return "Who joined each round stays secret, and doesn't depend on anyone's records."
     return participation_named(run.summary["sampling"]).secrecy
 

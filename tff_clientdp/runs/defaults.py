@@ -171,7 +171,9 @@ def plan_for(
     if data.protected and settings.test_tuning != "none":
         whole = _capacity(before, least)
         room = (whole - before.cost(HELD_OUT)) / 4 if settings.epsilon else math.inf
-        if (cost := min(CALIBRATION.of(whole, statistics.clients), room)) > 1e-4 * whole:
+        # Beside a population, the count is a Gaussian release, which may not decide any cost.
+        known = statistics.terms.population or statistics.clients
+        if (cost := min(CALIBRATION.of(whole, known), room)) > 1e-4 * whole:
             calibration = (Allowance(CALIBRATION.name, EVERYONE, cost),)
     plan = planned((*made, *calibration), statistics.names_delta)
     if statistics.terms.is_gaussian and is_sampled(plan):

@@ -164,6 +164,11 @@ def _extended(
     """Returns the run with more rounds, which is the only change allowed."""
     if (asked["rounds"] or planned.rounds + 1) <= planned.rounds:
         raise _conflict(saved, asked, changed)
+    if data.statistics and planned.budget and asked["epsilon"] is None:
+        raise InputError(
+            "This run's noise follows from what it learnt of the clients, so more rounds need a "
+            "budget that is fixed first. Give a larger --epsilon (epsilon=) too."
+        )
     given = [*_LIMITS, "noise_multiplier", *(name for name in changed if asked[name] is not None)]
     new, before = (
         replace(old, **{name: asked[name] for name in given}),

@@ -15,6 +15,7 @@ from tff_clientdp.data.statistics import OTHER_DATA, Statistics, Terms, learn_st
 from tff_clientdp.errors import InputError, TooFewClientsError, check_number
 from tff_clientdp.privacy.accounting.spending import default_delta
 from tff_clientdp.privacy.choices import parts_of
+from tff_clientdp.privacy.participation import MAX_CLIENTS
 from tff_clientdp.privacy.secret import Secret
 from tff_clientdp.runs import table_recipe
 from tff_clientdp.runs.defaults import DEFAULT_EPSILON, has_guarantee, plan_for, with_defaults
@@ -32,6 +33,9 @@ def prepared(
     data: Loaded, runs: Sequence[Settings], folder: Path | None, is_search: bool = False
 ) -> FederatedData:
     """Returns the data for new runs. Whatever they pay for together is learnt once, and stored."""
+    for settings in runs:
+        # Which of a study's runs fail would tell the number of clients, so none may start.
+        _check_population(data, settings)
     if isinstance(data, FederatedData) and (data.statistics or data.client_ids is None):
         return data
     runs = _provable(data, runs)
@@ -39,7 +43,7 @@ def prepared(
     if isinstance(data, FederatedData) and (terms is None or terms.population):
         return data
     if folder and (stored := storage.read_statistics(folder)):
-        _check_reuse(stored.terms, terms)
+        _check_reuse(stored, terms, runs[0].seed is not None)
         return _checked(stored.applied_to(data), stored.data)
     try:
         data = learn_statistics(data, terms, Secret.from_seed(runs[0].seed))
@@ -86,7 +90,7 @@ def check_provable(data: Loaded, settings: Settings) -> None:
     is_protected = isinstance(data, ProtectedData) or data.protected is not None
     hides_count = data.hides_count if isinstance(data, ProtectedData) else bool(data.client_ids)
     participation, noise, _ = parts_of(settings.sampling, settings.choices)
-    _check_population(data, settings.population, noise.most_empty_slots)
+    _check_population(data, settings)
     if not has_guarantee(settings):
         return
     needs_slots = hides_count and settings.population is None
@@ -115,10 +119,11 @@ def check_provable(data: Loaded, settings: Settings) -> None:
     check_number("delta", settings.delta or 0.1, at_least=1e-30, at_most=0.1)
 
 
-def _check_population(data: Loaded, population: int | None, most_empty: float) -> None:
-    """No message gives the real number, since a sweep keeps its runs' errors."""
-    if population is None:
+def _check_population(data: Loaded, settings: Settings) -> None:
+    """It reads the exact number of clients, so it must come before any release."""
+    if (population := settings.population) is None:
         return
+    most_empty = parts_of(settings.sampling, settings.choices).noise.most_empty_slots
     if data.clients > population:
         raise InputError(
             f"There are more clients than the population of {population:,}. Raise it to "
@@ -156,7 +161,9 @@ def _provable(data: Loaded, runs: Sequence[Settings]) -> list[Settings]:
 
 def _try_out(settings: Settings) -> None:
     """Any large population and any noise show what is wrong whatever the count."""
-    clients = settings.population or int(100 * max(np.max(settings.clients_per_round or 0), 100))
+    cohort = max(np.max(settings.clients_per_round or 0), 100)
+    spacing = max(settings.bands or 0, settings.min_separation or 0, 100)
+    clients = settings.population or min(int(cohort * spacing), MAX_CLIENTS)
     filled = with_defaults(settings, clients)
     is_scheduled = any(isinstance(getattr(filled, name), tuple) for name in SCHEDULES)
     rounds, noise = filled.rounds or (None if is_scheduled else 1), filled.noise_multiplier
@@ -190,11 +197,14 @@ def _terms(data: Loaded, runs: Sequence[Settings], is_search: bool) -> Terms | N
     )
 
 
-def _check_reuse(stored: Terms | None, wanted: Terms | None) -> None:
+def _check_reuse(statistics: Statistics, wanted: Terms | None, is_seeded: bool) -> None:
     if wanted is None:
         return
+    stored = statistics.terms
     if stored is None:
         cause = "without noise, for runs that have no guarantee"
+    elif statistics.seeded and not is_seeded:
+        cause = "with a seed, from which their noise follows"
     elif wanted.epsilon < stored.epsilon or wanted.delta < stored.delta:
         cause = f"for ε = {stored.epsilon:g} and δ = {stored.delta:g}, which is above this budget"
     elif stored.is_gaussian and not wanted.is_gaussian:

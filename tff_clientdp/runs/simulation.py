@@ -8,6 +8,7 @@ import math
 import time
 import warnings
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,13 @@ import tree
 
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.data.tables.table import not_private
-from tff_clientdp.errors import InputError
+from tff_clientdp.errors import ClientFailure, InputError
 from tff_clientdp.evaluation.calibration import calibrated, constant_weights, learn_calibration
 from tff_clientdp.evaluation.estimates import SCORES
 from tff_clientdp.evaluation.scorer import Scorer
-from tff_clientdp.learning.algorithm import Algorithm
+from tff_clientdp.learning.algorithm import Algorithm, State
 from tff_clientdp.learning.client_optimizer import ClientOptimizer
+from tff_clientdp.learning.cohort import Cohort
 from tff_clientdp.learning.compiled import client_settings
 from tff_clientdp.learning.drawer import Drawer
 from tff_clientdp.learning.engines import Engine, open_engine
@@ -91,6 +93,9 @@ class Simulation(contextlib.ExitStack):
         self._scorer, self._is_tuned = Scorer(data, self.model), settings.test_tuning != "none"
         self.algorithm = _algorithm(self.identity, len(task.shapes), task.size)
         self._drawer = Drawer(identity.secret, self.algorithm.mechanism, self._cores)
+        if saved is not None:
+            # Clients who were renamed since must keep their turns.
+            coins = saved.state.get("coins")
         if coins is None and identity.plan.is_counted and data.statistics:
             ids = data.client_ids or range(data.clients)
             coins = coins_of(ids, b"turns" + data.statistics.salt)
@@ -146,8 +151,8 @@ class Simulation(contextlib.ExitStack):
         cohort = self.cohorts.of_round(index)
         if index < self._rounds_sent:
             cohort = cohort.take(np.zeros(len(cohort), bool))
-        draws = self._drawer.start(index, len(cohort))
-        self._server, release = self._engine.step(self._server, cohort, draws)
+        draws = functools.cache(self._drawer.start(index, len(cohort)))
+        self._server, release = self._step(cohort, draws)
         # A moving average of the weights has less of their noise.
         share = (1 - settings.averaging) / (1 - settings.averaging ** (index + 1))
         self._average = (1 - share) * self._average + share * self._server.weights
@@ -164,6 +169,7 @@ class Simulation(contextlib.ExitStack):
             "average": self._average,
             "history": self._history_so_far(),
             "order": self.cohorts.sampler.order,
+            "coins": () if self.coins is None else self.coins,
         }
         about_to_send = min(self.rounds_done + 1, plan.rounds) if plan.noise.by_clients else 0
         return Checkpoint(
@@ -236,6 +242,29 @@ class Simulation(contextlib.ExitStack):
         )
         self.enter_context(names_kept())
         return self.enter_context(engine)
+
+    def _step(self, cohort: Cohort, draws: Callable[[], Any]) -> tuple[State, Release]:
+        """No protected client can stop a run: one on whom the model fails counts as empty."""
+        try:
+            return self._engine.step(self._server, cohort, draws)
+        except ClientFailure as error:
+            warnings.warn(f"Not private: training failed with: {error.detail}", stacklevel=2)
+            if self._data.client_ids is None and self._data.protected is None:
+                raise
+
+        def failing(suspects: np.ndarray) -> list[int]:
+            try:
+                alone = np.isin(np.arange(len(cohort)), suspects)
+                self._engine.step(self._server, cohort.capped(alone * cohort.sizes), draws)
+            except ClientFailure:
+                if len(suspects) == 1:
+                    return suspects.tolist()
+                return [each for half in np.array_split(suspects, 2) for each in failing(half)]
+            return []
+
+        sizes = cohort.sizes.copy()
+        sizes[failing(np.arange(len(cohort)))] = 0
+        return self._engine.step(self._server, cohort.capped(sizes), draws)
 
     @property
     def _is_concluded(self) -> bool:

@@ -1,6 +1,5 @@
 """The fast engine's server: it hands out a round's work, and applies what is released."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tff_clientdp.errors import InputError
+from tff_clientdp.errors import ClientFailure
 from tff_clientdp.learning.algorithm import Algorithm, State
 from tff_clientdp.learning.cohort import Cohort
 from tff_clientdp.learning.fast.executors import on_one_core
@@ -31,12 +30,7 @@ class FastEngine:
         try:
             mechanism, release = run_round(algorithm.mechanism, here, state.mechanism)
         except tf.errors.InvalidArgumentError as error:
-            # A sweep keeps our messages, and this one's text may quote a client's values.
-            warnings.warn(f"Training failed with: {error.message[-500:]}", stacklevel=2)
-            raise InputError(
-                "The model fails on a client's examples, as an embedding does on a token past its "
-                "end. TensorFlow's message was shown as a warning."
-            ) from error
+            raise ClientFailure(error.message) from error
         optimizer, weights, mean = state.optimizer, state.weights, release.mean.astype(np.float32)
         # Without privacy, an empty round has no mean. TFF skips such a round too.
         if np.isfinite(mean).all():

@@ -9,7 +9,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_clientdp.data.fields import unpacked
-from tff_clientdp.errors import InputError
+from tff_clientdp.errors import ClientFailure, InputError
 from tff_clientdp.learning.algorithm import Algorithm, State
 from tff_clientdp.learning.cohort import Cohort
 from tff_clientdp.learning.mechanism import Mechanism, MechanismState, Release
@@ -59,7 +59,13 @@ class TffEngine:
             (*self._examples(rows), key)
             for rows, key in zip(cohort.rows_by_client(), cohort.keys, strict=True)
         ]
-        moved, metrics = self._process.next(self._to_tff(state, draws()), clients)
+        try:
+            moved, metrics = self._process.next(self._to_tff(state, draws()), clients)
+        except Exception as error:
+            # The worker's errors arrive as text.
+            if "Failed to run computation" in str(error):
+                raise ClientFailure(str(error)) from error
+            raise
         weights = flatten(moved.global_model_weights.trainable)
         state = State(weights, moved.finalizer, moved.aggregator.mechanism._replace(key=()))
         return tf.nest.map_structure(np.asarray, (state, metrics["aggregator"]))

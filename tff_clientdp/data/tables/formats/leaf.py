@@ -30,8 +30,11 @@ def read_leaf(file: IO[bytes], name: str, request: Request) -> Table:
     rows = [x if isinstance(x, list) else [x] for x in inputs]
     if request.lenient:
         labels = [None if isinstance(label, list | dict) else label for label in labels]
-    for place, row, label in zip(places, rows, labels, strict=True):
-        if len(row) != len(names) or isinstance(label, list | dict):
+    for place, x, label in zip(places, inputs, labels, strict=True):
+        is_alike = (
+            len(x) == len(names) and names != ["x"] if isinstance(x, list) else names == ["x"]
+        )
+        if not is_alike or isinstance(label, list | dict):
             raise InputError(
                 f"In {name}, example {place} doesn't fit a table: every x must be as long as the "
                 f"first, which has {len(names):,} values, and every y must be one value."
