@@ -1,6 +1,7 @@
-"""Runs the manual's examples and the tutorials."""
+"""Checks the manual's links and generated pages, and runs its examples and the tutorials."""
 
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -8,68 +9,76 @@ import nbclient
 import nbformat
 import pytest
 
-import tff_clientdp as cdp
-from tff_clientdp.cli.arguments import COMMANDS, build_parser
+from tff_clientdp.cli.arguments import build_parser
 from tff_clientdp.cli.main import main
-from tff_clientdp.runs.declaration import declared
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-# These need a download, a cluster or minutes, so they are only parsed.
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+NOTEBOOKS = sorted(ROOT.glob("docs/tutorials/*.ipynb"))
+BLOCK = re.compile(r"```(\w+)\n(.*?)```", re.DOTALL)
+# These need a download, a cluster or minutes, so they are only parsed, as are blocks of `text`.
 NOT_RUN = re.compile(r"mnist|shakespeare|--ray|audit|compare$")
 
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def each(paths):
+    return pytest.mark.parametrize("page", paths, ids=lambda path: str(path.relative_to(ROOT)))
 
 
 def commands_in(text):
-    lines = re.findall(r"^tff-clientdp (.*)", text.replace("\\\n", ""), re.MULTILINE)
+    lines = re.findall(r"(?:^|uv run )tff-clientdp ([^`\n]*)$", text.replace("\\\n", ""), re.M)
     return [shlex.split(line, comments=True) for line in lines]
 
 
-@each_page
-def test_commands_parse_and_links_lead_somewhere(page):
-    text = page.read_text()
-    assert all(build_parser().parse_args(words) for words in commands_in(text))
-    for target in re.findall(r"\]\((?!http|#)([^)#]+)", text):
-        assert (page.parent / target).exists()
+def prose_of(page):
+    if page.suffix == ".ipynb":
+        cells = nbformat.read(page, as_version=4).cells
+        return "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
+    return BLOCK.sub("", page.read_text())
+
+
+def anchors_in(page):
+    """Returns them as a code host makes them. `mkdocs build --strict` checks the site's."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@each([*PAGES, *NOTEBOOKS, ROOT / "CHANGELOG.md", ROOT / "BUILD_NOTES.md"])
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose_of(page)):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors_in(target)
+
+
+@each(PAGES)
+def test_commands_parse(page):
+    assert all(build_parser().parse_args(words) for words in commands_in(page.read_text()))
+
+
+@pytest.mark.tff
+def test_the_generated_reference_is_current():
+    pages = runpy.run_path(str(ROOT / "docs/generate_reference.py"))["pages"]()
+    stale = [path.name for path, text in pages.items() if path.read_text() != text]
+    assert not stale, "Run: python docs/generate_reference.py"
 
 
 @pytest.mark.slow
 @pytest.mark.tff
-@each_page
+@each(PAGES)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
-    for language, block in re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL):
+    for language, block in BLOCK.findall(page.read_text()):
         if language == "python":
             exec(compile(block, page.name, "exec"), names)
-        for words in commands_in(block):
-            assert NOT_RUN.search(" ".join(words)) or main(words) == 0
-
-
-def test_the_reference_names_every_public_name_and_flag():
-    text = (ROOT / "docs/reference.md").read_text()
-    flags = {f"--{f.name}" for _, groups in COMMANDS.values() for g in groups.values() for f in g}
-    assert not [name for name in (*cdp.__all__, *flags) if not re.search(rf"`{name}\b", text)]
-
-
-def reference_rows(holder):
-    for name, each in declared(holder).items():
-        choices = each.form.placeholder.split("|")
-        listed = f". One of `{'`, `'.join(choices)}`" if len(choices) > 1 else ""
-        yield f"| `--{name.replace('_', '-')}` | {each.default_text} | {each.help}{listed} |"
-
-
-@pytest.mark.parametrize("holder", [cdp.Settings, cdp.Execution])
-def test_the_reference_has_each_settings_own_row(holder):
-    rows = "\n".join(reference_rows(holder))
-    assert rows in (ROOT / "docs/reference.md").read_text(), f"Paste these rows:\n{rows}"
+        elif language == "sh":
+            for words in commands_in(block):
+                assert NOT_RUN.search(" ".join(words)) or main(words) == 0
 
 
 @pytest.mark.slow
 @pytest.mark.tff
-@pytest.mark.parametrize("path", sorted(ROOT.glob("docs/tutorials/*.ipynb")), ids=lambda p: p.stem)
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_tutorial_runs_in_a_real_kernel_and_draws(path, tmp_path, monkeypatch):
     monkeypatch.setenv("TUTORIAL_QUICK", "1")
     notebook = nbformat.read(path, as_version=4)
