@@ -15,13 +15,20 @@ from table_sources import UNFITTED
 
 import tff_clientdp as cdp
 
-# The clients, the model and the budget. All else is the default.
+# The clients, the model and the budget.
 CASES = {
     "writers-8": ("writers", "mlp", 8),
     "writers-1": ("writers", "mlp", 1),
     "roles-8": ("roles", "ngram", 8),
     "guPrenat-1": ("guPrenat", "linear", 1),
     "baseball-1": ("baseball", "linear", 1),
+}
+# Plain federated averaging, so that the rules differ in nothing but their clipping.
+_PLAIN = {"rounds": 50, "batch_size": 100, "max_examples": 10**9, "averaging": 0}
+STEPS = {
+    "mlp": _PLAIN | {"client_learning_rate": 0.1},
+    "ngram": _PLAIN | {"client_learning_rate": 30, "server_learning_rate": 1},
+    "linear": {"test_tuning": "scale"},
 }
 FIXED_NORMS = (0.03, 0.1, 0.3, 1, 3, 10)
 UNTUNED = {
@@ -78,9 +85,11 @@ def scores(
         found = []
         for seed in range(1 if validation or arguments.quick or clients == "roles" else 3):
             folder = arguments.runs / "clipping" / f"{case}-{split}" / f"{label}-{seed}"
-            found.append(
-                score(cdp.train(data, replace(settings, clipping=rule, seed=seed), out=folder))
-            )
+            steps = STEPS[model] | ({"rounds": 2} if arguments.quick else {}) if rule else {}
+            if model == "ngram":
+                steps |= {"clients_per_round": round(3 * data.clients**0.5)}
+            asked = replace(settings, clipping=rule, seed=seed, **steps)
+            found.append(score(cdp.train(data, asked, out=folder)))
         spread = pd.Series(found).std()
         rows.append(
             {"case": case, "split": split, "rule": label, "score": np.mean(found), "std": spread}

@@ -18,7 +18,15 @@ from sklearn.metrics import roc_auc_score, roc_curve
 import tff_clientdp as cdp
 
 DELTA = 1e-5
-SETTINGS = cdp.Settings(rounds=20, sampling_rate=1, delta=DELTA, server_momentum=0.9, eval_every=20)
+SETTINGS = cdp.Settings(
+    rounds=20,
+    sampling_rate=1,
+    delta=DELTA,
+    server_momentum=0.9,
+    eval_every=20,
+    client_learning_rate=0.1,
+    averaging=0,
+)
 CONDITIONS = {
     "no privacy": replace(SETTINGS, clipping="none"),
     "ε = 8": replace(SETTINGS, clipping=cdp.FixedClipping(0.1), epsilon=8),

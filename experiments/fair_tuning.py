@@ -7,7 +7,7 @@ from typing import Any
 
 import common
 import pandas as pd
-from clipping_study import CASES, FIXED_NORMS, UNTUNED, Scorer, table_clients
+from clipping_study import CASES, FIXED_NORMS, STEPS, UNTUNED, Scorer, table_clients
 from table_sources import UNFITTED
 
 import tff_clientdp as cdp
@@ -32,7 +32,9 @@ def study(arguments: argparse.Namespace, case: str) -> pd.DataFrame:
     (data, score), rows = clients_of(arguments, clients), []
     for seed in range(1 if arguments.quick else REPEATS):
         folder = arguments.runs / "fair" / f"{case}-{seed}"
-        settings = cdp.Settings(model=model, epsilon=epsilon, eval_every=50, seed=seed)
+        settings = cdp.Settings(
+            model=model, epsilon=epsilon, eval_every=50, seed=seed, **STEPS[model]
+        )
         settings = replace(settings, rounds=2) if arguments.quick else settings
         runs = {
             "fixed, searched": cdp.sweep(

@@ -17,6 +17,8 @@ SECRETS_EACH, ALTERNATIVES = 5, 9_999
 # mask the rare ones.
 ALPHABETS = {1: "23456789", 4: "#$%*+/<=", 16: ">@^_{}|~"}
 STEPS = {"model": "ngram", "rounds": 50, "clients_per_round": 200, "seed": 0}
+# Plain federated averaging, so that the runs differ only in their clipping and noise.
+STEPS |= {"client_learning_rate": 30, "batch_size": 100, "max_examples": 10**9, "averaging": 0}
 CLIP = cdp.FixedClipping(1.0)
 RUNS = {
     "No privacy": {"clipping": "none"},

@@ -40,10 +40,10 @@ def train(
         data: The clients, or a source for `load_data`.
         out: A folder for the checkpoints, results, model and report. The run in it is resumed.
     """
-    folder = _checked(settings, execution, out)
-    warn_of_unused([settings])
+    folder, clients = _checked(settings, execution, out), loaded(data)
+    warn_of_unused([settings], clients)
     label = folder.resolve().name if folder else "run"
-    record, model = run(loaded(data), settings, folder, execution, label)
+    record, model = run(clients, settings, folder, execution, label)
     results = Results(Study("train", (record,), {}), folder, model)
     if folder:
         _write_report(results, folder)
@@ -73,7 +73,7 @@ def compare(
             Nothing of the comparison is then safe to share.
     """
     folder, clients = _checked(settings, execution, out), loaded(data)
-    jobs = designs.comparison(settings, clip_norms)
+    jobs = designs.comparison(settings, clip_norms, clients)
     if check_switch("include_no_privacy", include_no_privacy) or clients.subject is None:
         jobs.insert(0, designs.without_privacy(settings, clients))
     return _study("compare", clients, jobs, repeats, folder, execution)
@@ -108,8 +108,8 @@ def sweep(
     if repeats != 1:
         raise InputError("select draws its own number of runs. Give expected_runs, not repeats.")
     selection = Selection() if expected_runs is None else Selection(expected_runs)
-    warn_of_unused([job.settings for job in jobs])
-    record, model = select_best(loaded(data), jobs, selection, folder, execution)
+    warn_of_unused([job.settings for job in jobs], clients := loaded(data))
+    record, model = select_best(clients, jobs, selection, folder, execution)
     results = Results(Study("train", (record,), {}), folder, model)
     if folder:
         _write_report(results, folder)
@@ -132,10 +132,10 @@ def audit(
     """
     check_number("confidence", confidence, above=0, below=1)
     _checked(settings, execution)
-    warn_of_unused([settings])
+    warn_of_unused([settings], given := loaded(data))
     from tff_clientdp.audits.training import audit_training
 
-    clients = prepared(loaded(data), [settings], None)
+    clients = prepared(given, [settings], None)
     return Audit(audit_training(clients, settings, canaries, execution), confidence)
 
 
@@ -192,9 +192,9 @@ def _study(
     out: Path | None,
     execution: Execution,
 ) -> Results:
-    warn_of_unused([job.settings for job in jobs])
     jobs = batch.repeated(jobs, check_count("repeats", repeats, at_most=1000))
     load = functools.lru_cache(1)(functools.partial(loaded, data))
+    warn_of_unused([job.settings for job in jobs], load(jobs[0].dealing))
     study = batch.run_jobs(kind, load, jobs, out, execution)
     if out:
         _write_report(load_results(out), out)

@@ -17,8 +17,6 @@ from unittest import mock
 
 import pandas as pd
 
-import tff_clientdp as cdp
-
 from . import cases
 
 _RARE_PATIENT = "p010"  # held out, by the hash of the id
@@ -81,9 +79,6 @@ def capture():
     expected = {"folders": {name: capture_folder(name, run) for name, run in cases.STORED.items()}}
     cases.command(cases.AUDIT, "--out", cases.FORMAT_1 / "audit")
     (cases.FORMAT_1 / "audit/audit.png").unlink()
-    expected["runs"] = {name: cases.seeded_run(name) for name in cases.SEEDED}
-    with cdp.tff_worker():
-        expected["factories"] = {n: cases.seeded_factory(n) for n in cases.SEEDED_FACTORIES}
     (cases.HERE / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
 
 

@@ -129,38 +129,6 @@ STORED = {
 INTERRUPTED = [name for name in STORED if name.endswith("_interrupted")]
 AUDIT = "audit --clients 40 --rounds 2 --noise-multiplier 1 --canaries 50 --seed 0"
 
-# New runs on digits, each for four rounds with seed 0.
-SEEDED = {
-    "linear at a budget": {"epsilon": 4, "noise_multiplier": None},
-    "linear, fixed clipping, fixed cohorts, adam": {
-        "clipping": "fixed",
-        "clip_norm": 0.2,
-        "sampling": "fixed",
-        "server_optimizer": "adam",
-    },
-    "linear, median clipping, batches": {"clipping": "median", "batch_size": 8, "local_epochs": 2},
-    "linear, no clipping, averaging": {"clipping": "none", "averaging": 0.5},
-    "linear, schedules, decay": {
-        "noise_multiplier": [2, 2, 1, 1],
-        "clients_per_round": [10, 10, 20, 20],
-        "client_learning_rate_decay": 0.8,
-        "server_momentum": 0.5,
-    },
-    "mlp, adam": {"model": "mlp", "hidden": [8, 6], "server_optimizer": "adam", "batch_size": 8},
-    "mlp, fixed clipping": {"model": "mlp", "clipping": "fixed", "clip_norm": 0.2},
-    "mlp, median clipping, fixed cohorts": {
-        "model": "mlp",
-        "clipping": "median",
-        "sampling": "fixed",
-    },
-    "cnn, no clipping": {"model": "cnn", "clipping": "none"},
-}
-SEEDED_FACTORIES = {
-    "adaptive": cdp.AdaptiveClipping(1.0),
-    "fixed": cdp.FixedClipping(1.0),
-    "median": cdp.MedianClipping(),
-}
-
 
 def run_folders(folder):
     """Returns the folder of a run, or those of the runs in a comparison or sweep."""
@@ -200,24 +168,3 @@ def outcome_of(name, folder):
             figures["weights"] = weights_of(model)
             figures["predictions"] = model.predict(examples_for(name)).tolist()
     return outcome
-
-
-def seeded_run(name):
-    settings = cdp.Settings(**{"rounds": 4, "noise_multiplier": 1, "seed": 0} | SEEDED[name])
-    results = cdp.train(digits(), settings, execution=QUIET)
-    return figures_of(results) | {"weights": weights_of(results.model)}
-
-
-def seeded_factory(name):
-    """Returns two rounds' results and measurements. Call it inside `tff_worker`."""
-    import tensorflow_federated as tff
-
-    factory = cdp.ClientDPFactory(1.0, 4, SEEDED_FACTORIES[name], seed=0)
-    process = factory.create(tff.TensorType(np.float32, [3]))
-    values = list(np.float32([[3, 0, 4], [0.1, 0.2, -0.2], [0, -2, 0]]))
-    state, figures = process.initialize(), {}
-    for number in (1, 2):
-        output = process.next(state, values)
-        state, figures[f"result {number}"] = output.state, output.result.tolist()
-        figures[f"measurements {number}"] = {k: float(v) for k, v in output.measurements.items()}
-    return figures

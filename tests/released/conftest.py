@@ -1,6 +1,10 @@
+import hmac
 import json
 
+import numpy as np
 import pytest
+
+from tff_clientdp.privacy.secret import Secret
 
 from . import cases
 
@@ -28,3 +32,22 @@ def assert_same():
             assert found == recorded, where
 
     return check
+
+
+@pytest.fixture
+def recorded_streams(monkeypatch):
+    """Draws as the recorded releases did from a seed, so that a resume can be checked exactly."""
+    import tensorflow as tf
+
+    from tff_clientdp.learning import draws, mechanism
+
+    def generator(secret, purpose):
+        key = hmac.digest(secret.value, purpose.encode(), "sha256")
+        return np.random.default_rng(int.from_bytes(key, "little"))
+
+    def draws_for(secret, index, size):
+        key, index = tf.constant(secret.noise_key()), tf.constant(index, tf.int64)
+        return draws.philox_draws(key, index, size)
+
+    monkeypatch.setattr(Secret, "generator", generator)
+    monkeypatch.setattr(mechanism, "draws_for", draws_for)

@@ -11,7 +11,7 @@ import tff_clientdp as cdp
 from . import cases
 
 pytestmark = [
-    pytest.mark.usefixtures("blank_pictures"),
+    pytest.mark.usefixtures("blank_pictures", "recorded_streams"),
     pytest.mark.filterwarnings("ignore::UserWarning"),
 ]
 FINISHED = [name for name in cases.STORED if name not in cases.INTERRUPTED]

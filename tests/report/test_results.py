@@ -95,7 +95,7 @@ def test_median_clipping_shows_only_a_nominal_epsilon(run, results):
 
 
 def test_settings_that_differ_unseen_get_a_column(comparison, run, results):
-    assert str(comparison).splitlines()[0].endswith("Rounds")
+    assert str(comparison).splitlines()[0].endswith("Final clip norm")
     plain = run("no privacy", clipping="none", noise_multiplier=None, server_momentum=0.84)
     both = results(plain, run("adaptive", server_momentum=0.58), kind="compare")
     cells = [line.split()[-2:] for line in str(both).splitlines()[:3]]

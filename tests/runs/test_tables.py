@@ -125,7 +125,7 @@ def test_an_interval_resamples_clients_and_not_rows():
 def test_a_run_that_diverges_fails_stays_stopped_and_is_a_row_in_a_comparison(tmp_path):
     data, wild = (
         load("cost", SEEN[:600], protect_everyone=False),
-        {"client_learning_rate": 30, "rounds": 40, "seed": 0},
+        {"server_learning_rate": 30, "rounds": 40, "seed": 0},
     )
     for _ in range(2):
         with pytest.raises(cdp.InputError, match=r"diverged in round \d, .*learning-rate"):

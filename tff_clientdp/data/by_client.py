@@ -45,10 +45,15 @@ class ByClient:
     def sparse_rows(self) -> SparseRows:
         return SparseRows.of(subset(self.features, self.rows))
 
-    def linear_outputs(self, weights: np.ndarray) -> np.ndarray:
-        """The product is sparse, since a dense one may round a row by its place among others."""
-        kernel, bias = np.split(weights, [-self.width])
-        return self.sparse_rows.times(kernel.reshape(-1, self.width)) + bias.astype(float)
+    def dense_outputs(self, tensors: list[np.ndarray]) -> np.ndarray:
+        """Takes the kernels and biases of ReLU layers, and of a last one without an activation.
+
+        It avoids BLAS, which may round a row by its place among others.
+        """
+        outputs = self.sparse_rows.times(tensors[0]) + tensors[1]
+        for kernel, bias in zip(tensors[2::2], tensors[3::2], strict=True):
+            outputs = np.einsum("ri,io->ro", np.maximum(outputs, 0), kernel) + bias
+        return outputs.astype(float)
 
     def everywhere(self, outputs: list[float] | np.ndarray) -> np.ndarray:
         return np.tile(outputs, (len(self.labels), 1))

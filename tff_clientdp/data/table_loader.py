@@ -1,7 +1,7 @@
 """A user's table as a population of clients."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -105,6 +105,8 @@ def from_table(
     ignored, shared = _names(ignore_columns), _names(public_columns)
     _check_table_options(client, label, clients, decimal, date_order)
     _check_apart(table, test)
+    roles = {"the label": [label], "categorical": categorical}
+    _check_roles(roles | {"numeric": numeric, "text": text}, ignored)
     needed = [label] if client is None else [client, label]
     with not_private():
         rows = read_table(table, needed, client=client, encoding=encoding, lenient=protect_everyone)
@@ -202,6 +204,15 @@ def _check_table_options(
         raise InputError(f"decimal must be '.' or ',', not {decimal!r}.")
     if date_order is not None:
         check_choice("date_order", date_order, cells.DATE_ORDERS)
+
+
+def _check_roles(roles: Mapping[str, Sequence[str]], ignored: list[str]) -> None:
+    for role, names in roles.items():
+        if both := sorted(name for name in ignored if name in names):
+            raise InputError(
+                f"The column {listing(both)} is named as {role}, and also in --ignore-columns "
+                "(ignore_columns=). Name it only once."
+            )
 
 
 def _check_apart(table: TableSource, test: TableSource | None) -> None:

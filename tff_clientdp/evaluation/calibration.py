@@ -1,4 +1,4 @@
-"""Mends the bias and the scale that clipping and noise left in a linear model, by a step for each.
+"""Mends the bias and the scale that clipping and noise left in a dense last layer, by a step each.
 
 The result lies on the line from the constant guess through the trained weights.
 """
@@ -17,29 +17,37 @@ from tff_clientdp.privacy.sums import Sums
 _BIAS_DOUBT, _USUAL_SCALE, _SCALE_DOUBT = 0.1, 0.8, 0.5
 _MOST_SCALE, _FEW_CLIENTS = 1.5, 30
 
+# The kernels and biases of a stack of dense layers.
+Tensors = list[np.ndarray]
 
-def constant_weights(baseline: Baseline, size: int) -> np.ndarray:
-    return np.pad(baseline.outputs, (size - len(baseline.outputs), 0)).astype(np.float32)
+
+def constant_start(tensors: Tensors, baseline: Baseline) -> np.ndarray:
+    """Returns weights that give the constant guess, and whose hidden layers keep a row's length."""
+    *body, kernel, _ = tensors
+    body = [
+        each * math.sqrt(2 / each.shape[1]) / each.std() if each.std() else each for each in body
+    ]
+    return _joined([*body, 0 * kernel, np.array(baseline.outputs)])
 
 
-def calibrated(weights: np.ndarray, baseline: Baseline, calibration: list[float]) -> np.ndarray:
-    (scale, *shift), constant = calibration, constant_weights(baseline, len(weights))
-    learnt = weights + np.pad(shift, (len(weights) - len(shift), 0))
-    return (constant + scale * (learnt - constant)).astype(np.float32)
+def calibrated(tensors: Tensors, baseline: Baseline, calibration: list[float]) -> np.ndarray:
+    (scale, *shift), (*body, kernel, bias) = calibration, tensors
+    bias = baseline.outputs + scale * (bias + (shift or 0) - baseline.outputs)
+    return _joined([*body, scale * kernel, bias])
 
 
 def learn_calibration(
-    weights: np.ndarray, examples: ByClient, baseline: Baseline, sums: Sums, mends_bias: bool
+    tensors: Tensors, examples: ByClient, baseline: Baseline, sums: Sums, mends_bias: bool
 ) -> list[float]:
     """Returns how far along the line to go, and then what to add to the bias beforehand."""
-    outputs, shift, cost = (
-        examples.linear_outputs(weights),
-        np.zeros(examples.width),
-        sums.allowance,
-    )
+    outputs, shift, cost = examples.dense_outputs(tensors), np.zeros(examples.width), sums.allowance
     if mends_bias:
         shift, cost = _shift(sums, cost * 0.4, examples, baseline, outputs), cost * 0.6
     return [_scale(sums, cost, examples, baseline, outputs + shift), *shift.tolist()]
+
+
+def _joined(tensors: Tensors) -> np.ndarray:
+    return np.concatenate([each.ravel() for each in tensors]).astype(np.float32)
 
 
 def _shift(

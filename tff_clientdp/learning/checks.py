@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tff_clientdp.data.fields import shape_of
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.data.tables.table import not_private, warn
 from tff_clientdp.errors import InputError
 from tff_clientdp.learning import fingerprint
-from tff_clientdp.learning.models import LANGUAGE_MODELS, ModelChoice, check_size
+from tff_clientdp.learning.models import check_size
 
 _LARGE_FEATURES = 20
 
@@ -52,20 +51,7 @@ def try_out(build: Callable[[], tf.keras.Model], examples: tf.Tensor) -> tuple[t
         ) from error
 
 
-def check_choice(data: FederatedData, choice: ModelChoice) -> None:
-    if not choice.is_built_in:
-        return
-    shape = shape_of(data.features)
-    if (choice.model in LANGUAGE_MODELS) != bool(data.vocabulary):
-        raise InputError("The task next-token goes with the models ngram, rnn and transformer.")
-    if data.features.dtype != np.float32 or isinstance(data.outputs, dict):
-        raise InputError(
-            "Several inputs or outputs, and integers beyond float32, need a model of your own."
-        )
-    if choice.model in ("cnn", "scatter") and len(shape) not in (2, 3):
-        raise InputError(
-            f"The {choice.model} model needs images. For this data, use linear or mlp."
-        )
+def warn_of_large_features(data: FederatedData) -> None:
     with not_private():
         if not (data.encoding or data.vocabulary) and data.features[:1000].std() > _LARGE_FEATURES:
             warn(

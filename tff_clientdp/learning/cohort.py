@@ -31,13 +31,12 @@ class Cohort:
     def __len__(self) -> int:
         return len(self.sizes)
 
-    def shuffled(self, batch_size: int, draws: np.ndarray | None = None) -> Cohort:
-        """Orders each client's rows by its key, or by a uniform draw for each row."""
+    def shuffled(self, batch_size: int) -> Cohort:
+        """Orders each client's rows by its own key."""
         if self.sizes.max(initial=0) <= batch_size:
             return self
         owners, places = self._places()
-        if draws is None:
-            draws = pd.util.hash_array(self.keys[owners, 0] + places) / 2.0**64
+        draws = pd.util.hash_array(self.keys[owners, 0] + places) / 2.0**64
         # Within one batch, the order would change nothing but the rounding.
         draws = np.where(self.sizes[owners] > batch_size, draws, 0)
         # Whole numbers, so that a client's place in the cohort rounds none of its draws.

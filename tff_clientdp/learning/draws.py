@@ -6,15 +6,11 @@ from tff_clientdp.privacy.secret import Secret
 
 
 def draws_for(secret: Secret, round_index: int, size: int) -> tf.Tensor:
-    if secret.seeded:
-        return philox_draws(
-            tf.constant(secret.noise_key()), tf.constant(round_index, tf.int64), size
-        )
     return standard_normal(tf.constant(secret.uniform(f"noise {round_index}", size)))
 
 
 def philox_draws(key: tf.Tensor, round_index: tf.Tensor, size: int) -> tf.Tensor:
-    """Takes one stream a round, of which each number is used once."""
+    """For TFF's runtime, which has no ChaCha. It takes one stream a round."""
     seed = tf.bitwise.bitwise_xor(key, tf.stack([tf.zeros([], tf.int64), round_index]))
     return standard_normal(
         tf.random.stateless_uniform([size], seed, dtype=tf.float64, alg="philox")

@@ -1,4 +1,4 @@
-"""Runs a fixed function over examples: a model's outputs, or the scatter model's features."""
+"""Runs a fixed function over examples: a model's outputs, or its fixed features."""
 
 import math
 import weakref
@@ -14,14 +14,13 @@ from tff_clientdp.data.population import FederatedData, Partition
 from tff_clientdp.data.sparse_rows import Features, SparseRows
 from tff_clientdp.learning.dense_stack import dense_layers
 from tff_clientdp.learning.runtime import Cores, graph
-from tff_clientdp.learning.scatter import Scattering
 from tff_clientdp.learning.task import as_tensors, spec_of
 
 _BATCH = 256
 _BATCH_VALUES = 2**26
 
 # Studies train many models on the same data, which pays for its features once.
-_scattered: weakref.WeakKeyDictionary[FederatedData, dict] = weakref.WeakKeyDictionary()
+_transformed: weakref.WeakKeyDictionary[FederatedData, dict] = weakref.WeakKeyDictionary()
 
 
 def in_batches(function: Callable[..., Any], cores: Cores, *examples: Features) -> Any:
@@ -55,14 +54,14 @@ def compiled(function: Callable[..., Any], *examples: Features) -> Callable[...,
     return graph(function, *map(spec_of, examples), users_code=True)
 
 
-def scattered(
-    data: FederatedData, coarse: bool, cores: Cores
+def fixed_features(
+    data: FederatedData, layer: tf.keras.layers.Layer, cores: Cores
 ) -> tuple[np.ndarray, np.ndarray, Partition]:
     """Returns the images' features. A client with an image that overflows them is emptied."""
-    known = _scattered.setdefault(data, {})
-    if coarse not in known:
+    known, key = _transformed.setdefault(data, {}), repr(layer.get_config() | {"name": type(layer)})
+    if key not in known:
         sides = [np.reshape(x, (*x.shape[:3], -1)) for x in (data.features, data.test_features)]
-        transform, size = compiled(Scattering(coarse), sides[0]), batch_size(sides[0])
+        transform, size = compiled(layer, sides[0]), batch_size(sides[0])
 
         def padded(images: tf.Tensor) -> tf.Tensor:
             # In batches of one shape, an image's rounding doesn't depend on the others' number.
@@ -72,8 +71,8 @@ def scattered(
         features, tests = (in_batches(padded, cores, side) for side in sides)
         broken = ~np.isfinite(features.sum(axis=1))
         features[broken] = 0
-        known[coarse] = features, np.nan_to_num(tests), _without_holders(data.partition, broken)
-    return known[coarse]
+        known[key] = features, np.nan_to_num(tests), _without_holders(data.partition, broken)
+    return known[key]
 
 
 def _without_holders(partition: Partition, rows: np.ndarray) -> Partition:

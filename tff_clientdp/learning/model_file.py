@@ -18,7 +18,7 @@ from typing import Any
 import tensorflow as tf
 
 from tff_clientdp.errors import InputError
-from tff_clientdp.learning import models, scatter  # noqa: F401  (they register layers)
+from tff_clientdp.learning import language_models, models, scatter  # noqa: F401  (they register layers)
 
 _MEMBER = re.compile(r"metadata\.json|config\.json|model\.weights\.h5|assets/.*")
 _KERAS = re.compile(r"(tf_)?keras(\.\w+)*")

@@ -1,4 +1,4 @@
-"""The built-in models, and users' model functions from files."""
+"""The Keras networks of the built-in models, and users' model functions from files."""
 
 import functools
 import inspect
@@ -10,48 +10,55 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tff_clientdp.errors import InputError
-from tff_clientdp.learning import language_models
 from tff_clientdp.learning.vectors import Shape
 from tff_clientdp.user_code import from_file
 
 layers = tf.keras.layers
 
 ModelFunction = Callable[..., tf.keras.Model]
-LANGUAGE_MODELS = ("ngram", "rnn", "transformer")
 # The server holds some 60 bytes for each, between the noise, the optimiser and the checkpoint.
 MAX_WEIGHTS = 100_000_000
 
 
-class ModelChoice(NamedTuple):
-    """A built-in model's name, FILE.py:FUNCTION or a function, and the built-in models' options."""
+class Network(NamedTuple):
+    """How to build a model, and what is known of it beforehand.
 
-    model: str | ModelFunction
-    hidden: tuple[int, ...] = ()
-    coarse_features: bool = False
-    sums_losses: bool = False
-    normalised_cnn: bool = False
-    takes_compiled_loss: bool = False
+    Attributes:
+        function: Takes no argument, as in TFF, or `(input_shape, outputs)`.
+        is_dense: Whether a built-in model has only layers that need no tracing to be trusted.
+        fixed_features: Builds a layer without weights, which each image passes once, ahead of it.
+    """
 
-    @property
-    def is_built_in(self) -> bool:
-        return isinstance(self.model, str) and ".py:" not in self.model
+    function: ModelFunction
+    is_built_in: bool = True
+    is_linear: bool = False
+    is_dense: bool = True
+    fixed_features: Callable[[], tf.keras.layers.Layer] | None = None
+
+    def builder(self, input_shape: Any, outputs: Any) -> Callable[[], tf.keras.Model]:
+        parameters = inspect.signature(self.function).parameters.values()
+        if any(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters):
+            return functools.partial(self.function, input_shape, outputs)
+        return self.function
 
 
-def linear(input_shape: Shape, outputs: int, use_bias: bool = True) -> tf.keras.Model:
-    head = layers.Dense(outputs, use_bias=use_bias, kernel_initializer="zeros")
-    return tf.keras.Sequential([tf.keras.Input(input_shape), layers.Flatten(), head])
+def users_function(model: str | ModelFunction) -> ModelFunction:
+    return from_file(model, "model", "function") if isinstance(model, str) else model
 
 
-def mlp(input_shape: Shape, outputs: int, hidden: tuple[int, ...]) -> tf.keras.Model:
+def dense(
+    input_shape: Shape, outputs: int, hidden: tuple[int, ...] = (), use_bias: bool = True
+) -> tf.keras.Model:
     widths = [math.prod(input_shape), *hidden, outputs]
     check_size(sum(map(math.prod, itertools.pairwise(widths))))
     body = [layers.Dense(width, activation="relu") for width in hidden]
-    return tf.keras.Sequential(
-        [tf.keras.Input(input_shape), layers.Flatten(), *body, layers.Dense(outputs)]
-    )
+    first = "glorot_uniform" if hidden else "zeros"
+    head = layers.Dense(outputs, use_bias=use_bias, kernel_initializer=first)
+    return tf.keras.Sequential([tf.keras.Input(input_shape), layers.Flatten(), *body, head])
 
 
-def cnn(input_shape: Shape, outputs: int) -> tf.keras.Model:
+def stored_plain_cnn(input_shape: Shape, outputs: int) -> tf.keras.Model:
+    """Only a stored run has this network, whose checkpoint holds its weights alone."""
     return tf.keras.Sequential(
         [
             *image_input(input_shape),
@@ -66,7 +73,7 @@ def cnn(input_shape: Shape, outputs: int) -> tf.keras.Model:
     )
 
 
-def normalised_cnn(input_shape: Shape, outputs: int) -> tf.keras.Model:
+def cnn(input_shape: Shape, outputs: int) -> tf.keras.Model:
     """Few weights to noise, and activations that the noise can't blow up."""
     return tf.keras.Sequential(
         [
@@ -97,34 +104,6 @@ class Standardised(tf.keras.layers.Layer):
 
 def image_input(shape: Shape) -> list[Any]:
     return [tf.keras.Input(shape), *([layers.Reshape((*shape, 1))] if len(shape) == 2 else [])]
-
-
-def model_builder(
-    choice: ModelChoice, input_shape: Any, outputs: Any
-) -> Callable[[], tf.keras.Model]:
-    """Returns a function that builds the model anew. For scatter, that is the trained head.
-
-    A user's function takes no argument, as in TFF, or `(input_shape, outputs)`.
-    """
-    built_in: dict[str, ModelFunction] = {
-        "linear": linear,
-        "mlp": functools.partial(mlp, hidden=choice.hidden),
-        "cnn": normalised_cnn if choice.normalised_cnn else cnn,
-        "ngram": language_models.ngram,
-        "rnn": functools.partial(language_models.rnn, hidden=choice.hidden),
-        "transformer": functools.partial(language_models.transformer, hidden=choice.hidden),
-        "scatter": functools.partial(linear, use_bias=False),
-    }
-    model = choice.model
-    function = (
-        (built_in.get(model) or from_file(model, "model", "function"))
-        if isinstance(model, str)
-        else model
-    )
-    parameters = inspect.signature(function).parameters.values()
-    if any(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters):
-        return functools.partial(function, input_shape, outputs)
-    return function
 
 
 def check_size(weights: int) -> None:

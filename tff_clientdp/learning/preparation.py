@@ -13,17 +13,11 @@ from tff_clientdp.data.sparse_rows import subset
 from tff_clientdp.data.tables.table import not_private, warn
 from tff_clientdp.learning import checks, fingerprint
 from tff_clientdp.learning.compiled import own_loss
-from tff_clientdp.learning.features import compiled, in_batches, scattered
+from tff_clientdp.learning.features import compiled, fixed_features, in_batches
 from tff_clientdp.learning.isolation import TracedStep, refuse_leaky_layers
-from tff_clientdp.learning.models import (
-    LANGUAGE_MODELS,
-    ModelChoice,
-    image_input,
-    model_builder,
-)
+from tff_clientdp.learning.models import Network, image_input
 from tff_clientdp.learning.objective import objective_for
 from tff_clientdp.learning.runtime import Cores
-from tff_clientdp.learning.scatter import Scattering
 from tff_clientdp.learning.scoring import Scoring
 from tff_clientdp.learning.task import Task, as_tensors
 from tff_clientdp.learning.vectors import flatten
@@ -45,14 +39,23 @@ class PreparedModel:
     """
 
     def __init__(
-        self, data: FederatedData, choice: ModelChoice, cores: Cores, isolated: bool = True
+        self,
+        data: FederatedData,
+        network: Network,
+        cores: Cores,
+        isolated: bool = True,
+        sums_losses: bool = False,
+        takes_compiled_loss: bool = False,
     ) -> None:
-        self._data, self._choice, self._cores = data, choice, cores
-        checks.check_choice(data, choice)
+        self._data, self._network, self._cores = data, network, cores
+        if network.is_built_in:
+            checks.warn_of_large_features(data)
         features, self.test_features, partition = data.features, data.test_features, data.partition
-        if choice.model == "scatter":
-            features, self.test_features, partition = scattered(data, choice.coarse_features, cores)
-        build = model_builder(choice, shape_of(features), data.outputs)
+        if network.fixed_features:
+            features, self.test_features, partition = fixed_features(
+                data, network.fixed_features(), cores
+            )
+        build = network.builder(shape_of(features), data.outputs)
         self._trial = as_tensors(self.test_features[:_TRIAL_EXAMPLES])
         model, sample = checks.try_out(build, self._trial)
         checks.check_weights(model)
@@ -60,7 +63,7 @@ class PreparedModel:
         self.twin = twin = checks.twin_of(build, model, self._trial)
         self._model, self._given = model, fingerprint.given_weights(model, twin)
         refuse_leaky_layers(twin, self._trial)
-        own = own_loss(model, sample, data.target_scale) if choice.takes_compiled_loss else None
+        own = own_loss(model, sample, data.target_scale) if takes_compiled_loss else None
         objective = objective_for(data, model, checks.probed(twin, self._trial), own)
         self.task = Task(
             build,
@@ -71,14 +74,14 @@ class PreparedModel:
             shapes=tuple(tuple(weight.shape) for weight in model.trainable_weights),
             frozen=tuple(weight.numpy() for weight in model.non_trainable_weights),
             trial=self.test_features[:_TRIAL_EXAMPLES],
-            is_linear=choice.model == "linear",
-            sums_losses=choice.sums_losses,
+            is_linear=network.is_linear,
+            sums_losses=sums_losses,
         )
         self.first_weights: np.ndarray = flatten(model.trainable_weights).numpy()
         if own is not None:
             checks.check_loss(lambda: self._trial_loss(twin))
-        self._step = None if choice.is_built_in else TracedStep(model, self._trial_loss)
-        if choice.model in LANGUAGE_MODELS:
+        self._step = None if network.is_built_in else TracedStep(model, self._trial_loss)
+        if not network.is_dense:
             self.task = replace(self.task, traits=TracedStep(model, self._trial_loss).traits)
         if self._step is not None:
             self.task = replace(self.task, traits=self._step.traits)
@@ -113,10 +116,10 @@ class PreparedModel:
     def keras(self, weights: np.ndarray) -> tf.keras.Model:
         """Returns the model that takes the data's own features."""
         self.task.assign(self._model, weights)
-        if self._choice.model != "scatter":
+        if self._network.fixed_features is None:
             return self._model
         images = image_input(self._data.features.shape[1:])
-        return tf.keras.Sequential([*images, Scattering(self._choice.coarse_features), self._model])
+        return tf.keras.Sequential([*images, self._network.fixed_features(), self._model])
 
     def _without_failing_clients(self) -> Partition:
         """Empties each client on whose examples the model fails, so that none can stop the run."""

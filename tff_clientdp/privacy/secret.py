@@ -17,7 +17,7 @@ class Secret:
     """Each purpose gets a stream of its own, which tells nothing about the others.
 
     Attributes:
-        seeded: A seed's streams stay the same in every release, and are not cryptographic.
+        seeded: Whether the value follows from a seed, and so is only as secret as that.
     """
 
     value: bytes = field(repr=False)
@@ -34,8 +34,6 @@ class Secret:
 
     def generator(self, purpose: str) -> np.random.Generator:
         key = int.from_bytes(self._derive(purpose), "little")
-        if self.seeded:
-            return np.random.default_rng(key)
         return np.random.Generator(randomgen.ChaCha(key=key, rounds=20))
 
     def uniform(self, purpose: str, size: int) -> np.ndarray:

@@ -6,6 +6,7 @@ from typing import Any
 from tff_clientdp.privacy.choices import CHOICES
 from tff_clientdp.privacy.clipping import kind_named
 from tff_clientdp.report import together
+from tff_clientdp.report.comparison import fixed_or_adaptive
 from tff_clientdp.report.repeats import SCORE_NAMES, by_label, private, scores_of, shared, values_of
 from tff_clientdp.report.tables import printed_table, rounds_done
 from tff_clientdp.report.text import (
@@ -139,7 +140,10 @@ def shared_facts(runs: Sequence[RunRecord]) -> list[str]:
         notes.append(f"A run whose ε is 'none' has no privacy guarantee{also}.")
     if any(run.summary["seeded"] for run in protected):
         notes.append("A seeded run is only as private as its seed is secret.")
-    if any(values_of(runs, "scores_note")):
+    noised = dict.fromkeys(run.label for run in runs if "scores_note" in run.summary)
+    if 0 < len(noised) < len(by_label(runs)):
+        notes.append(f"The scores of {', '.join(noised)} are noised, and the others' are exact.")
+    if noised:
         notes.append(
             "A score with a ± is noised, and that gives its 95% interval. One whose "
             "interval says nothing is left out. A capped loss understates a long tail."
@@ -148,7 +152,7 @@ def shared_facts(runs: Sequence[RunRecord]) -> list[str]:
         )
     if len(by_label(runs)) < len(runs):
         notes.append("Scores are the mean ± the standard deviation over repeats.")
-    return notes
+    return notes + fixed_or_adaptive(runs)
 
 
 def guarantee(runs: Sequence[RunRecord]) -> str:

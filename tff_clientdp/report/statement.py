@@ -320,8 +320,7 @@ def _seeded(run: RunRecord) -> str | None:
         return None
     return (
         "A seed was set, and a seeded run is only as private as its seed is secret. Whoever knows "
-        "or guesses it can subtract the noise, and its generators are not cryptographic. Train "
-        "without a seed any model that you publish."
+        "or guesses it can subtract the noise. Train without a seed any model that you publish."
     )
 
 

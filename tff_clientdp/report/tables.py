@@ -74,6 +74,11 @@ def printed_table(runs: Sequence[RunRecord], *, costs: bool) -> list[dict[str, s
     is_noised = any(values_of(runs, "scores_note"))
     metrics = [m for m in scores_of(runs) if not is_noised or set(values_of(runs, m)) - {None}]
     hidden = set() if costs else {"Client updates", "Sent"}
+    if not costs and all(_COMPARED.search(group.label) for group in groups):
+        # The page has these too. A balanced task's bias says little.
+        hidden |= {"Noise multiplier"} | (
+            {"Rounds"} if all(g.finished and not g.diverged for g in groups) else set()
+        )
     if len(groups) == len(runs):
         hidden.add("Runs")
     # What the private runs share is said once, under the table.

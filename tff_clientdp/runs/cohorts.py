@@ -37,13 +37,9 @@ class Cohorts:
         # Every slot is drawn alike, so it doesn't matter which of them the clients fill.
         clients = slots[slots < len(task.partition)]
         cohort = Cohort.of(task.partition, clients, secret.generator(f"clients {index}"))
-        # A seed's batches are the same in every release, and come from one stream for the cohort.
-        draws = (
-            rng.random(len(cohort.rows)) if secret.seeded and not task.traits.is_random else None
-        )
         reached = (settings.max_steps or WHOLE_CLIENT) * settings.batch_size
         most = min(settings.max_examples or WHOLE_CLIENT, reached)
-        cohort = cohort.shuffled(min(settings.batch_size, most), draws)
+        cohort = cohort.shuffled(min(settings.batch_size, most))
         if most < WHOLE_CLIENT:
             cohort = cohort.capped(most)
         if self._identity.plan.noise.by_clients:

@@ -1,6 +1,7 @@
 """The defaults that fill in a run's settings. They follow from public and released values alone."""
 
 import contextlib
+import functools
 import math
 import warnings
 from collections.abc import Sequence
@@ -9,19 +10,23 @@ from typing import Any
 
 import numpy as np
 
+from tff_clientdp.data.given import Loaded
 from tff_clientdp.data.population import FederatedData
+from tff_clientdp.data.records import ProtectedData
+from tff_clientdp.data.schemas import TableSchema
+from tff_clientdp.data.text.corpus import TextSchema
 from tff_clientdp.errors import InputError
 from tff_clientdp.evaluation.estimates import SCORES
+from tff_clientdp.models import MODELS, spec_of
+from tff_clientdp.models.spec import ADAPTIVE_RATES, Outlook, Values
 from tff_clientdp.privacy.accounting.calibration import make_plan
 from tff_clientdp.privacy.accounting.spending import capacity, default_delta, is_sampled, spent
 from tff_clientdp.privacy.allocation import CALIBRATION
 from tff_clientdp.privacy.choices import PART_FIELDS, parts_of
 from tff_clientdp.privacy.clipping import CLIPPINGS, Clipping
 from tff_clientdp.privacy.plan import EVERYONE, HELD_OUT, Allowance, Plan
-from tff_clientdp.runs import network_recipe, table_recipe
 from tff_clientdp.runs.declaration import declared
-from tff_clientdp.runs.scatter_recipe import needs_coarse_features, scatter_recipe, signal_of
-from tff_clientdp.runs.settings import MODELS, SCHEDULES, FilledSettings, Settings
+from tff_clientdp.runs.settings import SCHEDULES, FilledSettings, Settings
 
 DEFAULT_EPSILON = 8.0
 # The squared norm of all rounds' noise, in clip norms, beyond which momentum only hurts.
@@ -36,27 +41,52 @@ def with_defaults(
     if data is not None and data.statistics and settings.population is None:
         # δ must not follow from a noised count.
         settings = replace(settings, delta=settings.delta or default_delta(1))
-    if data is not None and data.vocabulary and settings.model == "linear":
-        # Words are too many for a table of their contexts.
-        settings = replace(settings, model="rnn" if data.vocabulary.unit == "words" else "ngram")
-    if data is not None and network_recipe.applies(settings):
-        plan = plan_for(_filled(settings, clients, {}), clients, data)
-        return _filled(settings, clients, network_recipe.server_defaults(settings, plan))
-    # A stored run has its settings already, and may lack the survey.
-    is_table = bool(data and data.encoding and data.encoding["version"] > 1)
-    if data is None or not table_recipe.applies(settings, is_table) or data.survey is None:
-        return _filled(settings, clients, {})
-    recipe = table_recipe.privacy_defaults(settings)
-    plan = plan_for(_filled(settings, clients, recipe), clients, data)
-    return _filled(settings, clients, recipe | table_recipe.training_defaults(settings, plan, data))
+    settings = replace(settings, model=model_for(settings, data))
+    spec, on_table = spec_of(settings.model), data is not None and is_table(data)
+    values = Values({name: value for name, value in vars(settings).items() if value is not None})
+    values.fill(clipping=spec.usual_clipping(on_table))
+    worth = parts_of(settings.sampling, settings.choices).noise.clients_worth(clients)
+    budget = settings.epsilon or DEFAULT_EPSILON, settings.delta or default_delta(clients)
+    outlook = Outlook(clients, _signal(worth, *budget), example_rule(values["clipping"]), on_table)
+    spec.fill_plan(values, outlook)
+    if data is not None:
+        first = _filled(settings, clients, values)
+        spec.fill_steps(values, outlook, data, functools.partial(plan_for, first, clients, data))
+    return _filled(settings, clients, values)
+
+
+def model_for(settings: Settings, data: Loaded | None) -> Any:
+    """On text, the default model is a language model. Words are too many for `ngram`'s table."""
+    if isinstance(data, ProtectedData):
+        unit = data.schema.unit if isinstance(data.schema, TextSchema) else None
+    else:
+        unit = data.vocabulary.unit if data and data.vocabulary else None
+    if unit is None or settings.model != "linear":
+        return settings.model
+    return "rnn" if unit == "words" else "ngram"
+
+
+def is_table(data: Loaded) -> bool:
+    if isinstance(data, ProtectedData):
+        return isinstance(data.schema, TableSchema)
+    return bool(data.encoding and data.encoding["version"] > 1)
+
+
+def _signal(clients: float, epsilon: float, delta: float) -> float:
+    """Returns about clients / z, for the z at which one Gaussian release spends the budget."""
+    # The conversion from zCDP, with δ scaled to bring it near the exact answer.
+    tail = math.log(delta + 0.05) - math.log(delta)
+    return max(clients * math.sqrt(2) * (math.sqrt(tail + epsilon) - math.sqrt(tail)), 1.0)
 
 
 def _filled(settings: Settings, clients: int, recipe: dict[str, Any]) -> FilledSettings:
     given = {name: value for name, value in vars(settings).items() if value is not None}
     values = {name: each.default for name, each in declared(Settings).items()}
-    rule = example_rule(settings.clipping or values["clipping"])
+    rule = example_rule(recipe["clipping"])
     values |= {name: getattr(rule, field) for name, field in rule.fields.items()}
-    values |= _derived(settings, rule, clients) | recipe
+    values |= _derived(settings, clients) | recipe
+    if "sampling_rate" in recipe:
+        values["clients_per_round"] = None
     if "clients_per_round" in given or "sampling_rate" in given:
         values |= {"clients_per_round": None, "sampling_rate": None}
     scheduled = any(isinstance(given.get(name), tuple) for name in SCHEDULES)
@@ -102,12 +132,16 @@ def has_guarantee(settings: Settings | FilledSettings) -> bool:
     return not rule.no_guarantee and 0 not in np.ravel([settings.noise_multiplier]).tolist()
 
 
-def warn_of_unused(runs: Sequence[Settings]) -> None:
+def warn_of_unused(runs: Sequence[Settings], data: Loaded | None = None) -> None:
     """Warns of each setting that is given, but that the rules of all the runs pass over."""
     noising = {"epsilon", "noise_multiplier", "delta", "correlation", "trust"}
     optional = noising.union(*(kind.fields for kind in CLIPPINGS.values()))
     unused = {name for run in runs for name in optional if getattr(run, name) is not None}
-    rules = [with_defaults(replace(run, correlation=None, trust=None), 1).rule for run in runs]
+    on_table = data is not None and is_table(data)
+    rules = [
+        example_rule(run.clipping or spec_of(model_for(run, data)).usual_clipping(on_table))
+        for run in runs
+    ]
     for rule in rules:
         unused -= {*rule.fields, *(noising if rule.bounds_updates else ())}
     if unused:
@@ -207,32 +241,20 @@ def default_momentum(plan: Plan, parameters: int) -> float:
     return round(1 - 1 / max(gain, 1), 2)
 
 
-def _derived(settings: Settings, rule: Clipping, clients: int) -> dict[str, Any]:
-    delta = settings.delta or default_delta(clients)
+def _derived(settings: Settings, clients: int) -> dict[str, Any]:
+    """Returns the general defaults that are no plain values."""
     values: dict[str, Any] = {
         "rounds": 50,
-        "delta": delta,
+        "delta": default_delta(clients),
         "clients_per_round": min(clients, round(3 * math.sqrt(clients))),
-        "hidden": [64] if settings.model in ("mlp", "rnn", "transformer") else None,
+        "hidden": spec_of(settings.model).hidden,
     }
-    worth = parts_of(settings.sampling, settings.choices).noise.clients_worth(clients)
-    if settings.model == "scatter":
-        facts = worth, settings.epsilon or DEFAULT_EPSILON, delta
-        # Only a constant norm can take the long steps that it then scales to one length.
-        is_constant = settings.clipping is None or rule.is_constant
-        values |= scatter_recipe(*facts, clipping="fixed" if is_constant else "adaptive")
-        values |= {"clients_per_round": None, "coarse_features": needs_coarse_features(*facts)}
-    if rate := network_recipe.CLIENT_LEARNING_RATES.get(str(settings.model)):
-        values["client_learning_rate"] = rate
-    if network_recipe.applies(settings):
-        budget = settings.epsilon or DEFAULT_EPSILON
-        values |= network_recipe.first_defaults(settings, clients, signal_of(worth, budget, delta))
     if settings.model not in MODELS:
         values["loss"] = "compiled"
     if settings.client_optimizer in ("adam", "nesterov"):
         values["client_momentum"] = 0.9
-    if settings.client_optimizer in ("adam", "rmsprop"):
-        values["client_learning_rate"] = 0.001
+    if settings.client_optimizer in ADAPTIVE_RATES:
+        values["client_learning_rate"] = ADAPTIVE_RATES[str(settings.client_optimizer)]
     if settings.server_optimizer == "adam":
         values |= {"server_learning_rate": 0.03, "server_momentum": 0.9}
     return values

@@ -9,12 +9,13 @@ from pathlib import Path
 from tff_clientdp.data.given import Loaded
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.errors import InputError
+from tff_clientdp.models import MODELS
 from tff_clientdp.privacy.accounting.spending import warn_if_weak
 from tff_clientdp.privacy.plan import Search
 from tff_clientdp.runs.execution import Execution
 from tff_clientdp.runs.identity import Identity, identify
 from tff_clientdp.runs.protection import as_stored, prepared
-from tff_clientdp.runs.settings import MODELS, Settings
+from tff_clientdp.runs.settings import Settings
 from tff_clientdp.runs.storage.checkpoint import Checkpoint
 from tff_clientdp.runs.storage.folder import (
     RUN_FILES,

@@ -10,15 +10,20 @@ import numpy as np
 from tff_clientdp.data.given import Loaded
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.data.records import ProtectedData, show
-from tff_clientdp.data.schemas import TableSchema
 from tff_clientdp.data.statistics import OTHER_DATA, Statistics, Terms, learn_statistics
 from tff_clientdp.errors import InputError, TooFewClientsError, check_number
+from tff_clientdp.models import spec_of
 from tff_clientdp.privacy.accounting.spending import default_delta
 from tff_clientdp.privacy.choices import parts_of
 from tff_clientdp.privacy.participation import MAX_CLIENTS
 from tff_clientdp.privacy.secret import Secret
-from tff_clientdp.runs import table_recipe
-from tff_clientdp.runs.defaults import DEFAULT_EPSILON, has_guarantee, plan_for, with_defaults
+from tff_clientdp.runs.defaults import (
+    DEFAULT_EPSILON,
+    has_guarantee,
+    is_table,
+    plan_for,
+    with_defaults,
+)
 from tff_clientdp.runs.settings import SCHEDULES, Settings
 from tff_clientdp.runs.storage import folder as storage
 from tff_clientdp.runs.storage.checkpoint import Checkpoint
@@ -174,15 +179,10 @@ def _terms(data: Loaded, runs: Sequence[Settings], is_search: bool) -> Terms | N
     """The statistics must fit into the smallest budget of the runs that share them."""
     if not (runs := list(filter(has_guarantee, runs))):
         return None
-    is_table = (
-        isinstance(data.schema, TableSchema)
-        if isinstance(data, ProtectedData)
-        else bool(data.encoding)
-    )
 
     def is_sampled(settings: Settings) -> bool:
-        rate = settings.sampling_rate
-        if rate is settings.clients_per_round is None and table_recipe.applies(settings, is_table):
+        rate, spec = settings.sampling_rate, spec_of(settings.model)
+        if rate is settings.clients_per_round is None and spec.takes_every_client(is_table(data)):
             rate = 1
         return parts_of(settings.sampling, settings.choices).participation.is_sampled(rate)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, Never, TypeVar
 
 from tff_clientdp.errors import InputError
+from tff_clientdp.models import MODELS, spec_of
 from tff_clientdp.privacy.choices import CHOICES, USUAL_SAMPLING
 from tff_clientdp.privacy.clipping import CLIPPINGS, Clipping, as_rule
 from tff_clientdp.privacy.noise import CORRELATIONS, TRUSTS
@@ -26,7 +27,6 @@ from tff_clientdp.runs.declaration import (
     setting,
 )
 
-MODELS = ("linear", "mlp", "cnn", "scatter", "ngram", "rnn", "transformer")
 SCHEDULES = ("noise_multiplier", "clients_per_round", "sampling_rate")
 
 _RULE_NAMES = choice(CLIPPINGS, own="FILE.py:CLASS")
@@ -215,7 +215,7 @@ class _Fields(Generic[Unset]):
 
     test_tuning: str | Unset = setting(
         choice(("none", "scale", "bias-and-scale")),
-        "What is calibrated after training in the `linear` model, which then starts from the "
+        "What is calibrated after training in `linear` or `mlp`, which then starts from the "
         "constant guess. Without public test data, the budget pays for that",
         "none",
     )
@@ -277,9 +277,9 @@ class Settings(_Fields[None]):
             raise InputError("Give only one of clients_per_round and sampling_rate.")
         if self.diagnostics and self.trust not in (None, "central"):
             raise InputError("diagnostics read the clients' updates, so they need trust central.")
-        if self.test_tuning not in (None, "none") and self.model != "linear":
-            raise InputError("test_tuning is for the linear model. Leave it out.")
-        if self.hidden is not None and self.model not in ("mlp", "rnn", "transformer"):
+        if self.test_tuning not in (None, "none") and not spec_of(self.model).has_dense_head:
+            raise InputError("test_tuning is for the models linear and mlp. Leave it out.")
+        if self.hidden is not None and not spec_of(self.model).hidden:
             raise InputError("hidden sets the layers of mlp, rnn or transformer. Name the model.")
 
     def _take(self, rule: Clipping) -> None:

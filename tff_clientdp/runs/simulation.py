@@ -9,6 +9,7 @@ import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ import tree
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.data.tables.table import not_private
 from tff_clientdp.errors import ClientFailure, InputError
-from tff_clientdp.evaluation.calibration import calibrated, constant_weights, learn_calibration
+from tff_clientdp.evaluation.calibration import calibrated, constant_start, learn_calibration
 from tff_clientdp.evaluation.estimates import SCORES
 from tff_clientdp.evaluation.scorer import Scorer
 from tff_clientdp.learning.algorithm import Algorithm, State
@@ -28,13 +29,13 @@ from tff_clientdp.learning.compiled import client_settings
 from tff_clientdp.learning.drawer import Drawer
 from tff_clientdp.learning.engines import Engine, open_engine
 from tff_clientdp.learning.mechanism import Release
-from tff_clientdp.learning.models import ModelChoice
 from tff_clientdp.learning.names import names_kept
 from tff_clientdp.learning.noising import mechanism_for
 from tff_clientdp.learning.optimizer import ServerOptimizer
 from tff_clientdp.learning.preparation import PreparedModel
 from tff_clientdp.learning.runtime import Cores, seed_models
 from tff_clientdp.learning.vectors import digest
+from tff_clientdp.models import spec_of
 from tff_clientdp.privacy.allocation import CALIBRATION
 from tff_clientdp.privacy.secret import coins_of
 from tff_clientdp.privacy.sums import ExactSums, NoisedSums, Sums
@@ -72,23 +73,30 @@ class Simulation(contextlib.ExitStack):
         self._cores = self.enter_context(Cores(None if execution.ray else execution.workers))
         if settings.seed is not None:
             seed_models(int(identity.secret.generator("model").integers(2**31)))
-        choice = ModelChoice(
-            settings.model,
-            tuple(settings.hidden or ()),
-            settings.coarse_features,
-            settings.client_loss == "sum",
-            settings.normalised_cnn,
-            settings.loss == "compiled",
+        spec, is_compiled = spec_of(settings.model), settings.loss == "compiled"
+        spec.check(data)
+        self.model = PreparedModel(
+            data,
+            spec.network(settings),
+            self._cores,
+            isolated=identity.plan.clipping.bounds_updates,
+            sums_losses=settings.client_loss == "sum",
+            takes_compiled_loss=is_compiled,
         )
-        self.model = PreparedModel(data, choice, self._cores, identity.plan.clipping.bounds_updates)
         if saved is not None:
             self.model.use_frozen(saved.frozen)
         task, self._fingerprint = self.model.task, self.model.fingerprint()
         self._frozen_file = f"frozen-{digest(task.frozen)}.npz" if task.frozen else None
-        if choice.takes_compiled_loss and identity.asked.get("client_optimizer") is None:
+        if is_compiled and identity.asked.get("client_optimizer") is None:
             compiled = client_settings(self.model.twin)
             self._fingerprint["layers"] += [f"{name}={value}" for name, value in compiled.items()]
             identity = identity.with_gaps_filled(compiled)
+        elif is_compiled and saved is None:
+            # Naming the model's own optimiser keeps its rate. Naming another overrules it.
+            with contextlib.suppress(InputError):
+                compiled = client_settings(self.model.twin)
+                if compiled.get("client_optimizer") == settings.client_optimizer:
+                    identity = identity.with_gaps_filled(compiled)
         self.identity = identity.for_model(task.size)
         self._scorer, self._is_tuned = Scorer(data, self.model), settings.test_tuning != "none"
         self.algorithm = _algorithm(self.identity, len(task.shapes), task.size)
@@ -103,7 +111,7 @@ class Simulation(contextlib.ExitStack):
         self.cohorts = Cohorts(self.identity, task, order, coins)
         self._average = self.model.first_weights
         if self._is_tuned:
-            self._average = constant_weights(data.baseline, task.size)
+            self._average = constant_start(self._tensors, data.baseline)
         self._server = self.algorithm.initial_state(self._average)
         self._final, self._rounds_sent = saved.final if saved else None, 0
         self._history: dict[str, np.ndarray] = defaultdict(
@@ -185,6 +193,7 @@ class Simulation(contextlib.ExitStack):
             statistics=self._data.statistics,
             final=self._final,
             rounds_sent=max(about_to_send, self._rounds_sent),
+            release=None if self._rounds_sent else version("tff-clientdp"),
         )
 
     def record(self, label: str, folder: Path | None) -> RunRecord:
@@ -267,6 +276,13 @@ class Simulation(contextlib.ExitStack):
         return self._engine.step(self._server, cohort.capped(sizes), draws)
 
     @property
+    def _tensors(self) -> list[np.ndarray]:
+        """The moving average of the weights, layer by layer."""
+        shapes = self.model.task.shapes
+        parts = np.split(self._average, np.cumsum(list(map(math.prod, shapes)))[:-1])
+        return list(map(np.reshape, parts, shapes))
+
+    @property
     def _is_concluded(self) -> bool:
         return bool(self._final and self._final["rounds"] == self.identity.plan.rounds)
 
@@ -305,14 +321,14 @@ class Simulation(contextlib.ExitStack):
             return None
         data, mends_bias = self._data, self.identity.settings.test_tuning == "bias-and-scale"
         scale, *shift = learn_calibration(
-            self._average, data.surveyed, data.baseline, sums, mends_bias
+            self._tensors, data.surveyed, data.baseline, sums, mends_bias
         )
         # Only clipping leaves the weights short of where they belong.
         return [scale if self.identity.plan.clipping.bounds_updates else min(scale, 1), *shift]
 
     def _calibrated(self, calibration: list[float] | None) -> np.ndarray:
         return (
-            calibrated(self._average, self._data.baseline, calibration)
+            calibrated(self._tensors, self._data.baseline, calibration)
             if calibration
             else self._average
         )
@@ -336,8 +352,9 @@ class Simulation(contextlib.ExitStack):
             {"server": self._server, "average": self._average},
         )
         self._server, self._average = stored["server"], stored["average"]
-        # With a seed, the clients send the same bytes again.
-        if self.identity.settings.seed is None and saved.rounds_sent > self.rounds_done:
+        # With a seed the clients send the same bytes again, unless another release sent the first.
+        repeats = self.identity.secret.seeded and saved.release == version("tff-clientdp")
+        if saved.rounds_sent > self.rounds_done and not repeats:
             self._rounds_sent = saved.rounds_sent
             warnings.warn(
                 f"The server may have seen all messages up to round {saved.rounds_sent:,}, "

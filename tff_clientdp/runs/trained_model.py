@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import json
 import os
+import re
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterable
@@ -175,9 +176,21 @@ def _keras_bytes(model: Any) -> bytes:
                     member = json.dumps(
                         {"keras_version": json.loads(member)["keras_version"]}
                     ).encode()
+                if name == "config.json":
+                    member = _with_objects_numbered(member)
                 archive.writestr(zipfile.ZipInfo(name), member)
             archive.comment = MARK.encode()
     return content.getvalue()
+
+
+def _with_objects_numbered(config: bytes) -> bytes:
+    """Keras names shared objects by their addresses, which follow from all that was allocated."""
+    numbers: dict[bytes, int] = {}
+    return re.sub(
+        rb'(?<="shared_object_id": )\d+',
+        lambda found: b"%d" % numbers.setdefault(found[0], len(numbers) + 1),
+        config,
+    )
 
 
 def load_model(

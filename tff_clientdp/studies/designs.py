@@ -14,8 +14,10 @@ from typing import Any
 from tff_clientdp.data.given import Loaded
 from tff_clientdp.data.sources import load_data
 from tff_clientdp.errors import InputError
+from tff_clientdp.models import spec_of
+from tff_clientdp.models.spec import ADAPTIVE_RATES
 from tff_clientdp.privacy.clipping import Clipping
-from tff_clientdp.runs.defaults import plan_for, with_defaults
+from tff_clientdp.runs.defaults import model_for, plan_for, with_defaults
 from tff_clientdp.runs.settings import Settings
 from tff_clientdp.studies.batch import Job, folder_name
 
@@ -24,16 +26,21 @@ MAX_SETTINGS = 10_000
 _, *DATA_OPTIONS = inspect.signature(load_data).parameters
 
 
-def comparison(settings: Settings, clip_norms: Sequence[float]) -> list[Job]:
+def comparison(settings: Settings, clip_norms: Sequence[float], data: Loaded) -> list[Job]:
     """Returns each fixed clip norm and adaptive clipping, all with one budget."""
     if settings.clipping not in (None, "adaptive"):
         raise InputError(
             "compare runs fixed and adaptive clipping, so clipping can't be "
             f"{settings.clipping}. Give clip_norms to choose the fixed norms."
         )
-    norms = _listed("clip_norms", clip_norms)
+    norms, rate = _listed("clip_norms", clip_norms), settings.client_learning_rate
+    if settings.client_optimizer not in ADAPTIVE_RATES:
+        rate = rate or spec_of(model_for(settings, data)).plain_client_rate
     fixed = [
-        Job(f"fixed {text}", replace(settings, clipping="fixed", clip_norm=norm))
+        Job(
+            f"fixed {text}",
+            replace(settings, clipping="fixed", clip_norm=norm, client_learning_rate=rate),
+        )
         for norm, text in zip(norms, _texts("clip_norm", norms), strict=True)
     ]
     return [*fixed, Job("adaptive", replace(settings, clipping="adaptive"))]

@@ -15,12 +15,13 @@ from tff_clientdp.cluster.crew import Crew, Worker, WorkerLostError, crew_at
 from tff_clientdp.cluster.parcel import Parcel
 from tff_clientdp.data.given import Loaded
 from tff_clientdp.errors import InputError
+from tff_clientdp.models import MODELS
 from tff_clientdp.privacy.choices import parts_of
 from tff_clientdp.privacy.plan import Search
 from tff_clientdp.runs.execution import Execution
 from tff_clientdp.runs.identity import Identity
 from tff_clientdp.runs.loop import opened, pause_after
-from tff_clientdp.runs.settings import MODELS, Settings
+from tff_clientdp.runs.settings import Settings
 from tff_clientdp.runs.storage import folder as storage
 from tff_clientdp.runs.storage.checkpoint import Checkpoint
 from tff_clientdp.runs.storage.records import RunRecord

@@ -1,6 +1,7 @@
 """Every way of training a cohort gives the sums of plain, one-by-one SGD."""
 
 import functools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,11 +15,11 @@ from tff_clientdp.learning.fast import local_pool
 from tff_clientdp.learning.fast.local_pool import LocalPool
 from tff_clientdp.learning.fast.pool import Work
 from tff_clientdp.learning.mechanism import Mechanism
-from tff_clientdp.learning.models import ModelChoice
 from tff_clientdp.learning.optimizer import ServerOptimizer
 from tff_clientdp.learning.preparation import PreparedModel
 from tff_clientdp.learning.runtime import Cores
 from tff_clientdp.learning.vectors import flatten
+from tff_clientdp.models import spec_of
 from tff_clientdp.privacy.clipping.rule import Released
 from tff_clientdp.runs.identity import identify
 from tff_clientdp.runs.simulation import Simulation
@@ -29,7 +30,8 @@ layers = tf.keras.layers
 
 
 def set_up(data, model, cores, hidden=(), epochs=2, rate=0.05):
-    prepared = PreparedModel(data, ModelChoice(model, hidden), cores, isolated=False)
+    settings = SimpleNamespace(model=model, hidden=hidden, normalised_cnn=True)
+    prepared = PreparedModel(data, spec_of(model).network(settings), cores, isolated=False)
     task = prepared.task
     mechanism = Mechanism(cdp.FixedClipping(), (0.0,), (1.0,), len(task.shapes))
     pool = LocalPool(task, Algorithm(mechanism, ServerOptimizer(), 16, epochs, rate), cores)

@@ -41,6 +41,7 @@ class Checkpoint:
         statistics: What was paid for before training, if anything was.
         final: The calibration and the scores that were released last, and after how many `rounds`.
         rounds_sent: How many rounds may have reached an untrusted server.
+        release: The version of the package that sent them, if it is known.
     """
 
     asked: dict[str, Any]
@@ -55,6 +56,7 @@ class Checkpoint:
     statistics: Statistics | None
     final: dict[str, Any] | None
     rounds_sent: int
+    release: str | None = None
 
     @property
     def rounds_done(self) -> int:

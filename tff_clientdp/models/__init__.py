@@ -1,0 +1,15 @@
+"""The built-in models. Each has one spec, which owns its network and its recipe."""
+
+from tff_clientdp.models.dense import Linear, Mlp
+from tff_clientdp.models.networks import Cnn, Ngram, Rnn, Transformer
+from tff_clientdp.models.scatter import Scatter
+from tff_clientdp.models.spec import ModelSpec
+
+MODELS: dict[str, ModelSpec] = {
+    spec.name: spec for spec in (Linear(), Mlp(), Cnn(), Scatter(), Ngram(), Rnn(), Transformer())
+}
+
+
+def spec_of(model: object) -> ModelSpec:
+    """Takes a built-in model's name, or the user's own model, which gets the general defaults."""
+    return MODELS.get(model, ModelSpec()) if isinstance(model, str) else ModelSpec()

@@ -1,0 +1,153 @@
+"""The linear model and the MLP, with their recipes for tables and for images.
+
+On a table, every client sends its summed gradient in every round. Clipping that at the median
+would cut nearly every client with a rare outcome or a large cost, so the norm is set as high as
+the noise allows.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tff_clientdp.data.fitting.survey import Survey
+from tff_clientdp.data.population import WHOLE_CLIENT, FederatedData
+from tff_clientdp.models.spec import ADAPTIVE_RATES, ModelSpec, Outlook, Values, rounded
+from tff_clientdp.privacy.plan import Plan
+
+if TYPE_CHECKING:
+    from tff_clientdp.learning.models import Network
+
+# Bias and noise balance when the share that is clipped is about this many times the noise's norm.
+_CLIPPED_PER_NOISE = 6
+_LEAST_QUANTILE = 0.3
+# The share of the constant's loss that the noise may add.
+_BEARABLE_HARM = 1 / 50
+# The most that whitening stretches a feature, squared.
+_WHITENED_SCALE = 10
+# Several local steps add up like one while they go this share of the way to the client's optimum.
+_SHORT_OF_OPTIMUM = 0.3
+# These optimisers' first steps follow little more than the gradient's signs.
+_BY_SIGN, _BY_SIGN_DISTANCE = (*ADAPTIVE_RATES, "adagrad"), 2
+
+
+class Linear(ModelSpec):
+    name, has_dense_head = "linear", True
+    # On images, a client's step is this over the largest eigenvalue of their second moment.
+    image_step = 20.0
+
+    def network(self, settings: Any) -> Network:
+        from tff_clientdp.learning.models import Network, dense
+
+        widths = tuple(settings.hidden or ())
+        return Network(functools.partial(dense, hidden=widths), is_linear=not widths)
+
+    def usual_clipping(self, is_table: bool) -> str:
+        return "fixed" if is_table else "adaptive"
+
+    def takes_every_client(self, is_table: bool) -> bool:
+        return is_table
+
+    def fill_plan(self, values: Values, outlook: Outlook) -> None:
+        if outlook.is_table:
+            tuning = "bias-and-scale" if outlook.rule.is_constant else "scale"
+            values.fill(sampling_rate=1.0, test_tuning=tuning)
+
+    def fill_steps(
+        self, values: Values, outlook: Outlook, data: FederatedData, plan: Callable[[], Plan]
+    ) -> None:
+        # A stored run has its settings already, and may lack the survey.
+        if outlook.is_table and data.survey:
+            _fill_for_table(values, self.as_the_head_sees(data.survey), data, plan())
+        elif data.protected is None and data.classes and len(data.features.shape) > 2:
+            assert data.survey is not None
+            rate = rounded(min(self.image_step / data.survey.top, 2))
+            rate = ADAPTIVE_RATES.get(values["client_optimizer"], rate)
+            values.fill(client_learning_rate=rate, averaging=max(1 - 10 / plan().rounds, 0))
+
+    def as_the_head_sees(self, survey: Survey) -> Survey:
+        return survey
+
+
+class Mlp(Linear):
+    name, hidden, image_step = "mlp", (64,), 5.0
+
+    def as_the_head_sees(self, survey: Survey) -> Survey:
+        """The hidden layers start out keeping a row's length, and ReLU gives its units a mean."""
+        return survey._replace(top=max(survey.top, 1 + survey.trace / math.pi))
+
+
+def _fill_for_table(values: Values, seen: Survey, data: FederatedData, plan: Plan) -> None:
+    """It works in units of a usual client's mean gradient. For values, the loss is ½ error²."""
+    assert data.encoding is not None
+    rounds, outputs = plan.rounds, len(data.classes or [0])
+    # Of the loss's Hessian in the outputs, at the constant: the largest eigenvalue, and the trace.
+    curvature, total_curvature, constant_loss = 1.0, 1.0, 0.5
+    if outputs > 1:
+        shares = data.baseline.shares
+        curvature = float(min(2 * np.max(shares * (1 - shares)), shares.max()))
+        total_curvature, constant_loss = float(1 - shares @ shares), float(-shares @ np.log(shares))
+    training = float(plan.clients)
+    if data.protected and data.statistics:
+        training = data.statistics.clients * (1 - data.protected.test_fraction)
+    rows, has_clients = training * seen.mean_size, data.test_owners is not None or data.protected
+    mean_size = rows / plan.clients
+    # That of the mean over all rounds, in clip norms.
+    noise = min(math.hypot(*plan.deviations / plan.clients_per_round) / rounds, 1e6)
+    clipped = _CLIPPED_PER_NOISE * noise * math.sqrt(seen.trace * max(outputs - 1, 1))
+    quantile = max(1 - clipped * plan.clients / training, _LEAST_QUANTILE)
+    bound = max(float(2 ** seen.norms.quantile(quantile)) / mean_size, 1e-3)
+    # Without test clients to size them by, clients send their mean, which is shorter than a row's.
+    bound = bound if has_clients else bound / 2
+    values.fill(batch_size=WHOLE_CLIENT, client_loss="sum" if has_clients else "mean")
+    # The slope of a squared error is twice the error.
+    unit_rate = 1 / mean_size / (1 if outputs > 1 else 2)
+    length = _fill_client_rate(values, seen, unit_rate, curvature, bound, outputs)
+    if "clip_norm" in plan.clipping.fields:
+        values.fill(clip_norm=rounded(bound * length))
+    used = values.clip_length(plan.clipping) / length
+
+    # How far the weights may move in all stands in for a penalty: that of ridge regression with
+    # the usual weight of 1, or more where the noise would otherwise do harm.
+    hashed = max(_largest_bucket(column) for column in data.encoding["columns"])
+    rows = max(rows, 4 * len(data.test_labels))
+    distance = rows / max(_WHITENED_SCALE, hashed**2) / min(outputs, 2)
+    if noise:
+        harm = seen.trace * total_curvature * (noise * used / curvature) ** 2 / 2
+        bearable = _BEARABLE_HARM * max(constant_loss, 1e-6)
+        distance = min(distance, (bearable / max(harm, 1e-30)) ** 0.75 / curvature)
+    if outputs > 1 and values["client_optimizer"] in _BY_SIGN:
+        # Such updates keep pointing to the commonest class, so going far would ruin the bias.
+        distance = min(distance, _BY_SIGN_DISTANCE / bound)
+    values.fill(averaging=max(1 - 3 / rounds, 0))
+    if values["server_optimizer"] != "adam":
+        values.fill(server_momentum=min(max(1 - 10 / rounds, 0), 0.9))
+        step = min(1 / (curvature * seen.top), distance * (1 - values["server_momentum"]) / rounds)
+        values.fill(server_learning_rate=rounded(step / length))
+
+
+def _fill_client_rate(
+    values: Values, seen: Survey, unit_rate: float, curvature: float, bound: float, outputs: int
+) -> float:
+    """Returns how many times as long an update is as one step on the summed loss at `unit_rate`."""
+    steps = values.local_steps(seen.mean_size)
+    if values["client_optimizer"] in _BY_SIGN:
+        # These move each weight that a row reaches by about the rate.
+        values.fill(client_learning_rate=ADAPTIVE_RATES["adam"])
+        return values["client_learning_rate"] * steps * math.sqrt(seen.trace * outputs) / bound
+    examples = min(seen.mean_size, values["max_examples"] or math.inf)
+    batch = examples / math.ceil(examples / values["batch_size"])
+    gradients = steps * (batch if values["client_loss"] == "sum" else 1) / seen.mean_size
+    is_one_step = values.local_steps(WHOLE_CLIENT) == 1
+    caution = 1 if is_one_step else min(_SHORT_OF_OPTIMUM / (curvature * seen.trace), 1)
+    values.fill(client_learning_rate=rounded(caution * unit_rate / gradients))
+    return values["client_learning_rate"] * gradients / unit_rate
+
+
+def _largest_bucket(column: dict[str, Any]) -> float:
+    tokens = column.get("ids") or column
+    return tokens["scale"] if tokens.get("buckets") else 0.0
