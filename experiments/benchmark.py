@@ -25,7 +25,7 @@ def simulation(name: str, sizes: np.ndarray | None = None, **changes: object):
     """Returns a run of the workload, in which clients may have other `sizes`."""
     from workload_models import keras_model
 
-    from tff_clientdp.runs.identity import identify
+    from tff_clientdp.runs.run_spec import identify
     from tff_clientdp.runs.simulation import Simulation
 
     workload = WORKLOADS[name]

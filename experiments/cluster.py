@@ -19,7 +19,7 @@ from workloads import CLIP_NORM, EXAMPLES, LEARNING_RATE, NOISE_MULTIPLIER, WORK
 import tff_clientdp as cdp
 from tff_clientdp.cluster.connection import connected
 from tff_clientdp.data.population import FederatedData, Partition
-from tff_clientdp.runs.identity import identify
+from tff_clientdp.runs.run_spec import identify
 
 NODES = ("a", "b")
 ROUNDS = {"paper": 6, "cross-device": 100, "CNN": 20}
@@ -111,13 +111,13 @@ def measure(cluster: Cluster, name: str) -> dict:
 def cpu_to_deal(partition: Partition, name: str) -> float:
     """Returns the part of the driver's time that grows with the cohort."""
     from tff_clientdp.learning.cohort import Cohort
-    from tff_clientdp.learning.fast.shares import Deal
+    from tff_clientdp.learning.fast.ray_pool import Sharding
 
-    workload, deal, rng = WORKLOADS[name], Deal(partition), np.random.default_rng(0)
+    workload, sharding, rng = WORKLOADS[name], Sharding(partition), np.random.default_rng(0)
 
     def draw_and_split() -> None:
         cohort = Cohort.of(partition, rng.choice(len(partition), workload.cohort, False), rng)
-        deal.split(cohort.shuffled(workload.batch_size), len(NODES))
+        sharding.split(cohort.shuffled(workload.batch_size), len(NODES))
 
     return cpu_a_call(draw_and_split, 50)
 

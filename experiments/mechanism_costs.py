@@ -12,7 +12,7 @@ from mechanisms import MECHANISMS
 
 import tff_clientdp as cdp
 from tff_clientdp.privacy.accounting.calibration import make_plan
-from tff_clientdp.runs.identity import identify
+from tff_clientdp.runs.run_spec import identify
 from tff_clientdp.runs.simulation import Simulation
 
 CLIENTS = 10_000

@@ -12,7 +12,7 @@ import pandas as pd
 from common import parse, parser, save_table
 
 import tff_clientdp as cdp
-from tff_clientdp.runs.identity import identify
+from tff_clientdp.runs.run_spec import identify
 from tff_clientdp.runs.simulation import Simulation
 
 BASE = cdp.Settings(model="mlp", noise_multiplier=1.0, rounds=20, eval_every=10_000)

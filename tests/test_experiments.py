@@ -15,6 +15,16 @@ import tff_clientdp as cdp
 
 pytestmark = pytest.mark.slow
 EXPERIMENTS = Path(__file__).parents[1] / "experiments"
+# Each figure's range, and what its best row must pass, which a constant guess would not.
+PLAUSIBLE = {
+    "accuracy": (0, 1, 0.12),
+    "score": (-0.5, 1, 0.05),
+    "skill": (0.5, 2.5, 0.8),
+    "rank": (1, 10_000, 1),
+    "BLT": (0, 100, 0.1),
+    "auc": (0.3, 1, 0.6),
+    "estimate": (0, 12, 0.5),
+}
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +81,9 @@ def test_quick_form(script, result, column, idx_folder, plays, tmp_path, monkeyp
     monkeypatch.setattr(sys, "argv", [script, "--quick", "--data", idx_folder, "--plays", plays])
     runpy.run_path(str(EXPERIMENTS / f"{script}.py"), run_name="__main__")
     results = tmp_path / "runs/quick/results"
-    assert pd.read_csv(results / f"{result}.csv")[column].gt(-1).all()
+    values = pd.read_csv(results / f"{result}.csv")[column]
+    low, high, least_best = PLAUSIBLE[column]
+    assert values.between(low, high).all() and values.max() > least_best
     draws = "save_figure" in (EXPERIMENTS / f"{script}.py").read_text()
     assert bool(list(results.glob("*.png"))) == draws
 

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 import tff_clientdp as cdp
 from tff_clientdp.privacy.secret import Secret
-from tff_clientdp.runs.identity import identify
+from tff_clientdp.runs.run_spec import identify
 from tff_clientdp.runs.simulation import Simulation
 
 layers = tf.keras.layers
@@ -271,8 +271,8 @@ def publish(case, kind):
     )
     tf.keras.utils.set_random_seed(0)
     # Both runs go the way of unseeded ones, but on one secret, so that their noise cancels.
-    identity = replace(identify(data, options), secret=Secret(bytes(32)))
-    with Simulation(data, identity, cdp.Execution(engine=case.engine, workers=1)) as run:
+    run_spec = replace(identify(data, options), secret=Secret(bytes(32)))
+    with Simulation(data, run_spec, cdp.Execution(engine=case.engine, workers=1)) as run:
         release, summary, model = run.run_round(), run.record("", None).summary, run.trained_model()
     del summary["accuracy"], summary["log_loss"]
     return release, (summary, model.classes, model.encoding, model.target_scale, model.vocabulary)
@@ -325,13 +325,21 @@ KNOWN_CASES = [
     Case("large", "gone", clipping="adaptive", loader="file", place=7),
     Case("extreme", model="whole clients", clipping="the default", loader="text encoder"),
     Case("huge", model="mlp, many epochs", loader="text encoder", others=("one row", "large")),
-    pytest.param(
-        Case("large", model="dropout", clipping="the user's", engine="tff"), marks=pytest.mark.tff
-    ),
 ]
+ON_TFF = pytest.param(
+    Case("large", model="dropout", clipping="the user's", engine="tff"),
+    marks=[pytest.mark.tff, pytest.mark.slow],
+)
 
 
-@pytest.mark.parametrize("case", KNOWN_CASES, ids=lambda case: ", ".join(case[:5]))
+def by_speed(case):
+    is_quick = case.model in ("linear", "whole clients", "dropout")
+    return case if is_quick else pytest.param(case, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    "case", [*map(by_speed, KNOWN_CASES), ON_TFF], ids=lambda case: ", ".join(case[:5])
+)
 def test_one_client_moves_each_sum_within_its_bound_and_nothing_else(case):
     (before, shared), (after, still_shared) = (publish(case, k) for k in (case.before, case.after))
     assert shared == still_shared

@@ -17,13 +17,13 @@ from .privacy.budget import calibrate_noise as calibrate_noise
 from .privacy.budget import calibrate_rounds as calibrate_rounds
 from .privacy.budget import delta as delta
 from .privacy.budget import epsilon as epsilon
-from .privacy.clipping.adaptive import AdaptiveClipping as AdaptiveClipping
+from .privacy.clipping.built_in import AdaptiveClipping as AdaptiveClipping
+from .privacy.clipping.built_in import FixedClipping as FixedClipping
+from .privacy.clipping.built_in import MedianClipping as MedianClipping
+from .privacy.clipping.built_in import PerLayerAdaptiveClipping as PerLayerAdaptiveClipping
+from .privacy.clipping.built_in import PerLayerFixedClipping as PerLayerFixedClipping
+from .privacy.clipping.built_in import ScheduledClipping as ScheduledClipping
 from .privacy.clipping.custom import ClippingRule as ClippingRule
-from .privacy.clipping.fixed import FixedClipping as FixedClipping
-from .privacy.clipping.median import MedianClipping as MedianClipping
-from .privacy.clipping.per_layer import PerLayerAdaptiveClipping as PerLayerAdaptiveClipping
-from .privacy.clipping.per_layer import PerLayerFixedClipping as PerLayerFixedClipping
-from .privacy.clipping.scheduled import ScheduledClipping as ScheduledClipping
 from .privacy.noise.banded import Banded as Banded
 from .privacy.noise.blt import BLT as BLT
 from .privacy.noise.distributed import DistributedNoise as DistributedNoise
@@ -31,6 +31,6 @@ from .privacy.participation.cyclic import CyclicSampler as CyclicSampler
 from .privacy.participation.sampled import poisson_cohort as poisson_cohort
 from .privacy.participation.turns import TurnSampler as TurnSampler
 from .report.results import load_results as load_results
-from .runs.execution import Execution as Execution
+from .runs.settings import Execution as Execution
 from .runs.settings import Settings as Settings
 from .runs.trained_model import load_model as load_model

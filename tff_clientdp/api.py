@@ -7,15 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from tff_clientdp.audits.result import Audit
-from tff_clientdp.data.given import Data, loaded
+from tff_clientdp.data.sources import Data, loaded
 from tff_clientdp.errors import InputError, check_count, check_number, check_switch
 from tff_clientdp.privacy.accounting.selection import Selection
 from tff_clientdp.report.results import Results, load_results
 from tff_clientdp.runs.defaults import warn_of_unused
-from tff_clientdp.runs.execution import Execution
 from tff_clientdp.runs.loop import run
 from tff_clientdp.runs.protection import prepared
-from tff_clientdp.runs.settings import Settings
+from tff_clientdp.runs.settings import Execution, Settings
 from tff_clientdp.runs.storage.folder import REPORT_FILES, locked, sweep_around, write_atomically
 from tff_clientdp.runs.storage.ownership import refuse_foreign
 from tff_clientdp.runs.storage.records import FIGURE_FILE, REPORT_FILE, Study, as_path

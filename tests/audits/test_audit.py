@@ -107,6 +107,7 @@ def test_records_refute_a_fault_before_the_noise(population, monkeypatch, fault,
 
 
 @pytest.mark.tff
+@pytest.mark.slow
 def test_any_factory_can_be_audited():
     from tensorflow_federated import aggregators
 

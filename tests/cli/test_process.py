@@ -1,6 +1,7 @@
 """The commands as real processes: what they import, print and leave behind."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -71,3 +72,9 @@ def test_no_tff_worker_outlives_the_program(tmp_path, ending):
     assert process.returncode == {None: 0, signal.SIGINT: 130, signal.SIGKILL: -9}[ending], output
     assert "Traceback" not in output
     assert ("To resume" in output) == (ending == signal.SIGINT)
+
+
+def test_tensorflow_starts_without_its_notices():
+    environment = {name: v for name, v in os.environ.items() if name != "TF_CPP_MIN_LOG_LEVEL"}
+    command = [sys.executable, "-c", "import tff_clientdp.learning"]
+    assert subprocess.run(command, env=environment, capture_output=True).stderr == b""

@@ -16,7 +16,7 @@ from pyarrow import parquet
 from tff_clientdp import InputError, from_arrays, from_table
 from tff_clientdp.data.tables import cells
 from tff_clientdp.data.tables.files import read_table
-from tff_clientdp.data.tables.formats import limits
+from tff_clientdp.data.tables.formats import request as limits
 from tff_clientdp.data.tables.table import TEXT, DataWarning, Table
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -10,7 +10,7 @@ import pytest
 
 import tff_clientdp as cdp
 from tff_clientdp.cli.main import main
-from tff_clientdp.evaluation.ngrams import ngram_scores
+from tff_clientdp.evaluation.breakdown import ngram_scores
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -73,6 +73,7 @@ def test_the_vocabulary_holds_only_what_five_test_clients_use(tokens, token):
 
 
 @pytest.mark.parametrize("model", ["linear", "transformer"])
+@pytest.mark.slow
 def test_a_language_model_learns_and_its_saved_form_continues_a_prompt(tmp_path, capsys, model):
     posts().to_csv(table := tmp_path / "posts.csv", index=False)
     flags = "--client-column id --label-column text --task next-token --tokens words --rounds 24"

@@ -7,7 +7,7 @@ import pytest
 
 from tff_clientdp.data.table_loader import from_table
 from tff_clientdp.data.tables.encoding import encode_rows
-from tff_clientdp.data.tables.formats import limits
+from tff_clientdp.data.tables.formats import request as limits
 from tff_clientdp.data.tables.table import DataWarning
 from tff_clientdp.errors import InputError, PrivacyWarning
 

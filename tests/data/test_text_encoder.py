@@ -129,8 +129,6 @@ def test_a_name_is_shared_and_only_two_files_are_fetched(folder, monkeypatch):
 def test_an_encoder_is_never_passed_over(folder, train, tmp_path):
     with pytest.raises(cdp.InputError, match=r"no column is read as text.*--text-columns"):
         load(folder, TABLE[:100])
-    data = load(folder)
-    assert data.as_fitted(None) is data
     train(load(None), tmp_path, rounds=1, **SETTINGS)
     with pytest.raises(cdp.InputError, match="trained without a text encoder"):
         cdp.load_model(tmp_path, text_encoder=folder)

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 from scipy import special
 
-from tff_clientdp.evaluation import predictions
 from tff_clientdp.evaluation.estimates import Means
-from tff_clientdp.evaluation.scores import Output, score_output
+from tff_clientdp.evaluation.scores import Output, of_classes, of_values, score_output
 from tff_clientdp.privacy.accounting.spending import capacity
 from tff_clientdp.privacy.secret import Secret
 from tff_clientdp.privacy.statistics import ClientIndex
@@ -48,7 +47,7 @@ def classified(seed, clients, share=0.05, separation=1.73, sums=None):
     labels = (rng.random(clients) < share).astype(int)
     odds = special.logit(share) + separation * rng.normal(separation * (labels - 0.5))
     ours, theirs = (
-        predictions.of_classes(labels, np.column_stack([1 - chances, chances]), 1)
+        of_classes(labels, np.column_stack([1 - chances, chances]), 1)
         for chances in (special.expit(odds), np.full(clients, share))
     )
     sums, index = sums or noised(seed), ClientIndex(np.arange(clients))
@@ -76,7 +75,7 @@ def test_too_few_clients_give_no_figure_and_no_verdict():
 
 def regressed(seed, errors):
     labels, index = np.zeros(len(errors)), ClientIndex(np.arange(len(errors)))
-    ours, theirs = (predictions.of_values(labels, each) for each in (errors, 2 * errors))
+    ours, theirs = (of_values(labels, each) for each in (errors, 2 * errors))
     return score_output(noised(seed), COST, index, 1, ours, theirs, Output(1))
 
 

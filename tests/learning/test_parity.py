@@ -91,6 +91,7 @@ def test_engines_agree_on_unequal_clients_and_an_empty_round(population, train, 
     ],
     ids=["blt", "banded", "banded turns", "local", "distributed"],
 )
+@pytest.mark.slow
 def test_engines_agree_on_each_kind_of_noise(population, train, mechanism):
     data = population([0, 1, 3, 4, 9, 14, 0, 30])
     settings = {"clients_per_round": 4, "noise_multiplier": 1, "rounds": 3, "seed": 0} | mechanism
@@ -120,6 +121,7 @@ def test_diagnostics_need_the_fast_engine(blobs, train):
 
 
 @pytest.mark.parametrize("label", ["liked", "stars"])
+@pytest.mark.slow
 def test_engines_agree_on_a_tables_sparse_rows_and_defaults(train, label):
     rng = np.random.default_rng(0)
     users, films = rng.integers(12, size=300), rng.integers(30, size=300)

@@ -71,6 +71,7 @@ def test_a_model_file_may_take_the_shapes(blobs, train, tmp_path):
         train(blobs, tmp_path / "run", model=f"{file}:build", rounds=1)
 
 
+@pytest.mark.slow
 def test_the_saved_scatter_model_takes_raw_images(tmp_path):
     data = cdp.load_data("digits", clients=200)
     results = cdp.train(data, cdp.Settings(model="scatter", rounds=15, seed=0), out=tmp_path)

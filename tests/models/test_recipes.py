@@ -11,8 +11,8 @@ from sklearn.metrics import log_loss
 import tff_clientdp as cdp
 from tff_clientdp.models import MODELS
 from tff_clientdp.runs.declaration import declared
-from tff_clientdp.runs.identity import identify
 from tff_clientdp.runs.protection import prepared
+from tff_clientdp.runs.run_spec import identify
 from tff_clientdp.runs.simulation import Simulation
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -64,10 +64,10 @@ def test_giving_the_value_that_a_run_would_choose_changes_nothing(model, kind, g
     data = prepared(DATA[kind](), [asked], None)
 
     def run_of(settings):
-        identity = identify(data, settings).for_model(1000)
+        run_spec = identify(data, settings).for_model(1000)
         # The plan holds what became of these.
         limits = dict.fromkeys(("rounds", "noise_multiplier", "sampling_rate", "clients_per_round"))
-        return identity.plan, identity.settings.as_json() | limits
+        return run_spec.plan, run_spec.settings.as_json() | limits
 
     plan, chosen = run_of(asked)
     values = chosen | {"rounds": plan.rounds, "noise_multiplier": plan.noise_multipliers[0]}
@@ -85,8 +85,8 @@ def test_giving_the_value_that_a_run_would_choose_changes_nothing(model, kind, g
 )
 def test_no_setting_swaps_the_network(given):
     def shapes(**settings):
-        identity = identify(data, cdp.Settings(model="cnn", rounds=1, **settings))
-        with Simulation(data, identity, QUIET) as run:
+        run_spec = identify(data, cdp.Settings(model="cnn", rounds=1, **settings))
+        with Simulation(data, run_spec, QUIET) as run:
             return run.model.task.shapes
 
     data = cdp.load_data(clients=20)

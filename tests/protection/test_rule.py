@@ -229,7 +229,7 @@ LANGUAGE = "train --task next-token --label-column note --ignore-columns cost --
         ("sweep --grid clip_norm=0.1,1 --select --expected-runs 2", True),
         ("train --sampling-rate 0.6", False),
         ("train --correlation blt --sampling-rate 0.5", False),
-        (f"{LANGUAGE} --tokens words --model rnn --hidden 4", False),
+        slow(f"{LANGUAGE} --tokens words --model rnn --hidden 4", False),
         slow("compare --clip-norms 1 --repeats 2 --json", True),
         slow("sweep --grid epsilon=3,4", False),
         slow("sweep --grid clip_norm=0.1,1 --select --expected-runs 2", False),

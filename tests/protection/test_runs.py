@@ -181,6 +181,7 @@ def test_a_rare_label_stops_nothing_and_is_not_published(patients, load, trained
 
 
 @pytest.mark.parametrize(("writers", "is_listed"), [(5, False), (400, True)])
+@pytest.mark.slow
 def test_a_word_needs_to_pass_a_noised_threshold(patients, load, trained, writers, is_listed):
     table = patients(800)
     table.loc[: 2 * writers - 1, "note"] = "zebra pain"
@@ -314,6 +315,7 @@ def test_a_population_that_is_too_small_refuses_the_whole_sweep(patients, load, 
 
 
 @pytest.mark.parametrize("engine", ["fast", pytest.param("tff", marks=pytest.mark.tff)])
+@pytest.mark.slow
 def test_a_client_who_fails_only_in_training_counts_as_empty(train, engine):
     import tensorflow as tf
 

@@ -30,6 +30,7 @@ def test_a_folder_opens_and_its_model_predicts(name, stored, assert_same):
 
 
 @pytest.mark.parametrize("name", cases_3.STORED)
+@pytest.mark.slow
 def test_a_finished_job_goes_on_as_it_was_and_unprotected_clients_need_the_flag(
     name, stored, assert_same
 ):

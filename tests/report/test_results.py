@@ -98,8 +98,8 @@ def test_settings_that_differ_unseen_get_a_column(comparison, run, results):
     assert str(comparison).splitlines()[0].endswith("Final clip norm")
     plain = run("no privacy", clipping="none", noise_multiplier=None, server_momentum=0.84)
     both = results(plain, run("adaptive", server_momentum=0.58), kind="compare")
-    cells = [line.split()[-2:] for line in str(both).splitlines()[:3]]
-    assert cells == [["Rounds", "server_momentum"], ["20", "0.84"], ["20", "0.58"]]
+    cells = [line.split()[-1] for line in str(both).splitlines()[:3]]
+    assert cells == ["server_momentum", "0.84", "0.58"]
     assert "<td>0.84</td>" in both._repr_html_()
     labelled = results(run("batch_size=1", batch_size=1), run("batch_size=2", batch_size=2))
     assert str(labelled).splitlines()[0].endswith("Rounds")

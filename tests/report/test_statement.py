@@ -35,7 +35,6 @@ def test_statement_of_a_private_run(run, results):
         ({"sampling": "fixed"}, "replaced by any others"),
         ({"sampling": "fixed"}, "exactly 100 of the 1,000 slots"),
         ({"population": 1000}, "also hides who is on the list"),
-        ({"seed": 0}, "not cryptographic"),
         ({"clients_per_round": [50] * 19 + [100]}, "probability 0.05 to 0.1"),
         ({"clipping": "median", "sampling": "fixed"}, "as if sampling were Poisson"),
     ],

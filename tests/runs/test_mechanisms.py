@@ -10,7 +10,7 @@ from scipy import linalg
 import tff_clientdp as cdp
 from tff_clientdp.privacy.participation.turns import turns_in
 from tff_clientdp.runs.cohorts import Cohorts
-from tff_clientdp.runs.identity import identify
+from tff_clientdp.runs.run_spec import identify
 from tff_clientdp.runs.simulation import Simulation
 
 PLAN = {"clients_per_round": 10, "noise_multiplier": 2.0, "rounds": 6, "accountant": "rdp"}
@@ -32,10 +32,10 @@ def nobody(population):
 
 def noise_of(data, **settings):
     """Returns the plan, and the noise of each round's sum in that round's clip norms."""
-    identity = identify(data, cdp.Settings(**PLAN | settings, seed=0))
-    with Simulation(data, identity, cdp.Execution()) as run:
-        releases = [run.run_round() for _ in range(identity.plan.rounds)]
-    return identity.plan, np.array([10 * r.mean / r.measurements["clip_norm"] for r in releases])
+    run_spec = identify(data, cdp.Settings(**PLAN | settings, seed=0))
+    with Simulation(data, run_spec, cdp.Execution()) as run:
+        releases = [run.run_round() for _ in range(run_spec.plan.rounds)]
+    return run_spec.plan, np.array([10 * r.mean / r.measurements["clip_norm"] for r in releases])
 
 
 @pytest.mark.parametrize("name", ["blt", "banded", "banded turns"])
@@ -64,14 +64,15 @@ def test_empty_clients_and_unused_slots_send_their_noise(nobody, settings, varia
 def test_a_secure_sum_with_too_few_clients_releases_nothing(nobody):
     settings = {"trust": "distributed", "client_dropout": 0.15, "max_dropouts": 1, "rounds": 12}
     with pytest.warns(UserWarning, match="will release nothing"):
-        identity = identify(nobody, cdp.Settings(**PLAN | settings, seed=0))
-    with Simulation(nobody, identity, cdp.Execution()) as run:
+        run_spec = identify(nobody, cdp.Settings(**PLAN | settings, seed=0))
+    with Simulation(nobody, run_spec, cdp.Execution()) as run:
         are_enough = [len(run.cohorts.of_round(index)) >= 9 for index in range(12)]
         assert [run.run_round().mean.any() for _ in range(12)] == are_enough
     assert 0 < sum(are_enough) < 12
 
 
 @pytest.mark.parametrize("name", MECHANISMS)
+@pytest.mark.slow
 def test_a_resumed_run_equals_an_unbroken_one(blobs, train, tmp_path, monkeypatch, name):
     settings = PLAN | MECHANISMS[name] | {"seed": 0}
     whole, weights = train(blobs, **settings)

@@ -1,4 +1,9 @@
-"""What an attack's scores show about ε (Andrew et al., arXiv 2302.03098)."""
+"""Canary clients, and what an attack's scores on them show about ε (arXiv 2302.03098).
+
+Their directions are orthogonal, so that no canary hides another.
+"""
+
+from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
@@ -7,7 +12,49 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
+from tff_clientdp.errors import check_count
 from tff_clientdp.privacy.accounting.gaussian import epsilon_between
+
+MIN_CANARIES = 20
+MAX_CANARIES = 100_000
+# An absent canary costs no training, and rare false positives are what bound a large ε.
+_ABSENT_PER_PRESENT = 10
+WIDTH = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Canaries:
+    """Canary i points along row i % 16 of `basis`, in row i // 16 of two tensors.
+
+    It points forwards in one and backwards in the other. So it gains from clipping by tensor or
+    by value, and from noise that the two tensors share.
+    """
+
+    basis: np.ndarray
+    blocks: int
+    present: np.ndarray
+
+    @classmethod
+    def draw(cls, count: int, rng: np.random.Generator, least_absent: int = 0) -> Canaries:
+        count = check_count("canaries", count, at_least=MIN_CANARIES, at_most=MAX_CANARIES)
+        blocks = math.ceil((count + max(count * _ABSENT_PER_PRESENT, least_absent)) / WIDTH)
+        basis = (stats.ortho_group.rvs(WIDTH, random_state=rng) / math.sqrt(2)).astype(np.float32)
+        return cls(basis, blocks, rng.choice(blocks * WIDTH, count, replace=False))
+
+    def direction(self, canary: int) -> tuple[np.ndarray, np.ndarray]:
+        forwards = np.zeros([self.blocks, WIDTH], np.float32)
+        forwards[canary // WIDTH] = self.basis[canary % WIDTH]
+        return forwards, -forwards
+
+    def project(self, tensors: np.ndarray) -> np.ndarray:
+        """Returns how far the two tensors reach along each canary's direction."""
+        forwards, backwards = np.reshape(tensors, [2, self.blocks, WIDTH]).astype(float)
+        return ((forwards - backwards) @ self.basis.T).ravel()
+
+    def split(self, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the scores of the present canaries, and those of the absent ones."""
+        return scores[self.present], np.delete(scores, self.present)
+
 
 # The attack says "took part" above the scores of all but this share of absent canaries.
 _FALSE_POSITIVE_RATES = (0, 1e-4, 1e-3, 1e-2, 1e-1)

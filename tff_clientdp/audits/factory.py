@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tff_clientdp.audits.canaries import MAX_CANARIES, MIN_CANARIES, WIDTH, Canaries
-from tff_clientdp.audits.evidence import Evidence
+from tff_clientdp.audits.evidence import MAX_CANARIES, MIN_CANARIES, WIDTH, Canaries, Evidence
 from tff_clientdp.errors import check_count
 from tff_clientdp.learning.tff.any_factory import rounds_of
 from tff_clientdp.learning.tff.worker import tff_worker

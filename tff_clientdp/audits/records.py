@@ -18,8 +18,8 @@ from tff_clientdp.data.population import FederatedData, Partition
 from tff_clientdp.data.sparse_rows import Features, stacked, subset
 from tff_clientdp.data.tables.encoding import encode_rows
 from tff_clientdp.privacy.participation import PoissonSampling
-from tff_clientdp.runs.execution import Execution
-from tff_clientdp.runs.identity import Identity
+from tff_clientdp.runs.run_spec import RunSpec
+from tff_clientdp.runs.settings import Execution
 from tff_clientdp.runs.simulation import Simulation
 
 _BYSTANDERS = 200
@@ -30,7 +30,7 @@ _UNSEEN = 1.7e-4
 
 
 def shifts_by_canary(
-    data: FederatedData, identity: Identity, execution: Execution
+    data: FederatedData, run_spec: RunSpec, execution: Execution
 ) -> dict[str, float]:
     """Returns how far each canary moves a round's sums, as a multiple of what ε assumes."""
     bystanders = [
@@ -39,7 +39,7 @@ def shifts_by_canary(
     ]
     slots = len(bystanders) + 1
     plan = replace(
-        identity.plan,
+        run_spec.plan,
         clients=slots,
         clients_per_round=(slots,),
         noise_multipliers=(0.0,),
@@ -47,12 +47,12 @@ def shifts_by_canary(
         allowances=(),
         is_counted=False,
     )
-    identity = replace(identity, plan=plan, secret=replace(identity.secret, seeded=False))
-    with Simulation(_planted(data, data.test_features[:0], bystanders), identity, execution) as run:
+    run_spec = replace(run_spec, plan=plan, secret=replace(run_spec.secret, seeded=False))
+    with Simulation(_planted(data, data.test_features[:0], bystanders), run_spec, execution) as run:
         start, absent = run.checkpoint(), run.run_round()
 
     def shift(records: Features) -> float:
-        with Simulation(_planted(data, records, bystanders), identity, execution, start) as run:
+        with Simulation(_planted(data, records, bystanders), run_spec, execution, start) as run:
             present = run.run_round()
         return float(np.nan_to_num(run.algorithm.mechanism.shift(absent, present), nan=np.inf))
 

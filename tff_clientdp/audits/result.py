@@ -38,6 +38,7 @@ class Audit:
 
     @property
     def refuted(self) -> bool:
+        """Whether the lower bound is above the claim, or a canary moved a sum past its bound."""
         claim = self.evidence.claimed_epsilon
         return claim is not None and (self.lower_bound > claim or bool(self.evidence.breaches))
 
@@ -57,6 +58,7 @@ class Audit:
         }
 
     def plot(self) -> Figure:
+        """Returns histograms of the scores of the canaries that took part, and of the others."""
         from tff_clientdp.report.figures import Plot  # matplotlib is slow to import
 
         figure = Plot(figsize=(7.5, 3.6), layout="constrained")

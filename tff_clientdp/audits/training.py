@@ -10,8 +10,7 @@ from dataclasses import replace
 import numpy as np
 from tqdm import trange
 
-from tff_clientdp.audits.canaries import WIDTH, Canaries
-from tff_clientdp.audits.evidence import Evidence
+from tff_clientdp.audits.evidence import WIDTH, Canaries, Evidence
 from tff_clientdp.audits.records import shifts_by_canary
 from tff_clientdp.data.population import FederatedData, Partition
 from tff_clientdp.data.sparse_rows import stacked, subset, with_column
@@ -20,9 +19,8 @@ from tff_clientdp.learning.preparation import PreparedModel
 from tff_clientdp.learning.probe import probed
 from tff_clientdp.privacy.description import describe_privacy
 from tff_clientdp.privacy.plan import Plan
-from tff_clientdp.runs.execution import Execution
-from tff_clientdp.runs.identity import identify
-from tff_clientdp.runs.settings import Settings
+from tff_clientdp.runs.run_spec import identify
+from tff_clientdp.runs.settings import Execution, Settings
 from tff_clientdp.runs.simulation import Simulation
 
 # For each engine: the most canaries, and the most updates from them, that a default audit takes.
@@ -42,21 +40,21 @@ def audit_training(
         )
     with Simulation(data, identify(data, settings), execution) as real:
         # The canaries and their tensors must not change the defaults of the run under audit.
-        identity, plan, task = real.identity, real.identity.plan, real.model.task
+        run_spec, plan, task = real.run_spec, real.run_spec.plan, real.model.task
         first_norm = np.linalg.norm(real.algorithm.mechanism.initial_state.clip_norm)
-    rng = identity.secret.generator("canaries")
+    rng = run_spec.secret.generator("canaries")
     if count is None:
         canaries = Canaries.draw(_default_count(plan, execution.engine), rng, _ABSENT_BY_DEFAULT)
     else:
         canaries = Canaries.draw(count, rng)
-    shifts = {} if plan.no_guarantee else shifts_by_canary(data, identity, execution)
+    shifts = {} if plan.no_guarantee else shifts_by_canary(data, run_spec, execution)
     length = _TIMES_THE_CLIP_NORM * max(np.nan_to_num(first_norm, posinf=1), 1)
-    basis = np.float32(length / identity.settings.client_learning_rate) * canaries.basis
+    basis = np.float32(length / run_spec.settings.client_learning_rate) * canaries.basis
     model = probed(task.build, task.features.shape[1:], basis, canaries.blocks)
     planted = replace(
-        identity,
+        run_spec,
         settings=replace(
-            identity.settings, model=model, test_tuning="none", client_optimizer="sgd"
+            run_spec.settings, model=model, test_tuning="none", client_optimizer="sgd"
         ),
         plan=_at_same_rate(plan, plan.clients + len(canaries.present)),
     )
@@ -70,7 +68,7 @@ def audit_training(
 
 def _attack(simulation: Simulation, canaries: Canaries, visible: bool) -> np.ndarray:
     """Returns each canary's log odds of being present, from what the rounds released."""
-    plan, scores = simulation.identity.plan, np.zeros(canaries.blocks * WIDTH)
+    plan, scores = simulation.run_spec.plan, np.zeros(canaries.blocks * WIDTH)
     due, pattern = _schedules(simulation, canaries)
     weights = plan.noise.weighed(due)
     for index in trange(plan.rounds, desc="audit", unit="round", disable=not visible):
@@ -95,7 +93,7 @@ def _schedules(simulation: Simulation, canaries: Canaries) -> tuple[np.ndarray, 
 
     An absent canary is scored by the pattern of a present one.
     """
-    sampler, rounds = simulation.cohorts.sampler, simulation.identity.plan.rounds
+    sampler, rounds = simulation.cohorts.sampler, simulation.run_spec.plan.rounds
     if sampler.candidates(0) is None:
         return np.zeros((0, rounds)), np.zeros(0, int)
     slots = len(simulation.model.task.partition) - np.arange(len(canaries.present), 0, -1)

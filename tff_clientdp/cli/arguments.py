@@ -5,8 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from tff_clientdp.runs.declaration import Setting, declared, numbers
-from tff_clientdp.runs.execution import Execution
-from tff_clientdp.runs.settings import Settings
+from tff_clientdp.runs.settings import Execution, Settings
 
 
 def names(text: str) -> list[str]:
@@ -40,7 +39,9 @@ DATA = Flag(
 )
 IMAGES = (
     CLIENTS,
-    Flag("examples-per-client", int, "N", "digits: 20; other images: 600"),
+    Flag(
+        "examples-per-client", int, "N", "how many images a client holds (digits: 20; others: 600)"
+    ),
     Flag("partition", str, "shards|iid|dirichlet|writers", "default: shards, two labels a client"),
     Flag("dirichlet-alpha", float, "A", "smaller gives a client fewer labels (default: 0.5)"),
     Flag("validation", bool, "", "score on a held-out sixth of the training images, for tuning"),
@@ -53,7 +54,7 @@ PROTECTION = Flag(
     "protect-everyone",
     bool,
     "",
-    "the default; without it, the held-out clients and the number of clients are public",
+    "on by default; turning it off makes the held-out clients and the number of clients public",
 )
 TABLE = (
     Flag("client-column", str, "NAME", "says whose record each row is"),
@@ -102,7 +103,8 @@ _SELECT = (
 )
 
 _RUN = {
-    "images": (DATA, *IMAGES),
+    "data": (DATA,),
+    "images": IMAGES,
     "a table": (*TABLE, PROTECTION),
     "text": (TOKENS,),
     "privacy": PRIVACY,
@@ -118,7 +120,9 @@ COMMANDS: dict[str, tuple[str, dict[str, tuple[Flag, ...]]]] = {
         "Compare fixed with adaptive clipping at one budget.",
         {
             "comparison": (
-                Flag("clip-norms", numbers, "C,C", "default: 0.01,0.1,1,10"),
+                Flag(
+                    "clip-norms", numbers, "C,C", "the fixed norms to try (default: 0.01,0.1,1,10)"
+                ),
                 Flag("include-no-privacy", bool, "", "on your own data, add a run without privacy"),
                 _REPEATS,
             ),
@@ -163,7 +167,7 @@ COMMANDS: dict[str, tuple[str, dict[str, tuple[Flag, ...]]]] = {
         {
             "audit": (
                 Flag("canaries", int, "N", "how many to plant (default: up to 10000)"),
-                Flag("confidence", float, "P", "that of the lower bound (0.95)"),
+                Flag("confidence", float, "P", "how sure the lower bound is (default: 0.95)"),
             ),
             **_RUN,
             "running": _RUNNING,

@@ -1,4 +1,4 @@
-"""The entry point: it runs a command, prints its outcome, and turns errors into messages."""
+"""The entry point: it runs a command, prints its outcome, and sums up its warnings and errors."""
 
 import argparse
 import contextlib
@@ -7,13 +7,56 @@ import io
 import json
 import os
 import sys
-from collections.abc import Sequence
-from typing import NoReturn
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
 
 from tff_clientdp.cli.arguments import build_parser
-from tff_clientdp.cli.outcome import Outcome
+from tff_clientdp.cli.planning import Outcome
+from tff_clientdp.data.tables.table import NOT_PRIVATE, CellWarning, DataWarning
 from tff_clientdp.errors import InputError
-from tff_clientdp.report.text import SPELL_OUT
+from tff_clientdp.report.text import SPELL_OUT, counted
+
+_MOST_COLUMNS = 8
+
+
+@contextlib.contextmanager
+def summed_up() -> Iterator[None]:
+    about_data: list[Warning] = []
+
+    def show(message: Warning | str, *where: Any, **more: Any) -> None:
+        if isinstance(message, DataWarning):
+            about_data.append(message)
+        else:
+            print(f"warning: {message}", file=sys.stderr)
+
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = show
+            yield
+    finally:
+        if lines := _lines(about_data):
+            heading = f"warning: {NOT_PRIVATE}what follows may quote the clients' records."
+            print(heading, *lines, sep="\n  ", file=sys.stderr)
+
+
+def _lines(caught: list[Warning]) -> list[str]:
+    """Cells with one problem get one line, however many columns they are in."""
+    alike: dict[str, dict[str, Warning]] = {}
+    for each in caught:
+        text = str(each).removeprefix(NOT_PRIVATE)
+        problem = each.problem if isinstance(each, CellWarning) and each.problem else text
+        alike.setdefault(problem, {}).setdefault(text, each)
+    return [_line(found) for found in alike.values()]
+
+
+def _line(alike: dict[str, Any]) -> str:
+    first, *others = alike
+    columns = [f"{alike[text].column!r} ({counted(alike[text].rows, 'row')})" for text in others]
+    if len(columns) > _MOST_COLUMNS:
+        columns[_MOST_COLUMNS:] = [counted(len(columns) - _MOST_COLUMNS, "more column")]
+    return first + (f" The same goes for {', '.join(columns)}." if others else "")
+
 
 _INTERRUPTED = 130
 
@@ -37,7 +80,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
     try:
         # Whatever a user's model prints must not land in the JSON.
-        from tff_clientdp.cli.warnings import summed_up  # too slow an import for `--help`
 
         with summed_up(), contextlib.redirect_stdout(sys.stderr):
             outcome = _run(arguments)

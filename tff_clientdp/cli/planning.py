@@ -1,10 +1,10 @@
 """The `epsilon` and `calibrate` commands. They import no TensorFlow unless for its accountant."""
 
 import argparse
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from tff_clientdp.cli.arguments import CLIENTS, PRIVACY, given
-from tff_clientdp.cli.outcome import Outcome
 from tff_clientdp.errors import InputError
 from tff_clientdp.privacy.accounting.calibration import make_plan
 from tff_clientdp.privacy.accounting.spending import (
@@ -18,6 +18,12 @@ from tff_clientdp.report.overview import mechanism_of
 from tff_clientdp.report.text import format_delta, format_epsilon
 from tff_clientdp.runs.defaults import example_rule
 from tff_clientdp.runs.settings import Settings
+
+
+class Outcome(NamedTuple):
+    text: str
+    json: Mapping[str, Any]
+    status: int = 0
 
 
 def plan_privacy(arguments: argparse.Namespace) -> Outcome:

@@ -4,7 +4,7 @@ import argparse
 import re
 from pathlib import Path
 
-from tff_clientdp.cli.outcome import Outcome
+from tff_clientdp.cli.planning import Outcome
 from tff_clientdp.errors import InputError
 from tff_clientdp.report.text import counted
 from tff_clientdp.runs.storage.folder import make_folder, write_atomically

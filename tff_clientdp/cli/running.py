@@ -20,17 +20,15 @@ from tff_clientdp.cli.arguments import (
     TRAINING,
     given,
 )
-from tff_clientdp.cli.outcome import Outcome
-from tff_clientdp.data.given import Data, Source
-from tff_clientdp.data.sources import SOURCES
+from tff_clientdp.cli.planning import Outcome
+from tff_clientdp.data.sources import SOURCES, Data, Source
 from tff_clientdp.data.table_loader import from_table
 from tff_clientdp.data.tables.files import table_files
 from tff_clientdp.data.text import shakespeare
 from tff_clientdp.errors import InputError
 from tff_clientdp.report.results import load_results
 from tff_clientdp.report.statement import in_three_lines
-from tff_clientdp.runs.execution import Execution
-from tff_clientdp.runs.settings import Settings
+from tff_clientdp.runs.settings import Execution, Settings
 from tff_clientdp.runs.storage.folder import locked, write_atomically, write_json
 from tff_clientdp.runs.storage.records import FIGURE_FILE, FORMAT, REPORT_FILE
 

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from tff_clientdp.data.row_sums import RowSums, spans
-from tff_clientdp.data.sparse_rows import Features, SparseRows, subset
+from tff_clientdp.data.sparse_rows import Features, RowSums, SparseRows, spans, subset
 from tff_clientdp.privacy.statistics import ClientIndex
 
 

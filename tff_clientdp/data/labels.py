@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tff_clientdp.data.tables import cells
-from tff_clientdp.data.tables.columns import Quantity
+from tff_clientdp.data.tables.features import Quantity
 from tff_clientdp.data.tables.table import Table, listing, warn
 from tff_clientdp.errors import InputError
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
@@ -14,16 +14,54 @@ from tff_clientdp.data.clients import Examples, TestOrigin
 from tff_clientdp.data.fields import parts_of, shape_of
 from tff_clientdp.data.labels import Labels
 from tff_clientdp.data.population import FederatedData, Partition, Protected, Subject
-from tff_clientdp.data.rarity import shareable_names
 from tff_clientdp.data.schemas import Encoded, Fitted, Schema
 from tff_clientdp.data.sparse_rows import Features, SparseRows
-from tff_clientdp.data.tables import format_1
+from tff_clientdp.data.tables import cells, format_1
 from tff_clientdp.data.tables.options import Options
 from tff_clientdp.data.tables.table import CellWarning, not_private
 from tff_clientdp.errors import InputError, TooFewClientsError, check_number
 from tff_clientdp.privacy.allocation import Allocation
 from tff_clientdp.privacy.secret import coins_of
 from tff_clientdp.privacy.sums import FEW_CLIENTS
+
+
+def shareable_names(
+    test: Examples, options: Options, labels: Labels, encoding: dict[str, Any] | None
+) -> dict[str, Any]:
+    """Returns what stands for the classes and the encoding in `model.json`, where they differ."""
+    public = [*options.public, *([options.label] if options.classes else [])]
+    found: dict[str, Any] = {}
+    if labels.classes:
+        found["classes"] = _masked(test, labels.column, labels.classes, public)
+    if encoding and encoding["version"] == 1:
+        # Later versions never list what is rare.
+        columns = [
+            each | {"categories": _masked(test, each["name"], each["categories"], public)}
+            if "categories" in each
+            else each
+            for each in encoding["columns"]
+        ]
+        found["encoding"] = encoding | {"columns": columns}
+    return found
+
+
+def _masked(
+    test: Examples, column: str, names: Sequence[str], public: Collection[str]
+) -> list[str]:
+    if column in public:
+        return list(names)
+    codes, distinct = test.rows.distinct(column)
+    keys, merged = np.unique(
+        np.array([*map(cells.category, distinct)], object), return_inverse=True
+    )
+    held = np.unique(np.column_stack([merged[codes], test.people]), axis=0)[:, 0]
+    rare = set(keys[np.bincount(held, minlength=len(keys)) <= FEW_CLIENTS]) - {""}
+    # Categories are in lower case, so no cell is ever taken for a placeholder.
+    return [
+        f"Withheld {position}" if rare & {name, cells.category(name)} else name
+        for position, name in enumerate(names)
+    ]
+
 
 STAND_INS = 16
 OTHER_OPTIONS = (

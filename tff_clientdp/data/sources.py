@@ -1,14 +1,16 @@
-"""The public data sets: images, dealt to simulated clients or by writer, and Shakespeare."""
+"""The built-in data sets, and the other forms in which a job takes its data."""
 
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tff_clientdp.data.images import idx, partitions
 from tff_clientdp.data.images.downloads import DOWNLOADS
 from tff_clientdp.data.images.idx import LabelledImages
-from tff_clientdp.data.images.writers import by_writer
+from tff_clientdp.data.images.partitions import by_writer
 from tff_clientdp.data.population import FederatedData, Partition
+from tff_clientdp.data.records import ProtectedData
 from tff_clientdp.data.text import shakespeare
 from tff_clientdp.errors import InputError, check_choice, check_count, check_number
 
@@ -136,3 +138,32 @@ def _public_facts(partition: Partition, size: int, validation: bool) -> tuple[st
         if validation
         else "The test images are not protected.",
     )
+
+
+class Source(NamedTuple):
+    """A source for `load_data`, with the options that a grid may add to."""
+
+    name: str | Path
+    options: dict[str, Any]
+
+
+Data = FederatedData | ProtectedData | str | Path | Source
+Loaded = FederatedData | ProtectedData
+
+
+def loaded(data: Data, dealing: tuple[tuple[str, Any], ...] = ()) -> Loaded:
+    """`dealing` has the options of `load_data` that a grid sets."""
+    data = Source(data, {}) if isinstance(data, str | Path) else data
+    if isinstance(data, Source):
+        return load_data(data.name, **data.options | dict(dealing))
+    if not isinstance(data, FederatedData | ProtectedData):
+        raise InputError(
+            "data must come from load_data, from_table, from_arrays or from_client_data, "
+            f"not be a {type(data).__name__}."
+        )
+    if dealing:
+        raise InputError(
+            f"A grid can vary {dealing[0][0]} only if the data is given by the name of a source "
+            "of images, such as 'digits'. These clients are already made."
+        )
+    return data

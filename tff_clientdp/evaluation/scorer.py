@@ -8,10 +8,19 @@ import numpy as np
 
 from tff_clientdp.data.fields import parts_of
 from tff_clientdp.data.population import FederatedData
-from tff_clientdp.evaluation import breakdown, ngrams, predictions
+from tff_clientdp.evaluation import breakdown
+from tff_clientdp.evaluation.breakdown import across_halves
 from tff_clientdp.evaluation.estimates import SCORES, Estimate, Means
-from tff_clientdp.evaluation.predictions import Terms
-from tff_clientdp.evaluation.scores import Output, score_output
+from tff_clientdp.evaluation.scores import (
+    Output,
+    Terms,
+    as_probabilities,
+    of_classes,
+    of_metric_sums,
+    of_values,
+    score_output,
+    two_sided,
+)
 from tff_clientdp.learning.preparation import PreparedModel
 from tff_clientdp.privacy.statistics import learn_cap
 from tff_clientdp.privacy.sums import ExactSums, Sums
@@ -138,13 +147,13 @@ class Scorer:
         """Returns each output's. Without `weights`, they are those of the constant guess."""
         if not self._has_one_label:
             guesses = None if weights is not None else self._guesses(means)
-            tallies = self._model.scoring.tallies(weights, guesses) if self._heads else {}
-            return {name: predictions.of_tallies(tallies, name) for name in self._heads}
+            metric_sums = self._model.scoring.metric_sums(weights, guesses) if self._heads else {}
+            return {name: of_metric_sums(metric_sums, name) for name in self._heads}
         examples, mean = self._data.scored, means[""]
         said = examples.everywhere(mean) if weights is None else self._predicted(weights)
         if self._data.classes is None:
-            return {"": predictions.of_values(examples.labels, said[:, 0])}
-        return {"": predictions.of_classes(examples.labels, said, _watched(mean))}
+            return {"": of_values(examples.labels, said[:, 0])}
+        return {"": of_classes(examples.labels, said, _watched(mean))}
 
     def _predicted(self, weights: np.ndarray) -> np.ndarray:
         """Returns each example's probabilities, or its value as the labels are scaled."""
@@ -153,8 +162,8 @@ class Scorer:
             mean, scale = self._data.target_scale if self._objective.own else (0, 1)
             return (outputs.astype(float) - mean) / scale
         if head.kind == "flags":
-            return predictions.two_sided(outputs, head.has_probabilities)
-        return predictions.as_probabilities(outputs, head.has_probabilities)
+            return two_sided(outputs, head.has_probabilities)
+        return as_probabilities(outputs, head.has_probabilities)
 
     def _guesses(self, means: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Returns the constant guess as each output would give it."""
@@ -198,7 +207,7 @@ class Scorer:
         }
         if data.vocabulary:
             texts = examples.features[examples.rows], examples.labels, examples.index.owners
-            found["ngrams"] = ngrams.across_halves(*texts, len(data.vocabulary))
+            found["ngrams"] = across_halves(*texts, len(data.vocabulary))
         if self._has_one_label and len(examples.labels) and np.isfinite(ours.losses).all():
             said, (mean, scale) = self._predicted(weights), data.target_scale
             found["curves"] = (

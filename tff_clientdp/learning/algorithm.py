@@ -8,9 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tff_clientdp.learning.client_optimizer import ClientOptimizer
 from tff_clientdp.learning.mechanism import Mechanism, MechanismState
-from tff_clientdp.learning.optimizer import OptimizerState, ServerOptimizer
+from tff_clientdp.learning.optimizer import ClientOptimizer, OptimizerState, ServerOptimizer
 
 
 class State(NamedTuple):

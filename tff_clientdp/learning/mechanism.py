@@ -7,8 +7,9 @@ bounds that ε assumes, whatever the rule is. Norms, clip norms and noise are fl
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -219,3 +220,26 @@ def _signal_to_noise(mean: tf.Tensor, stddev: tf.Tensor) -> tf.Tensor:
     """Estimates the clipped mean's norm over the noise's, from released values. 0 without noise."""
     power = tf.math.divide_no_nan(tf.reduce_mean(tf.square(mean)), tf.square(stddev))
     return tf.sqrt(tf.maximum(power - 1, 0))
+
+
+class Placement(Protocol):
+    """Where one round's clients and server compute. Each method returns values at the server."""
+
+    def norms(self) -> Any:
+        """Returns the norm of each client's update."""
+
+    def sums(self, state: Any) -> Any:
+        """Returns the `Sums` of what `Mechanism.weigh` makes of each client's update."""
+
+    def draws(self, state: Any) -> Any:
+        """Returns a fresh draw for each value of the sums, or zeros if clients added theirs."""
+
+    def at_server(self, function: Callable[..., Any], *values: Any) -> Any: ...
+
+
+def run_round(mechanism: Mechanism, placement: Placement, state: Any) -> Any:
+    """Returns the mechanism's next state, and the round's `Release`."""
+    if mechanism.clipping.reads_norms:
+        state = placement.at_server(mechanism.read_norms, state, placement.norms())
+    sums = placement.sums(state)
+    return placement.at_server(mechanism.release, state, sums, placement.draws(state))

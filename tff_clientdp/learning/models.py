@@ -1,10 +1,12 @@
 """The Keras networks of the built-in models, and users' model functions from files."""
 
+import contextlib
 import functools
 import inspect
 import itertools
 import math
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -117,3 +119,25 @@ def check_size(weights: int) -> None:
 def all_layers(model: tf.keras.Model) -> list[tf.keras.layers.Layer]:
     # `Model.layers` doesn't look inside custom layers, and Keras has no public way to.
     return list(model._flatten_layers())
+
+
+def restart_names() -> None:
+    """Keeps the next model's names, such as `dense_7`, from showing how many came before it."""
+    getattr(tf.keras.backend, "reset_uids", tf.keras.backend.clear_session)()
+
+
+@contextlib.contextmanager
+def names_kept() -> Iterator[None]:
+    """Keeps the copies that an engine builds, as the clients' sizes need, out of later names.
+
+    Keras 3 counts in each thread apart, and so needs nothing.
+    """
+    counts: dict = getattr(
+        sys.modules.get("keras.src.backend"), "get_default_graph_uid_map", dict
+    )()
+    before = dict(counts)
+    try:
+        yield
+    finally:
+        counts.clear()
+        counts.update(before)

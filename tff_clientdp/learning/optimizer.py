@@ -1,9 +1,59 @@
-"""The server's optimiser, on the weights as one vector. Its rules are those of TFF's."""
+"""The server's optimiser, with TFF's rules, and the clients', with Keras's rules and constants."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
+
+_EPSILON = 1e-7
+_SQUARE_DECAY = {"adam": 0.999, "rmsprop": 0.9}
+_FIRST_SQUARES = {"adagrad": 0.1}
+
+
+@dataclass(frozen=True)
+class ClientOptimizer:
+    """`proximal_weight` is FedProx's μ: the loss gains μ/2 times the squared distance travelled."""
+
+    name: str = "sgd"
+    momentum: float = 0.0
+    proximal_weight: float = 0.0
+
+    @property
+    def is_plain(self) -> bool:
+        return self.name in ("sgd", "nesterov") and not (self.momentum or self.proximal_weight)
+
+    def initial_state(self, shapes: Any) -> Any:
+        """Returns the steps taken, and each weight's velocity, squares and distance travelled."""
+        first = 0.0, _FIRST_SQUARES.get(self.name, 0.0), 0.0
+        return tf.zeros([]), tuple(tuple(tf.fill(shape, v) for v in first) for shape in shapes)
+
+    def falls(self, state: Any, slopes: Any, rate: tf.Tensor) -> tuple[Any, list[tf.Tensor]]:
+        """Returns the next state, and how far each weight falls."""
+        time, slots, falls = state[0] + 1, [], []
+        for (velocity, squares, fallen), slope in zip(state[1], slopes, strict=True):
+            slope = tf.convert_to_tensor(slope) - self.proximal_weight * fallen
+            velocity, squares, direction = self._direction(time, velocity, squares, slope)
+            falls.append(rate * direction)
+            slots.append((velocity, squares, fallen + falls[-1]))
+        return (time, tuple(slots)), falls
+
+    def _direction(self, time: Any, velocity: Any, squares: Any, slope: Any) -> tuple[Any, ...]:
+        momentum, decay = self.momentum, _SQUARE_DECAY.get(self.name, 1)
+        if self.name == "adam":
+            velocity = velocity + (slope - velocity) * (1 - momentum)
+            squares = squares + (tf.square(slope) - squares) * (1 - decay)
+            correction = tf.sqrt(1 - decay**time) / (1 - momentum**time)
+            return velocity, squares, correction * velocity / (tf.sqrt(squares) + _EPSILON)
+        if self.name in ("rmsprop", "adagrad"):
+            squares = decay * squares + (1 - decay or 1) * tf.square(slope)
+            slope = slope * tf.math.rsqrt(squares + _EPSILON)
+        velocity = momentum * velocity + slope
+        return (
+            velocity,
+            squares,
+            momentum * velocity + slope if self.name == "nesterov" else velocity,
+        )
+
 
 _ADAM_SQUARE_DECAY = 0.999
 _ADAM_EPSILON = 1e-7

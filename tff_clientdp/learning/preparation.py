@@ -1,6 +1,9 @@
 """Builds and checks the model that a run trains, and keeps the server's copy of it."""
 
 import functools
+import math
+import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -11,16 +14,110 @@ from tff_clientdp.data.fields import shape_of
 from tff_clientdp.data.population import FederatedData, Partition
 from tff_clientdp.data.sparse_rows import subset
 from tff_clientdp.data.tables.table import not_private, warn
-from tff_clientdp.learning import checks, fingerprint
+from tff_clientdp.errors import InputError
+from tff_clientdp.learning import fingerprint
 from tff_clientdp.learning.compiled import own_loss
 from tff_clientdp.learning.features import compiled, fixed_features, in_batches
 from tff_clientdp.learning.isolation import TracedStep, refuse_leaky_layers
-from tff_clientdp.learning.models import Network, image_input
+from tff_clientdp.learning.models import Network, check_size, image_input
 from tff_clientdp.learning.objective import objective_for
 from tff_clientdp.learning.runtime import Cores
 from tff_clientdp.learning.scoring import Scoring
 from tff_clientdp.learning.task import Task, as_tensors
 from tff_clientdp.learning.vectors import flatten
+
+_LARGE_FEATURES = 20
+
+
+def twin_of(
+    build: Callable[[], tf.keras.Model], model: tf.keras.Model, examples: tf.Tensor
+) -> tf.keras.Model:
+    twin, _ = try_out(build, examples)
+    if set(map(id, model.weights)) & set(map(id, twin.weights)):
+        # Clients train side by side, and would then see each other's steps.
+        raise InputError(
+            "The model function returns the same weights at every call. Build all the layers "
+            "inside it; tf.keras.models.clone_model and set_weights copy an existing model."
+        )
+    return twin
+
+
+def try_out(build: Callable[[], tf.keras.Model], examples: tf.Tensor) -> tuple[tf.keras.Model, Any]:
+    try:
+        model = build()
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"The model function failed: {error!r}") from error
+    if not isinstance(model, tf.keras.Model):
+        raise InputError(f"The model function must return a Keras model, not {model!r}.")
+    try:
+        return model, tf.nest.map_structure(np.asarray, model(examples, training=False))
+    except Exception as error:
+        shapes = tf.nest.map_structure(lambda part: str(tuple(part.shape[1:])), examples)
+        # A sweep keeps our messages, and this one's text may quote the test data.
+        warnings.warn(f"The model failed with: {error}", stacklevel=2)
+        raise InputError(
+            f"The model must take examples of shape {shapes} and return "
+            f"tensors. It raised {type(error).__name__}, whose text was shown as a warning."
+        ) from error
+
+
+def warn_of_large_features(data: FederatedData) -> None:
+    with not_private():
+        if not (data.encoding or data.vocabulary) and data.features[:1000].std() > _LARGE_FEATURES:
+            warn(
+                f"The features are as large as {np.abs(data.features).max():g}, but the built-in "
+                "models are tuned for ones near 1. Scale them: divide bytes by 255."
+            )
+
+
+def check_inputs(model: tf.keras.Model, examples: Any) -> None:
+    """Keras would cast the examples, or drop some of them, with no error."""
+    declared, given = getattr(model, "inputs", None) or [], tf.nest.flatten(examples)
+    if declared and len(declared) < len(given):
+        raise InputError(f"The model takes {len(declared)} inputs, but the data has {len(given)}.")
+    exact = sum(tf.as_dtype(each.dtype) in (tf.int32, tf.int64, tf.float64) for each in declared)
+    if declared and exact < sum(each.dtype == tf.int64 for each in given):
+        raise InputError(
+            "The features are integers that float32 would round. Declare their Input with "
+            'dtype="int64".'
+        )
+
+
+def probed(model: tf.keras.Model, examples: Any) -> Any:
+    """Returns the outputs under large weights of both signs. Only probabilities stay in [0, 1]."""
+    found, first = [], model.get_weights()
+    for scale in (30, -30):
+        for weight in model.trainable_weights:
+            weight.assign(
+                scale
+                * fingerprint.probe_weights(math.prod(weight.shape) + 1)[1:].reshape(weight.shape)
+            )
+        found.append(model(examples, training=False))
+    model.set_weights(first)
+    return tf.nest.map_structure(lambda *parts: np.concatenate(parts), *found)
+
+
+def check_weights(model: tf.keras.Model) -> None:
+    if not model.trainable_weights:
+        raise InputError("The model has no trainable weights.")
+    for weight in model.trainable_weights:
+        if tf.as_dtype(weight.dtype) != tf.float32:
+            raise InputError(f"The model's weight {weight.name} must be float32.")
+    check_size(sum(int(np.prod(weight.shape)) for weight in model.trainable_weights))
+
+
+def check_loss(trial_loss: Callable[[], tf.Tensor]) -> None:
+    try:
+        trial_loss()
+    except Exception as error:
+        warnings.warn(f"The loss failed with: {error}", stacklevel=2)
+        raise InputError(
+            "The model's compiled loss fails on these labels; its error was shown as a warning. "
+            "Compile with a loss that takes them as they are, or pass --loss standard."
+        ) from error
+
 
 _TRIAL_EXAMPLES = 16
 _CLIENTS_A_TRY = 256
@@ -49,7 +146,7 @@ class PreparedModel:
     ) -> None:
         self._data, self._network, self._cores = data, network, cores
         if network.is_built_in:
-            checks.warn_of_large_features(data)
+            warn_of_large_features(data)
         features, self.test_features, partition = data.features, data.test_features, data.partition
         if network.fixed_features:
             features, self.test_features, partition = fixed_features(
@@ -57,14 +154,14 @@ class PreparedModel:
             )
         build = network.builder(shape_of(features), data.outputs)
         self._trial = as_tensors(self.test_features[:_TRIAL_EXAMPLES])
-        model, sample = checks.try_out(build, self._trial)
-        checks.check_weights(model)
-        checks.check_inputs(model, self._trial)
-        self.twin = twin = checks.twin_of(build, model, self._trial)
+        model, sample = try_out(build, self._trial)
+        check_weights(model)
+        check_inputs(model, self._trial)
+        self.twin = twin = twin_of(build, model, self._trial)
         self._model, self._given = model, fingerprint.given_weights(model, twin)
         refuse_leaky_layers(twin, self._trial)
         own = own_loss(model, sample, data.target_scale) if takes_compiled_loss else None
-        objective = objective_for(data, model, checks.probed(twin, self._trial), own)
+        objective = objective_for(data, model, probed(twin, self._trial), own)
         self.task = Task(
             build,
             features,
@@ -79,7 +176,7 @@ class PreparedModel:
         )
         self.first_weights: np.ndarray = flatten(model.trainable_weights).numpy()
         if own is not None:
-            checks.check_loss(lambda: self._trial_loss(twin))
+            check_loss(lambda: self._trial_loss(twin))
         self._step = None if network.is_built_in else TracedStep(model, self._trial_loss)
         if not network.is_dense:
             self.task = replace(self.task, traits=TracedStep(model, self._trial_loss).traits)

@@ -70,7 +70,9 @@ class Scoring:
         self._task.assign(self._model, weights)
         return self._over_examples(lambda features, _: self._forward(features))
 
-    def tallies(self, weights: np.ndarray | None, guesses: Guesses | None) -> dict[str, np.ndarray]:
+    def metric_sums(
+        self, weights: np.ndarray | None, guesses: Guesses | None
+    ) -> dict[str, np.ndarray]:
         """Returns the sums named OUTPUT/SCORE, and the units as OUTPUT/count.
 
         They are those of the model at `weights`, or else of the constant `guesses`.

@@ -1,15 +1,6 @@
 """Privacy arithmetic on plain numbers, for planning a run or for a training loop of your own.
 
-The functions share their arguments:
-    noise_multiplier: The noise's standard deviation over the clip norm.
-    sampling_rate: The expected cohort over the population.
-    accountant: `pld` (the tightest), `rdp`, `moments` (the paper's) or `tf-privacy`.
-    sampling: `poisson`; `fixed` for cohorts of one exact size, which cost far more; or
-        `min-separation` for clients who take turns. By default, what the noise needs.
-    clients: The population. Only fixed sampling needs it.
-    choices: `correlation`, `trust` and their fields of `Settings`, such as `min_separation`.
-
-The first two also take one value for each round, and `rounds` may then be None.
+The functions share their arguments, which `epsilon` describes.
 """
 
 import warnings
@@ -34,6 +25,19 @@ def epsilon(
     **choices: Unpack[Choices],
 ) -> float:
     """Returns an upper bound on the ε that the rounds spend; inf, with a warning, without noise.
+
+    The guarantee hides whether one client gave its records or none. It holds only if the cohorts
+    are drawn as `sampling` says. `delta` and the calibrations take the same arguments.
+
+    Args:
+        noise_multiplier: The noise's standard deviation over the clip norm.
+        sampling_rate: The expected cohort over the population. It and the noise multiplier also
+            take one value for each round, and `rounds` may then be None.
+        accountant: `pld` (the tightest), `rdp`, `moments` (the paper's) or `tf-privacy`.
+        sampling: `poisson`; `fixed` for cohorts of one exact size, which cost far more; or
+            `min-separation` for clients who take turns. By default, what the noise needs.
+        clients: The population. Only fixed sampling needs it.
+        choices: `correlation`, `trust` and their fields of `Settings`, such as `min_separation`.
 
     >>> epsilon(noise_multiplier=1.0, sampling_rate=0.22, rounds=54, delta=1e-5)
     11.58...

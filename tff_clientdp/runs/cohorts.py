@@ -6,7 +6,7 @@ from tff_clientdp.data.population import WHOLE_CLIENT
 from tff_clientdp.learning.cohort import Cohort
 from tff_clientdp.learning.task import Task
 from tff_clientdp.privacy.participation.base import Order
-from tff_clientdp.runs.identity import Identity
+from tff_clientdp.runs.run_spec import RunSpec
 
 
 class Cohorts:
@@ -18,20 +18,20 @@ class Cohorts:
 
     def __init__(
         self,
-        identity: Identity,
+        run_spec: RunSpec,
         task: Task,
         order: np.ndarray | None = None,
         coins: np.ndarray | None = None,
     ) -> None:
-        self._identity, self._task, plan = identity, task, identity.plan
+        self._run_spec, self._task, plan = run_spec, task, run_spec.plan
         kind, sizes = plan.participation, (plan.clients, plan.clients_per_round)
-        places: Order = identity.secret.generator("order") if order is None else order
+        places: Order = run_spec.secret.generator("order") if order is None else order
         self.sampler = (
             kind.sampler(*sizes, places) if coins is None else kind.sampler_by_coins(*sizes, coins)
         )
 
     def of_round(self, index: int) -> Cohort:
-        settings, secret, task = self._identity.settings, self._identity.secret, self._task
+        settings, secret, task = self._run_spec.settings, self._run_spec.secret, self._task
         rng = secret.generator(f"round {index}")
         slots = self.sampler.cohort(index, rng)
         # Every slot is drawn alike, so it doesn't matter which of them the clients fill.
@@ -42,7 +42,7 @@ class Cohorts:
         cohort = cohort.shuffled(min(settings.batch_size, most))
         if most < WHOLE_CLIENT:
             cohort = cohort.capped(most)
-        if self._identity.plan.noise.by_clients:
+        if self._run_spec.plan.noise.by_clients:
             # An unused slot sends its noise like any client, and one that drops out sends none.
             return cohort.filled_to(len(slots)).take(self._stays(index, len(slots)))
         if settings.client_dropout:
@@ -50,5 +50,5 @@ class Cohorts:
         return cohort
 
     def _stays(self, index: int, count: int) -> np.ndarray:
-        coins = self._identity.secret.generator(f"dropouts {index}").random(count)
-        return coins >= self._identity.settings.client_dropout
+        coins = self._run_spec.secret.generator(f"dropouts {index}").random(count)
+        return coins >= self._run_spec.settings.client_dropout

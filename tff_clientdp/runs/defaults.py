@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from tff_clientdp.data.given import Loaded
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.data.records import ProtectedData
 from tff_clientdp.data.schemas import TableSchema
+from tff_clientdp.data.sources import Loaded
 from tff_clientdp.data.text.corpus import TextSchema
 from tff_clientdp.errors import InputError
 from tff_clientdp.evaluation.estimates import SCORES

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from tff_clientdp.learning.boards import Board
+from tff_clientdp.learning.tensorboard import Board
 from tff_clientdp.runs.storage.records import RunRecord
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from tff_clientdp.data.given import Loaded
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.data.records import ProtectedData, show
+from tff_clientdp.data.sources import Loaded
 from tff_clientdp.data.statistics import OTHER_DATA, Statistics, Terms, learn_statistics
 from tff_clientdp.errors import InputError, TooFewClientsError, check_number
 from tff_clientdp.models import spec_of

@@ -12,14 +12,14 @@ from tff_clientdp.evaluation.verdict import verdict
 from tff_clientdp.privacy.accounting.spending import epsilon_by_round, tf_privacy_epsilon
 from tff_clientdp.privacy.description import describe_privacy, finite_or_none
 from tff_clientdp.privacy.schedules import compact
-from tff_clientdp.runs.identity import Identity
+from tff_clientdp.runs.run_spec import RunSpec
 from tff_clientdp.runs.storage.records import DIAGNOSTICS, FORMAT, Summary
 
 _SHOWN = ("clip_norm", "signal_to_noise", "accuracy", "rmse", "log_loss")
 
 
-def rounds_table(identity: Identity, done: int, history: Mapping[str, np.ndarray]) -> pd.DataFrame:
-    plan = identity.plan
+def rounds_table(run_spec: RunSpec, done: int, history: Mapping[str, np.ndarray]) -> pd.DataFrame:
+    plan = run_spec.plan
     epsilon = epsilon_by_round(plan)[:done].copy()
     if np.nansum(history.get("diverged", 0)):
         # Where a run stops depends on the clients, so it pays for its whole plan.
@@ -29,7 +29,7 @@ def rounds_table(identity: Identity, done: int, history: Mapping[str, np.ndarray
         "epsilon": np.nan if plan.no_guarantee else epsilon,
         "nominal_epsilon": epsilon if plan.no_guarantee else np.nan,
     }
-    shown = (*_SHOWN, *(DIAGNOSTICS if identity.settings.diagnostics else ()))
+    shown = (*_SHOWN, *(DIAGNOSTICS if run_spec.settings.diagnostics else ()))
     shown += tuple(sorted(name for name in history if name.endswith(("_low", "_high"))))
     if plan.search:
         privacy["training_epsilon"] = epsilon_by_round(plan.training)[:done]
@@ -39,7 +39,7 @@ def rounds_table(identity: Identity, done: int, history: Mapping[str, np.ndarray
 
 
 def summarise(
-    identity: Identity,
+    run_spec: RunSpec,
     data: FederatedData,
     rounds: pd.DataFrame,
     scores: dict[str, Any],
@@ -48,7 +48,7 @@ def summarise(
     statistic_bound: float,
     facts: list[str],
 ) -> Summary:
-    plan, settings, done = identity.plan, identity.settings, len(rounds)
+    plan, settings, done = run_spec.plan, run_spec.settings, len(rounds)
     # Until the end, the scores are those of the last round that was evaluated.
     is_over = done == plan.rounds or scores["diverged"]
     last = (rounds if is_over else rounds.ffill()).iloc[-1] if done else {}
@@ -76,7 +76,7 @@ def summarise(
         "parameters": parameters,
         "bytes_sent": plan.noise.bytes_an_update(parameters) * client_updates,
         "data": data.name,
-        "public_facts": [_count_fact(identity), *data.public_facts, *facts],
+        "public_facts": [_count_fact(run_spec), *data.public_facts, *facts],
         "seeded": settings.seed is not None,
         "settings": {name: value for name, value in settings.as_json().items() if name != "seed"},
         "version": version("tff-clientdp"),
@@ -88,9 +88,9 @@ def summarise(
     return summary | {"verdict": verdict(summary)}
 
 
-def _count_fact(identity: Identity) -> str:
-    plan = identity.plan
-    if identity.settings.population is not None:
+def _count_fact(run_spec: RunSpec) -> str:
+    plan = run_spec.plan
+    if run_spec.settings.population is not None:
         return (
             f"There are {plan.clients:,} public slots. How many of them hold a client reaches "
             "these results only through noised sums, which still show its rough size."

@@ -1,4 +1,4 @@
-"""What a run is asked to do. No TensorFlow."""
+"""What a run is asked to do, and how it is carried out. No TensorFlow."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from tff_clientdp.privacy.plan import ACCOUNTANTS
 from tff_clientdp.privacy.schedules import Schedule
 from tff_clientdp.runs.declaration import (
     SWITCH,
+    Form,
     check_fields,
     choice,
     count,
@@ -26,6 +27,32 @@ from tff_clientdp.runs.declaration import (
     schedule,
     setting,
 )
+
+_ADDRESS = Form(str, "local|ADDRESS", lambda _, address: address)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Execution:
+    """Where and how visibly a run trains. It may change when a run resumes.
+
+    `progress` shows a bar on standard error. docs/reference.md describes the other fields.
+    """
+
+    engine: str = setting(
+        choice(("fast", "tff")), "`tff` is TensorFlow Federated's own runtime", "fast", preset=True
+    )
+    workers: int | None = setting(
+        count(at_most=10_000), "Threads, or Ray workers", rule="one for each core"
+    )
+    ray: str | None = setting(_ADDRESS, "Spread the runs, or one run's cohort, over Ray")
+    progress: bool = True
+    tensorboard: bool = setting(
+        SWITCH, "Log the rounds to `tensorboard/` in the run's folder", False, preset=True
+    )
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
 
 SCHEDULES = ("noise_multiplier", "clients_per_round", "sampling_rate")
 
@@ -115,7 +142,7 @@ class _Fields(Generic[Unset]):
     trust: str | Unset = setting(choice(TRUSTS), "Who adds the noise", "central", for_planning=True)
     bits: int | None = setting(
         count(at_least=8, at_most=32),
-        "Those of each value in the secure sum",
+        "How many bits each value of an update takes in the secure sum",
         rule="16",
         for_planning=True,
     )
@@ -172,9 +199,13 @@ class _Fields(Generic[Unset]):
     )
 
     batch_size: int | Unset = setting(
-        count("B"), "A client shuffles its examples once a round", 100
+        count("B"),
+        "How many examples a client takes for a step. It shuffles them once a round",
+        100,
     )
-    local_epochs: int | Unset = setting(count(), "Each epoch takes the same batches", 1)
+    local_epochs: int | Unset = setting(
+        count(), "How often a client goes through its batches in a round", 1
+    )
     client_loss: str | Unset = setting(
         choice(("mean", "sum")), "How a batch's losses are combined for its step", "mean"
     )
@@ -182,11 +213,14 @@ class _Fields(Generic[Unset]):
     max_steps: int | None = setting(count(), "A client stops after this many steps")
     client_optimizer: str | Unset = setting(
         choice(("sgd", "nesterov", "adam", "rmsprop", "adagrad")),
-        "It starts afresh for each client and round",
+        "The clients' optimiser, which starts afresh for each client and round",
         "sgd",
     )
     client_momentum: float | Unset = setting(
-        _SHARE, "For Adam, β₁", 0.0, "0; 0.9 for Adam and Nesterov"
+        _SHARE,
+        "The momentum of a client's steps. For Adam it is β₁",
+        0.0,
+        "0; 0.9 for Adam and Nesterov",
     )
     fedprox: float | Unset = setting(
         number("MU", at_least=0), "FedProx's μ, which keeps a client near the round's weights", 0.0
@@ -198,7 +232,9 @@ class _Fields(Generic[Unset]):
         number("R"), "A client's step", 0.1, "0.1; 0.001 for Adam and RMSprop"
     )
     client_learning_rate_decay: float | Unset = setting(
-        number("F", above=0, at_most=1), "Its factor from one round to the next", 1.0
+        number("F", above=0, at_most=1),
+        "The factor on a client's step from one round to the next",
+        1.0,
     )
     server_optimizer: str | Unset = setting(
         choice(("sgd", "adam")), "Applies the noised mean update", "sgd"
@@ -207,7 +243,9 @@ class _Fields(Generic[Unset]):
         number("R"), "The server's step", 1.0, "1, or 0.03 for Adam"
     )
     server_momentum: float | None = setting(
-        _SHARE, "For Adam, β₁", rule="0 to 0.9, less under noise; 0.9 for Adam"
+        _SHARE,
+        "The momentum of the server's steps. For Adam it is β₁",
+        rule="0 to 0.9, less under noise; 0.9 for Adam",
     )
     averaging: float | Unset = setting(
         _SHARE, "Score and save a moving average of the weights, with this decay", 0.0
@@ -262,7 +300,7 @@ class Settings(_Fields[None]):
     """Everything that changes a run's result. None takes a default made from public facts.
 
     Two of `rounds`, `noise_multiplier` and `epsilon` give the third; with all three, the run
-    stops at whichever limit comes first. docs/reference.md describes each field.
+    stops at whichever limit comes first. The manual describes each field.
 
     >>> from tff_clientdp import FixedClipping
     >>> Settings(epsilon=2, clipping=FixedClipping(0.5)).clip_norm

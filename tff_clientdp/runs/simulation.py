@@ -23,15 +23,14 @@ from tff_clientdp.evaluation.calibration import calibrated, constant_start, lear
 from tff_clientdp.evaluation.estimates import SCORES
 from tff_clientdp.evaluation.scorer import Scorer
 from tff_clientdp.learning.algorithm import Algorithm, State
-from tff_clientdp.learning.client_optimizer import ClientOptimizer
 from tff_clientdp.learning.cohort import Cohort
 from tff_clientdp.learning.compiled import client_settings
-from tff_clientdp.learning.drawer import Drawer
 from tff_clientdp.learning.engines import Engine, open_engine
 from tff_clientdp.learning.mechanism import Release
-from tff_clientdp.learning.names import names_kept
+from tff_clientdp.learning.models import names_kept
 from tff_clientdp.learning.noising import mechanism_for
-from tff_clientdp.learning.optimizer import ServerOptimizer
+from tff_clientdp.learning.optimizer import ClientOptimizer, ServerOptimizer
+from tff_clientdp.learning.prefetcher import NoisePrefetcher
 from tff_clientdp.learning.preparation import PreparedModel
 from tff_clientdp.learning.runtime import Cores, seed_models
 from tff_clientdp.learning.vectors import digest
@@ -40,9 +39,9 @@ from tff_clientdp.privacy.allocation import CALIBRATION
 from tff_clientdp.privacy.secret import coins_of
 from tff_clientdp.privacy.sums import ExactSums, NoisedSums, Sums
 from tff_clientdp.runs.cohorts import Cohorts
-from tff_clientdp.runs.execution import Execution
-from tff_clientdp.runs.identity import Identity, check_model
 from tff_clientdp.runs.recording import rounds_table, summarise
+from tff_clientdp.runs.run_spec import RunSpec, check_model
+from tff_clientdp.runs.settings import Execution
 from tff_clientdp.runs.storage.checkpoint import Checkpoint
 from tff_clientdp.runs.storage.records import RunRecord
 from tff_clientdp.runs.trained_model import TrainedModel
@@ -63,23 +62,23 @@ class Simulation(contextlib.ExitStack):
     def __init__(
         self,
         data: FederatedData,
-        identity: Identity,
+        run_spec: RunSpec,
         execution: Execution,
         saved: Checkpoint | None = None,
         coins: np.ndarray | None = None,
     ) -> None:
         super().__init__()
-        self._data, self._execution, settings = data, execution, identity.settings
+        self._data, self._execution, settings = data, execution, run_spec.settings
         self._cores = self.enter_context(Cores(None if execution.ray else execution.workers))
         if settings.seed is not None:
-            seed_models(int(identity.secret.generator("model").integers(2**31)))
+            seed_models(int(run_spec.secret.generator("model").integers(2**31)))
         spec, is_compiled = spec_of(settings.model), settings.loss == "compiled"
         spec.check(data)
         self.model = PreparedModel(
             data,
             spec.network(settings),
             self._cores,
-            isolated=identity.plan.clipping.bounds_updates,
+            isolated=run_spec.plan.clipping.bounds_updates,
             sums_losses=settings.client_loss == "sum",
             takes_compiled_loss=is_compiled,
         )
@@ -87,35 +86,35 @@ class Simulation(contextlib.ExitStack):
             self.model.use_frozen(saved.frozen)
         task, self._fingerprint = self.model.task, self.model.fingerprint()
         self._frozen_file = f"frozen-{digest(task.frozen)}.npz" if task.frozen else None
-        if is_compiled and identity.asked.get("client_optimizer") is None:
+        if is_compiled and run_spec.asked.get("client_optimizer") is None:
             compiled = client_settings(self.model.twin)
             self._fingerprint["layers"] += [f"{name}={value}" for name, value in compiled.items()]
-            identity = identity.with_gaps_filled(compiled)
+            run_spec = run_spec.with_gaps_filled(compiled)
         elif is_compiled and saved is None:
             # Naming the model's own optimiser keeps its rate. Naming another overrules it.
             with contextlib.suppress(InputError):
                 compiled = client_settings(self.model.twin)
                 if compiled.get("client_optimizer") == settings.client_optimizer:
-                    identity = identity.with_gaps_filled(compiled)
-        self.identity = identity.for_model(task.size)
+                    run_spec = run_spec.with_gaps_filled(compiled)
+        self.run_spec = run_spec.for_model(task.size)
         self._scorer, self._is_tuned = Scorer(data, self.model), settings.test_tuning != "none"
-        self.algorithm = _algorithm(self.identity, len(task.shapes), task.size)
-        self._drawer = Drawer(identity.secret, self.algorithm.mechanism, self._cores)
+        self.algorithm = _algorithm(self.run_spec, len(task.shapes), task.size)
+        self._prefetcher = NoisePrefetcher(run_spec.secret, self.algorithm.mechanism, self._cores)
         if saved is not None:
             # Clients who were renamed since must keep their turns.
             coins = saved.state.get("coins")
-        if coins is None and identity.plan.is_counted and data.statistics:
+        if coins is None and run_spec.plan.is_counted and data.statistics:
             ids = data.client_ids or range(data.clients)
             coins = coins_of(ids, b"turns" + data.statistics.salt)
         self.coins, order = coins, saved.state.get("order") if saved else None
-        self.cohorts = Cohorts(self.identity, task, order, coins)
+        self.cohorts = Cohorts(self.run_spec, task, order, coins)
         self._average = self.model.first_weights
         if self._is_tuned:
             self._average = constant_start(self._tensors, data.baseline)
         self._server = self.algorithm.initial_state(self._average)
         self._final, self._rounds_sent = saved.final if saved else None, 0
         self._history: dict[str, np.ndarray] = defaultdict(
-            lambda: np.full(identity.plan.rounds, np.nan)
+            lambda: np.full(run_spec.plan.rounds, np.nan)
         )
         if saved is not None:
             self._restore(saved)
@@ -130,7 +129,7 @@ class Simulation(contextlib.ExitStack):
 
     @property
     def is_over(self) -> bool:
-        return self.has_diverged or self.rounds_done == self.identity.plan.rounds
+        return self.has_diverged or self.rounds_done == self.run_spec.plan.rounds
 
     @property
     def weights(self) -> np.ndarray:
@@ -142,7 +141,7 @@ class Simulation(contextlib.ExitStack):
 
         Each round that an untrusted server sees must be recorded first, so then it trains one.
         """
-        due = time.monotonic() + seconds * (not self.identity.plan.noise.by_clients)
+        due = time.monotonic() + seconds * (not self.run_spec.plan.noise.by_clients)
         while not self.is_over:
             self.run_round()
             if time.monotonic() >= due:
@@ -152,14 +151,14 @@ class Simulation(contextlib.ExitStack):
 
     def run_round(self) -> Release:
         settings, rounds, index = (
-            self.identity.settings,
-            self.identity.plan.rounds,
+            self.run_spec.settings,
+            self.run_spec.plan.rounds,
             self.rounds_done,
         )
         cohort = self.cohorts.of_round(index)
         if index < self._rounds_sent:
             cohort = cohort.take(np.zeros(len(cohort), bool))
-        draws = functools.cache(self._drawer.start(index, len(cohort)))
+        draws = functools.cache(self._prefetcher.start(index, len(cohort)))
         self._server, release = self._step(cohort, draws)
         # A moving average of the weights has less of their noise.
         share = (1 - settings.averaging) / (1 - settings.averaging ** (index + 1))
@@ -171,7 +170,7 @@ class Simulation(contextlib.ExitStack):
         return release
 
     def checkpoint(self) -> Checkpoint:
-        identity, plan = self.identity, self.identity.plan
+        run_spec, plan = self.run_spec, self.run_spec.plan
         state = {
             "server": self._server,
             "average": self._average,
@@ -181,10 +180,10 @@ class Simulation(contextlib.ExitStack):
         }
         about_to_send = min(self.rounds_done + 1, plan.rounds) if plan.noise.by_clients else 0
         return Checkpoint(
-            asked=identity.asked,
-            settings=identity.settings.as_json(),
+            asked=run_spec.asked,
+            settings=run_spec.settings.as_json(),
             plan=plan,
-            data=identity.data,
+            data=run_spec.data,
             fitted=None if self._data.protected else self._data.fitted,
             model=self._fingerprint,
             frozen_file=self._frozen_file,
@@ -198,14 +197,14 @@ class Simulation(contextlib.ExitStack):
 
     def record(self, label: str, folder: Path | None) -> RunRecord:
         task, is_public = self.model.task, self._data.protected is None
-        rounds = rounds_table(self.identity, self.rounds_done, self._history_so_far())
+        rounds = rounds_table(self.run_spec, self.rounds_done, self._history_so_far())
         scores = (
             self._final["scores"]
             if self._final and self._is_concluded
             else self._scorer.before_the_end
         )
         summary = summarise(
-            self.identity,
+            self.run_spec,
             self._data,
             rounds,
             {"diverged": self.has_diverged, **scores},
@@ -245,7 +244,7 @@ class Simulation(contextlib.ExitStack):
             self.model.task,
             self.algorithm,
             self._cores,
-            diagnostics=self.identity.settings.diagnostics,
+            diagnostics=self.run_spec.settings.diagnostics,
             ray=self._execution.ray,
             workers=self._execution.workers,
         )
@@ -284,15 +283,15 @@ class Simulation(contextlib.ExitStack):
 
     @property
     def _is_concluded(self) -> bool:
-        return bool(self._final and self._final["rounds"] == self.identity.plan.rounds)
+        return bool(self._final and self._final["rounds"] == self.run_spec.plan.rounds)
 
     def _sums(self, release: str) -> Sums | None:
         """Returns the source for a release after the last round, unless the plan has no room."""
-        plan = self.identity.plan
+        plan = self.run_spec.plan
         if self._data.protected is None or plan.no_guarantee:
             return ExactSums()
         cost = plan.allowance(release)
-        return NoisedSums(self.identity.secret, f"{release} {plan.rounds}", cost) if cost else None
+        return NoisedSums(self.run_spec.secret, f"{release} {plan.rounds}", cost) if cost else None
 
     def _conclude(self) -> None:
         """Makes the last releases. They are saved before they are shown, and never made again."""
@@ -319,12 +318,12 @@ class Simulation(contextlib.ExitStack):
     def _calibration(self, sums: Sums | None) -> list[float] | None:
         if sums is None or not self._is_tuned:
             return None
-        data, mends_bias = self._data, self.identity.settings.test_tuning == "bias-and-scale"
+        data, mends_bias = self._data, self.run_spec.settings.test_tuning == "bias-and-scale"
         scale, *shift = learn_calibration(
             self._tensors, data.surveyed, data.baseline, sums, mends_bias
         )
         # Only clipping leaves the weights short of where they belong.
-        return [scale if self.identity.plan.clipping.bounds_updates else min(scale, 1), *shift]
+        return [scale if self.run_spec.plan.clipping.bounds_updates else min(scale, 1), *shift]
 
     def _calibrated(self, calibration: list[float] | None) -> np.ndarray:
         return (
@@ -353,7 +352,7 @@ class Simulation(contextlib.ExitStack):
         )
         self._server, self._average = stored["server"], stored["average"]
         # With a seed the clients send the same bytes again, unless another release sent the first.
-        repeats = self.identity.secret.seeded and saved.release == version("tff-clientdp")
+        repeats = self.run_spec.secret.seeded and saved.release == version("tff-clientdp")
         if saved.rounds_sent > self.rounds_done and not repeats:
             self._rounds_sent = saved.rounds_sent
             warnings.warn(
@@ -366,8 +365,8 @@ class Simulation(contextlib.ExitStack):
                 self._history[path.removeprefix("history/")][: len(values)] = values
 
 
-def _algorithm(identity: Identity, layers: int, size: int) -> Algorithm:
-    plan, settings = identity.plan, identity.settings
+def _algorithm(run_spec: RunSpec, layers: int, size: int) -> Algorithm:
+    plan, settings = run_spec.plan, run_spec.settings
     return Algorithm(
         mechanism_for(plan.noise)(
             plan.clipping, plan.noise_multipliers, plan.clients_per_round, layers, plan.noise, size

@@ -16,16 +16,77 @@ from typing import Any, TypeAlias, get_type_hints
 import numpy as np
 import pandas as pd
 import tree
+from scipy import special
 
 from tff_clientdp.data.arrays import as_features
 from tff_clientdp.data.tables.encoding import encode_rows, from_json, with_encoder_at
-from tff_clientdp.data.text.vocabulary import Vocabulary
-from tff_clientdp.errors import InputError
-from tff_clientdp.evaluation.predictions import as_probabilities, two_sided
-from tff_clientdp.runs import decoding
+from tff_clientdp.data.text.corpus import windows
+from tff_clientdp.data.text.vocabulary import BREAK, PADDING, Vocabulary
+from tff_clientdp.errors import InputError, check_count, check_number
+from tff_clientdp.evaluation.scores import as_probabilities, two_sided
 from tff_clientdp.runs.storage import folder as storage
 from tff_clientdp.runs.storage import records
 from tff_clientdp.runs.storage.ownership import MARK
+
+_LENGTH = 48  # for a model that doesn't fix its input's
+_TEXTS_AT_ONCE = 256
+
+
+def probabilities(outputs: np.ndarray, kind: str | None, are_probabilities: bool) -> np.ndarray:
+    """Values, and outputs that only the user's own loss understands, stay as they are."""
+    if are_probabilities or kind in ("values", None):
+        return outputs
+    return special.expit(outputs) if kind == "flags" else special.softmax(outputs, axis=-1)
+
+
+def labels(outputs: np.ndarray, kind: str | None, are_probabilities: bool) -> np.ndarray:
+    """For one-hot labels too, it returns the classes' numbers."""
+    if kind in ("tokens", "shares"):
+        return outputs.argmax(axis=-1)
+    found = probabilities(outputs, kind, are_probabilities)
+    found = found[..., 0] if found.shape[-1] == 1 else found
+    return (found > 0.5).astype(int) if kind == "flags" else found
+
+
+def continuation(
+    model: Any, vocabulary: Vocabulary, prompt: str, count: int, temperature: float, seed: Any
+) -> str:
+    from tff_clientdp.learning.features import compiled
+
+    temperature = check_number("temperature", temperature, at_least=0)
+    window = np.zeros((1, _length(model)), np.float32)
+    forward, rng = compiled(lambda x: model(x, training=False), window), np.random.default_rng(seed)
+    tokens = [BREAK, *vocabulary.encode(prompt)]
+    for _ in range(count := check_count("tokens", count, at_most=100_000)):
+        recent = tokens[-window.shape[1] :]
+        window[0, : len(recent)] = recent
+        # Neither padding nor the unknown token is ever written.
+        shares = as_probabilities(np.asarray(forward(window))[0, len(recent) - 1])[BREAK:]
+        draws = np.log(shares + 1e-300) + temperature * rng.gumbel(size=len(shares))
+        tokens.append(BREAK + int(draws.argmax()))
+    return vocabulary.decode(tokens[-count:])
+
+
+def log_likelihoods(model: Any, vocabulary: Vocabulary, texts: Iterable[str]) -> np.ndarray:
+    """Each text is cut into windows, as a client's only text would be in training."""
+    from tff_clientdp.learning.features import outputs_of
+
+    if isinstance(texts, str):
+        raise InputError("Give a list of texts, not one text.")
+    length, found = _length(model), []
+    tokens = [[BREAK, *vocabulary.encode(text)] for text in texts]
+    for start in range(0, len(tokens), _TEXTS_AT_ONCE):
+        features, labels, sizes = windows(tokens[start : start + _TEXTS_AT_ONCE], length)
+        shares = as_probabilities(outputs_of(model, features).reshape(labels.size, -1))
+        chosen = shares[np.arange(labels.size), labels.ravel()].reshape(labels.shape)
+        logs = np.where(labels == PADDING, 0, np.log(chosen + 1e-300)).sum(axis=1)
+        found += np.bincount(np.arange(len(sizes)).repeat(sizes), logs, len(sizes)).tolist()
+    return np.array(found)
+
+
+def _length(model: Any) -> int:
+    return getattr(model, "input_shape", [0, 0])[1] or _LENGTH
+
 
 Examples: TypeAlias = str | Path | pd.DataFrame | np.ndarray
 _FITTED = {"classes": list[str] | None, "encoding": dict | None, "target_scale": list[float]}
@@ -64,7 +125,7 @@ class TrainedModel:
             encoding: That of a text file. By default UTF-8.
         """
         if not self._has_one_label:
-            return self._by_head(examples, decoding.labels)
+            return self._by_head(examples, labels)
         return self.predict_table(examples, encoding=encoding)["prediction"].to_numpy(
             str if self.classes else None
         )
@@ -72,7 +133,7 @@ class TrainedModel:
     def predict_proba(self, examples: Examples, *, encoding: str | None = None) -> np.ndarray:
         """Returns each example's probabilities, in the order of `classes`."""
         if not self._has_one_label:
-            return self._by_head(examples, decoding.probabilities)
+            return self._by_head(examples, probabilities)
         if self.classes is None:
             raise InputError("A regression model has no probabilities. Use predict.")
         return self.predict_table(examples, encoding=encoding).iloc[:, 1:].to_numpy()
@@ -99,11 +160,11 @@ class TrainedModel:
         self, prompt: str, tokens: int = 200, temperature: float = 0.7, seed: int | None = None
     ) -> str:
         """Returns what a language model writes after `prompt`. A temperature of 0 draws nothing."""
-        return decoding.continuation(self.keras, self._tokens, prompt, tokens, temperature, seed)
+        return continuation(self.keras, self._tokens, prompt, tokens, temperature, seed)
 
     def log_likelihood(self, texts: Iterable[str]) -> np.ndarray:
         """Returns the natural logarithm of the probability that a text starts with each."""
-        return decoding.log_likelihoods(self.keras, self._tokens, texts)
+        return log_likelihoods(self.keras, self._tokens, texts)
 
     @property
     def _tokens(self) -> Vocabulary:

@@ -13,13 +13,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tff_clientdp.data.given import Loaded
+from tff_clientdp.data.sources import Loaded
 from tff_clientdp.errors import InputError
 from tff_clientdp.privacy.plan import Search
-from tff_clientdp.runs.execution import Execution
 from tff_clientdp.runs.loop import finished_record, run
 from tff_clientdp.runs.protection import prepared
-from tff_clientdp.runs.settings import Settings
+from tff_clientdp.runs.settings import Execution, Settings
 from tff_clientdp.runs.storage import folder as storage
 from tff_clientdp.runs.storage.ownership import refuse_foreign
 from tff_clientdp.runs.storage.records import (

@@ -11,8 +11,7 @@ from dataclasses import replace
 from numbers import Real
 from typing import Any
 
-from tff_clientdp.data.given import Loaded
-from tff_clientdp.data.sources import load_data
+from tff_clientdp.data.sources import Loaded, load_data
 from tff_clientdp.errors import InputError
 from tff_clientdp.models import spec_of
 from tff_clientdp.models.spec import ADAPTIVE_RATES

@@ -11,17 +11,16 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from tff_clientdp.cluster.crew import Crew, Worker, WorkerLostError, crew_at
-from tff_clientdp.cluster.parcel import Parcel
-from tff_clientdp.data.given import Loaded
+from tff_clientdp.cluster.actor_pool import ActorPool, Worker, WorkerLostError, crew_at
+from tff_clientdp.cluster.payload import Payload
+from tff_clientdp.data.sources import Loaded
 from tff_clientdp.errors import InputError
 from tff_clientdp.models import MODELS
 from tff_clientdp.privacy.choices import parts_of
 from tff_clientdp.privacy.plan import Search
-from tff_clientdp.runs.execution import Execution
-from tff_clientdp.runs.identity import Identity
 from tff_clientdp.runs.loop import opened, pause_after
-from tff_clientdp.runs.settings import Settings
+from tff_clientdp.runs.run_spec import RunSpec
+from tff_clientdp.runs.settings import Execution, Settings
 from tff_clientdp.runs.storage import folder as storage
 from tff_clientdp.runs.storage.checkpoint import Checkpoint
 from tff_clientdp.runs.storage.records import RunRecord
@@ -47,8 +46,8 @@ class Order(NamedTuple):
 def run_on_ray(orders: Sequence[Order], execution: Execution) -> Iterator[RunRecord | Exception]:
     """Gives each run a core, and yields their outcomes in order."""
     with (
-        crew_at(execution.ray or "local", Runner, len(orders)) as crew,
-        contextlib.closing(_Dispatcher(crew, orders, execution)) as dispatcher,
+        crew_at(execution.ray or "local", Runner, len(orders)) as actors,
+        contextlib.closing(_Dispatcher(actors, orders, execution)) as dispatcher,
     ):
         for number in tqdm(range(len(orders)), desc="runs", disable=not execution.progress):
             while number not in dispatcher.outcomes:
@@ -66,9 +65,9 @@ class _Call(NamedTuple):
 class _Dispatcher:
     """Serves all the runs from one thread. One whose worker is lost resumes from its folder."""
 
-    def __init__(self, crew: Crew, orders: Sequence[Order], execution: Execution) -> None:
+    def __init__(self, actors: ActorPool, orders: Sequence[Order], execution: Execution) -> None:
         self.outcomes: dict[int, RunRecord | Exception] = {}
-        self._crew, self._orders = crew, orders
+        self._actors, self._orders = actors, orders
         self._execution = replace(execution, ray=None, workers=1, progress=False)
         self._waiting = deque(range(len(orders)))
         self._losses: Counter[int] = Counter()
@@ -78,17 +77,17 @@ class _Dispatcher:
     def step(self) -> None:
         """Waits for one answer, and acts on it."""
         busy = {call.worker for call in self._calls.values()}
-        for worker in self._crew.workers if self._waiting else ():
+        for worker in self._actors.workers if self._waiting else ():
             if worker not in busy:
                 self._calls[worker.actor.finish.remote()] = _Call(worker)
-        (ready,), _ = self._crew.ray.wait(list(self._calls))
+        (ready,), _ = self._actors.ray.wait(list(self._calls))
         worker, run = self._calls.pop(ready)
         try:
-            answer = self._crew.result(ready)
+            answer = self._actors.result(ready)
         except WorkerLostError:
             if run:
                 self._put_back(*run)
-            self._crew.replace(worker)
+            self._actors.replace(worker)
             return
         except Exception as error:
             if not run:
@@ -148,16 +147,16 @@ class _Dispatcher:
         with (
             opened(order.load(), order.settings, out, execution, order.search) as (
                 data,
-                identity,
+                run_spec,
                 saved,
             ),
-            _board(order, execution, identity, saved) as show,
+            _board(order, execution, run_spec, saved) as show,
         ):
-            if (key := (order.dealing, identity.data, id(data.statistics))) not in self._data:
-                self._data[key] = self._crew.ray.put(replace(data, refit=None, records=None))
-            yield runner.start.remote(self._data[key], _parcel(identity, execution, saved))
+            if (key := (order.dealing, run_spec.data, id(data.statistics))) not in self._data:
+                self._data[key] = self._actors.ray.put(replace(data, refit=None, records=None))
+            yield runner.start.remote(self._data[key], _parcel(run_spec, execution, saved))
             # What an untrusted server will see is recorded before it is sent.
-            pause = None if identity.plan.noise.by_clients else pause_after(0)
+            pause = None if run_spec.plan.noise.by_clients else pause_after(0)
             frozen, is_over = (), False
             while not is_over:
                 checkpoint, record, is_over = yield runner.advance.remote(
@@ -168,26 +167,26 @@ class _Dispatcher:
                     frozen = frozen or checkpoint.frozen
                     storage.save_run(out, replace(checkpoint, frozen=frozen), record)
                 # The driver saves for every worker.
-                pause = pause_after((time.monotonic() - began) * len(self._crew.workers))
+                pause = pause_after((time.monotonic() - began) * len(self._actors.workers))
                 show(record)
             if out is not None and not record.summary["diverged"]:
                 record = storage.finish_run(out, record, (yield runner.model_files.remote()))
         return replace(record, folder=out)
 
 
-def _parcel(identity: Identity, execution: Execution, saved: Checkpoint | None) -> Parcel:
-    model = identity.settings.model
+def _parcel(run_spec: RunSpec, execution: Execution, saved: Checkpoint | None) -> Payload:
+    model = run_spec.settings.model
     if not isinstance(model, str) or model in MODELS:
-        return Parcel.of((identity, execution, saved, None))
+        return Payload.of((run_spec, execution, saved, None))
     path = Path(model.rpartition(":")[0])
     if not path.is_file():
         raise InputError(f"The model file {path} doesn't exist.")
-    return Parcel.of((identity, execution, saved, path.read_bytes()), str(path))
+    return Payload.of((run_spec, execution, saved, path.read_bytes()), str(path))
 
 
 @contextlib.contextmanager
 def _board(
-    order: Order, execution: Execution, identity: Identity, saved: Checkpoint | None
+    order: Order, execution: Execution, run_spec: RunSpec, saved: Checkpoint | None
 ) -> Iterator[Callable[[RunRecord], None]]:
     """The driver imports TensorFlow only if it is to write TensorBoard's logs."""
     if order.out is None or not execution.tensorboard:
@@ -196,7 +195,7 @@ def _board(
     from tff_clientdp.runs.progress import Progress
 
     done, logs = saved.rounds_done if saved else 0, order.out / "tensorboard"
-    with Progress(order.label, done, identity.plan.rounds, False, logs) as progress:
+    with Progress(order.label, done, run_spec.plan.rounds, False, logs) as progress:
         yield progress.show
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from tff_clientdp.cluster.parcel import Parcel
+from tff_clientdp.cluster.payload import Payload
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.runs.storage.checkpoint import Checkpoint
 from tff_clientdp.runs.storage.records import RunRecord
@@ -28,11 +28,11 @@ class Runner:
         self._resources = contextlib.ExitStack()
         self._warnings: list[tuple[str, type[Warning]]] = []
 
-    def start(self, data: FederatedData, parcel: Parcel) -> None:
+    def start(self, data: FederatedData, payload: Payload) -> None:
         from tff_clientdp.runs.simulation import Simulation
 
         self._scratch = Path(self._resources.enter_context(tempfile.TemporaryDirectory()))
-        identity, execution, saved, model_file = parcel.open()
+        identity, execution, saved, model_file = payload.open()
         if model_file is not None:
             model = self._model_here(identity.settings.model, model_file)
             identity = replace(identity, settings=replace(identity.settings, model=model))

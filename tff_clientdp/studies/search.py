@@ -1,11 +1,12 @@
-"""What a search may draw, what it costs, and what may be shared of its winner."""
+"""What a search may draw and what it costs, its secret journal, and what it shares."""
 
 from __future__ import annotations
 
 import math
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from tff_clientdp.data.population import FederatedData
@@ -18,10 +19,71 @@ from tff_clientdp.privacy.clipping import AdaptiveClipping
 from tff_clientdp.privacy.plan import Plan
 from tff_clientdp.privacy.secret import Secret
 from tff_clientdp.runs.defaults import DEFAULT_EPSILON, has_guarantee, plan_for, with_defaults
-from tff_clientdp.runs.identity import public_slots
 from tff_clientdp.runs.protection import check_provable
-from tff_clientdp.runs.storage.records import RunRecord
+from tff_clientdp.runs.run_spec import public_slots
+from tff_clientdp.runs.storage import folder as storage
+from tff_clientdp.runs.storage.records import (
+    FORMAT,
+    SEARCH_FILE,
+    STUDY_FILE,
+    SUMMARY_FILE,
+    RunRecord,
+    read_json,
+)
 from tff_clientdp.studies.batch import Job
+
+
+@dataclass
+class Journal:
+    """Once the winner is published, only `asked` is kept.
+
+    Attributes:
+        asked: All that makes it this search and no other, as JSON values.
+        draws: Each run's place in the grid.
+        done: How many of them have ended.
+        best: The number of the best of those, whose rank is `rank`.
+        failure: The first failed run's message.
+    """
+
+    asked: dict[str, Any]
+    draws: list[int]
+    done: int = 0
+    best: int | None = None
+    rank: list[float] | None = None
+    failure: str | None = None
+
+    @property
+    def is_published(self) -> bool:
+        return not self.draws
+
+    @classmethod
+    def read(cls, folder: Path) -> Journal | None:
+        """Returns the search in `folder`, if one has started there, and refuses other runs."""
+        if not (folder / SEARCH_FILE).exists():
+            held = (SUMMARY_FILE, STUDY_FILE, storage.CHECKPOINT, storage.BACKUP)
+            if any((folder / name).exists() for name in held):
+                raise InputError(f"{folder} holds other runs. Give a search a folder of its own.")
+            return None
+        kinds = {"asked": dict, "draws": list[int], "done": int, "best": int | None}
+        kinds |= {"rank": list[float] | None, "failure": str | None}
+        stored = read_json(folder / SEARCH_FILE, **kinds)
+        return cls(**{name: stored[name] for name in kinds})
+
+    def check(self, asked: dict[str, Any], folder: Path) -> None:
+        """Refuses another search."""
+        # Without a run's checkpoint, the encoding of a search that had no such key is unknown.
+        unknown = ["data"] if "is_protected" not in self.asked and self.is_published else []
+        if changed := [n for n in asked if asked[n] != self.asked.get(n) and n not in unknown]:
+            raise InputError(
+                f"{folder} holds a search that differs in its {changed[0]}. Repeat the first "
+                "command to resume it. Another folder makes another search, with an ε of its own."
+            )
+
+    def save(self, folder: Path | None) -> None:
+        if folder:
+            storage.make_private_folder(folder)
+            storage.write_json(folder / SEARCH_FILE, {"format": FORMAT, **asdict(self)}, 0o600)
+
 
 # Where the commonest class has more than this share, accuracy tells models apart badly.
 _LOPSIDED = 0.6
@@ -73,8 +135,8 @@ class Search:
         job = replace(self.candidates[candidate], repeat=number)
         if job.settings.seed is None:
             return job
-        seed = Secret.from_seed(job.settings.seed).generator(f"run {number}").integers(2**53)
-        return replace(job, settings=replace(job.settings, seed=int(seed)))
+        seed = Secret.from_seed(job.settings.seed).seed_for(f"run {number}")
+        return replace(job, settings=replace(job.settings, seed=seed))
 
     def shareable(self, winner: RunRecord) -> RunRecord:
         """Names the grid and the choice, and nothing of the other runs."""

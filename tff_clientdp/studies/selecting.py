@@ -12,21 +12,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tff_clientdp.data.given import Loaded
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.data.records import ProtectedData
+from tff_clientdp.data.sources import Loaded
 from tff_clientdp.errors import InputError
 from tff_clientdp.privacy.accounting.selection import Selection
-from tff_clientdp.runs.execution import Execution
-from tff_clientdp.runs.identity import identify
 from tff_clientdp.runs.loop import run
 from tff_clientdp.runs.protection import OPT_OUT, as_stored, prepared
+from tff_clientdp.runs.run_spec import identify
+from tff_clientdp.runs.settings import Execution
 from tff_clientdp.runs.storage import folder as storage
 from tff_clientdp.runs.storage.records import SUMMARY_FILE, RunRecord, read_run
 from tff_clientdp.runs.trained_model import TrainedModel
 from tff_clientdp.studies.batch import Job, on_ray
-from tff_clientdp.studies.journal import Journal
-from tff_clientdp.studies.search import Search, check_grid, rank
+from tff_clientdp.studies.search import Journal, Search, check_grid, rank
 
 _RUNS = "private/search"
 _NO_SCORE = "The model has no score on the test data."
@@ -100,17 +99,17 @@ def _data(
 
 
 def _asked(data: FederatedData, search: Search) -> dict[str, Any]:
-    identities = [identify(data, job.settings) for job in search.candidates]
+    run_specs = [identify(data, job.settings) for job in search.candidates]
     return {
         "is_protected": data.statistics is not None or None,
-        "data": identities[0].data,
+        "data": run_specs[0].data,
         "expected_runs": search.selection.expected_runs,
         "budget": search.budget,
         "grid": [job.label for job in search.candidates],
-        "settings": _digest([each.asked for each in identities]),
+        "settings": _digest([each.asked for each in run_specs]),
         # A later release may fill them in otherwise, and the runs would no longer be alike.
         "defaults": _digest(
-            [(each.plan.clients_per_round, each.plan.noise_multipliers) for each in identities]
+            [(each.plan.clients_per_round, each.plan.noise_multipliers) for each in run_specs]
         ),
     }
 
@@ -168,7 +167,7 @@ def _attempts(
 
 
 def _train(data: FederatedData, job: Job, runs: Path | None, execution: Execution) -> Trained:
-    from tff_clientdp.learning.names import restart_names
+    from tff_clientdp.learning.models import restart_names
 
     restart_names()
     return run(data, job.settings, runs and runs / job.name, execution, job.label, job.search)

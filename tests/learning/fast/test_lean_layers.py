@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from tff_clientdp.learning.fast.lean_layers import einsum_as_product, make_lean
-from tff_clientdp.learning.rewriting import rewriting
+from tff_clientdp.learning.randomness import rewriting
 
 layers = tf.keras.layers
 BODIES = {

@@ -21,7 +21,7 @@ from tff_clientdp.learning.runtime import Cores
 from tff_clientdp.learning.vectors import flatten
 from tff_clientdp.models import spec_of
 from tff_clientdp.privacy.clipping.rule import Released
-from tff_clientdp.runs.identity import identify
+from tff_clientdp.runs.run_spec import identify
 from tff_clientdp.runs.simulation import Simulation
 
 from_arrays = functools.partial(cdp.from_arrays, protect_everyone=False)

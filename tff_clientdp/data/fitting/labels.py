@@ -10,8 +10,8 @@ from tff_clientdp.data.fitting.names import token_shares
 from tff_clientdp.data.fitting.scales import centre_and_scale, has_long_tail, learn_spreads
 from tff_clientdp.data.labels import Labels, check_classes, numbers_first, yes_and_no
 from tff_clientdp.data.tables import cells
-from tff_clientdp.data.tables.columns import Quantity
 from tff_clientdp.data.tables.declared import Declared
+from tff_clientdp.data.tables.features import Quantity
 from tff_clientdp.data.tables.options import Options
 from tff_clientdp.data.tables.table import Table, listing, warn
 from tff_clientdp.errors import InputError, TooFewClientsError

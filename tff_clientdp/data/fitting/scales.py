@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tff_clientdp.data.tables.features import Bend, Numeric
+from tff_clientdp.data.tables.features import AsinhTransform, Numeric
 from tff_clientdp.privacy.statistics import ClientIndex, Histogram, bins_of, poll
 from tff_clientdp.privacy.sums import Noised, Sums
 
@@ -76,7 +76,7 @@ def as_numeric(column: Numeric, spread: Spread) -> tuple[Numeric, np.ndarray]:
     distances = np.abs(values - median)
     distances = distances[distances > 1e-6 * scale]
     if len(distances) and has_long_tail(values) and not np.isin(values.round(6), (0, 1)).all():
-        bend = Bend(*_rounded(median, float(np.median(distances))))
+        bend = AsinhTransform(*_rounded(median, float(np.median(distances))))
         bent_mean, bent_scale = centre_and_scale(bend(values))
         column = replace(column, bend=replace(bend, mean=bent_mean, scale=bent_scale))
     gaps = min(len(values) * spread.missing / (1 - spread.missing), 100 * len(values))

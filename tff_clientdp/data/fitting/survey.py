@@ -9,7 +9,7 @@ import numpy as np
 from scipy.sparse.linalg import LinearOperator, eigsh
 
 from tff_clientdp.data.by_client import ByClient
-from tff_clientdp.data.row_sums import RowSums
+from tff_clientdp.data.sparse_rows import RowSums
 from tff_clientdp.privacy.allocation import CONSTANT, NORMS, SIZES, Allocation
 from tff_clientdp.privacy.statistics import Histogram, bound_for, learn_cap, octaves
 

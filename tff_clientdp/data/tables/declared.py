@@ -11,9 +11,8 @@ from typing import Any, TypeAlias
 
 from tff_clientdp.data.labels import TASKS, check_classes
 from tff_clientdp.data.tables import cells
-from tff_clientdp.data.tables.columns import FORGIVING_READERS, MAX_MAGNITUDE
 from tff_clientdp.data.tables.encoding import Encoding, from_json
-from tff_clientdp.data.tables.features import Numeric, words
+from tff_clientdp.data.tables.features import FORGIVING_READERS, MAX_MAGNITUDE, Numeric, words
 from tff_clientdp.data.tables.options import Options
 from tff_clientdp.data.tables.table import listing
 from tff_clientdp.errors import InputError, check_choice, check_number

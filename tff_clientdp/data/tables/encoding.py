@@ -15,7 +15,7 @@ from tff_clientdp.data.tables.embedding import Embedded
 from tff_clientdp.data.tables.encoder import Encoder, Pin
 from tff_clientdp.data.tables.features import (
     STEPS,
-    Bend,
+    AsinhTransform,
     Lookup,
     Numeric,
     Tokens,
@@ -182,4 +182,6 @@ def _column(entry: dict[str, Any]) -> Column:
     if "centre" in entry:
         return Embedded(**entry)
     bend, ids = entry["bend"], entry["ids"]
-    return Numeric(**entry | {"bend": bend and Bend(**bend), "ids": ids and Tokens(**ids)})
+    return Numeric(
+        **entry | {"bend": bend and AsinhTransform(**bend), "ids": ids and Tokens(**ids)}
+    )

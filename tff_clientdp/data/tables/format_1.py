@@ -14,7 +14,7 @@ import numpy as np
 
 from tff_clientdp.data.labels import Labels, numbers_first
 from tff_clientdp.data.tables import cells
-from tff_clientdp.data.tables.columns import READERS, Quantity
+from tff_clientdp.data.tables.features import READERS, Quantity
 from tff_clientdp.data.tables.options import Options
 from tff_clientdp.data.tables.table import Table
 from tff_clientdp.errors import InputError

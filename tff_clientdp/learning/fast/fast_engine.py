@@ -12,8 +12,7 @@ from tff_clientdp.learning.algorithm import Algorithm, State
 from tff_clientdp.learning.cohort import Cohort
 from tff_clientdp.learning.fast.executors import on_one_core
 from tff_clientdp.learning.fast.pool import Pool, Totals, Work
-from tff_clientdp.learning.mechanism import MechanismState, Release, Sums
-from tff_clientdp.learning.round import run_round
+from tff_clientdp.learning.mechanism import MechanismState, Release, Sums, run_round
 
 
 class FastEngine:

@@ -7,8 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tff_clientdp.data.population import WHOLE_CLIENT
-from tff_clientdp.data.row_sums import RowSums, spans
-from tff_clientdp.data.sparse_rows import SparseRows
+from tff_clientdp.data.sparse_rows import RowSums, SparseRows, spans
 from tff_clientdp.learning.algorithm import Algorithm
 from tff_clientdp.learning.fast.chunks import PACK
 from tff_clientdp.learning.fast.pool import Totals, Work

@@ -1,22 +1,95 @@
-"""Splits a cohort over Ray workers. They return clipped sums; the noise stays with the driver."""
+"""Splits a cohort over Ray workers. They return clipped sums; the noise stays with the driver.
+
+Each worker holds only its own clients' examples. A client's update follows from those and its
+key, wherever it trains. So the sharding may look at the clients' sizes, and may change mid-run.
+"""
+
+from __future__ import annotations
 
 import contextlib
 import gc
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from tff_clientdp.cluster.crew import Crew, Worker, WorkerLostError, crew_at
-from tff_clientdp.cluster.parcel import Parcel
+from tff_clientdp.cluster.actor_pool import ActorPool, Worker, WorkerLostError, crew_at
+from tff_clientdp.cluster.payload import Payload
+from tff_clientdp.data.population import Partition
+from tff_clientdp.data.sparse_rows import subset
 from tff_clientdp.learning.algorithm import Algorithm
 from tff_clientdp.learning.cohort import Cohort
 from tff_clientdp.learning.fast.local_pool import pool_on_this_machine
 from tff_clientdp.learning.fast.pool import Totals, Work
-from tff_clientdp.learning.fast.shares import Deal, Share
 from tff_clientdp.learning.runtime import Cores
 from tff_clientdp.learning.task import Task
 from tff_clientdp.privacy.clipping.rule import Released
+
+_NO_ROW = np.iinfo(np.int64).max
+
+
+class Sharding:
+    """A cohort names its clients only by their rows, so a client goes by its lowest row."""
+
+    def __init__(self, partition: Partition) -> None:
+        self._lowest, self._groups = np.unique(_lowest_rows(partition), return_inverse=True)
+        examples = np.bincount(self._groups, partition.sizes())
+        self._ranks = np.argsort(np.argsort(-examples, kind="stable"))
+        self.most_shares = max(1, np.count_nonzero(examples))
+
+    def clients(self, turn: int, shares: int) -> np.ndarray:
+        return np.flatnonzero(self._turns(self._groups, shares) == turn)
+
+    def split(self, cohort: Cohort, shares: int) -> list[Cohort]:
+        lowest, has_rows = np.full(len(cohort), _NO_ROW), cohort.sizes > 0
+        starts = np.cumsum(cohort.sizes) - cohort.sizes
+        lowest[has_rows] = np.minimum.reduceat(cohort.rows, starts[has_rows])
+        turns = self._turns(np.asarray(np.searchsorted(self._lowest, lowest)), shares)
+        return [cohort.take(turns == turn) for turn in range(shares)]
+
+    def _turns(self, groups: np.ndarray, shares: int) -> np.ndarray:
+        """Deals there and back, largest first, so that the shares come out about equal."""
+        places = self._ranks[groups] % (2 * shares)
+        return np.minimum(places, 2 * shares - 1 - places)
+
+
+@dataclass(frozen=True, eq=False)
+class Share:
+    """A task with only some clients. `rows` has its examples' numbers in the whole, ascending."""
+
+    task: Task
+    rows: np.ndarray
+
+    @classmethod
+    def of(cls, task: Task, clients: np.ndarray) -> Share:
+        whole = task.partition
+        lengths = whole.lengths[clients]
+        starts = np.where(lengths > 0, whole.starts[clients], 0).astype(np.int64)
+        opened, closed = (
+            np.bincount(edges.ravel(), minlength=len(whole.order) + 1)
+            for edges in (starts, starts + lengths)
+        )
+        held = np.flatnonzero(np.cumsum(opened - closed))
+        rows, order = np.unique(whole.order[held], return_inverse=True)
+        partition = Partition(order, np.searchsorted(held, starts), lengths)
+        features, labels = subset(task.features, rows), task.labels[rows]
+        return cls(replace(task, features=features, labels=labels, partition=partition), rows)
+
+    def renumbered(self, cohort: Cohort) -> Cohort:
+        return replace(cohort, rows=np.searchsorted(self.rows, cohort.rows))
+
+
+def _lowest_rows(partition: Partition) -> np.ndarray:
+    """Lists no client's rows, of which overlapping clients may have billions between them."""
+    starts, lengths = partition.starts.ravel(), partition.lengths.ravel()
+    # In order, so that the gaps between stretches, which `reduceat` also visits, are short.
+    filled = np.flatnonzero(lengths)
+    filled = filled[np.argsort(starts[filled])]
+    edges = np.stack([starts[filled], starts[filled] + lengths[filled]], axis=1)
+    lowest = np.full(len(starts), _NO_ROW)
+    lowest[filled] = np.minimum.reduceat(np.append(partition.order, 0), edges.ravel())[::2]
+    return lowest.reshape(partition.starts.shape).min(axis=1, initial=_NO_ROW)
 
 
 class _Trainer:
@@ -26,8 +99,8 @@ class _Trainer:
         self._cores = Cores(1)
         self._kept: Any = None
 
-    def hold(self, parcel: Parcel) -> None:
-        self._share, algorithm, diagnostics = parcel.open()
+    def hold(self, payload: Payload) -> None:
+        self._share, algorithm, diagnostics = payload.open()
         self._pool = pool_on_this_machine(self._share.task, algorithm, self._cores, diagnostics)
         # The last share's graphs hold its examples in cycles.
         gc.collect()
@@ -47,34 +120,39 @@ class _Trainer:
 
 class RayPool:
     def __init__(
-        self, crew: Crew, deal: Deal, task: Task, algorithm: Algorithm, diagnostics: bool
+        self,
+        actors: ActorPool,
+        sharding: Sharding,
+        task: Task,
+        algorithm: Algorithm,
+        diagnostics: bool,
     ) -> None:
-        self._crew, self._deal, self._task = crew, deal, task
+        self._actors, self._sharding, self._task = actors, sharding, task
         self._rules = algorithm, diagnostics
         self._held: dict[Worker, tuple[int, int]] = {}
 
     def norms(self, work: Work) -> tuple[np.ndarray, list[Worker]]:
         """The updates stay with the workers, and serve only while those stay the same."""
         norms = self._from_each(work, lambda actor, *part: actor.norms.remote(*part))
-        return np.concatenate(norms), list(self._crew.workers)
+        return np.concatenate(norms), list(self._actors.workers)
 
     def totals(self, work: Work, released: Released, kept: list[Worker] | None = None) -> Totals:
         def ask(actor: Any, *part: Any) -> Any:
-            return actor.totals.remote(*part, released, kept == self._crew.workers)
+            return actor.totals.remote(*part, released, kept == self._actors.workers)
 
         first, *others = self._from_each(work, ask)
         return first.plus(others)
 
     def _from_each(self, work: Work, ask: Callable[..., Any]) -> list[Any]:
         """After a loss all answers are dropped, so that every client counts exactly once."""
-        weights, workers = self._crew.ray.put(work.weights), self._crew.workers
+        weights, workers = self._actors.ray.put(work.weights), self._actors.workers
         while True:
             if self._gather(self._send_shares()) is None:
                 continue
             pending = {
                 worker: ask(worker.actor, weights, work.learning_rate, cohort)
                 for worker, cohort in zip(
-                    workers, self._deal.split(work.cohort, len(workers)), strict=True
+                    workers, self._sharding.split(work.cohort, len(workers)), strict=True
                 )
             }
             if (answers := self._gather(pending)) is not None:
@@ -84,11 +162,11 @@ class RayPool:
 
     def _send_shares(self) -> dict[Worker, Any]:
         """Sends each worker its share, unless it holds that one already."""
-        pending, workers = {}, self._crew.workers
+        pending, workers = {}, self._actors.workers
         for turn, worker in enumerate(workers):
             if self._held.get(worker) != (place := (turn, len(workers))):
-                share = Share.of(self._task, self._deal.clients(*place))
-                pending[worker] = worker.actor.hold.remote(Parcel.of((share, *self._rules)))
+                share = Share.of(self._task, self._sharding.clients(*place))
+                pending[worker] = worker.actor.hold.remote(Payload.of((share, *self._rules)))
                 self._held[worker] = place
         return pending
 
@@ -97,9 +175,9 @@ class RayPool:
         answers = []
         for worker, answer in pending.items():
             try:
-                answers.append(self._crew.result(answer))
+                answers.append(self._actors.result(answer))
             except WorkerLostError:
-                self._crew.replace(worker)
+                self._actors.replace(worker)
         return answers if len(answers) == len(pending) else None
 
 
@@ -107,6 +185,8 @@ class RayPool:
 def ray_pool(
     address: str, workers: int | None, task: Task, algorithm: Algorithm, diagnostics: bool
 ) -> Iterator[RayPool]:
-    deal = Deal(task.partition)
-    with crew_at(address, _Trainer, min(workers or deal.most_shares, deal.most_shares)) as crew:
-        yield RayPool(crew, deal, task, algorithm, diagnostics)
+    sharding = Sharding(task.partition)
+    with crew_at(
+        address, _Trainer, min(workers or sharding.most_shares, sharding.most_shares)
+    ) as actors:
+        yield RayPool(actors, sharding, task, algorithm, diagnostics)

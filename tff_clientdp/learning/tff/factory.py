@@ -12,11 +12,10 @@ import tensorflow_federated as tff
 
 from tff_clientdp.errors import InputError, check_count, check_number
 from tff_clientdp.learning.draws import philox_draws
-from tff_clientdp.learning.mechanism import MechanismState, Release
+from tff_clientdp.learning.mechanism import MechanismState, Release, run_round
 from tff_clientdp.learning.noising import mechanism_for
-from tff_clientdp.learning.round import run_round
+from tff_clientdp.learning.tff.adapters import Layout
 from tff_clientdp.learning.tff.calling import NextRound, add_remedy_to_type_errors
-from tff_clientdp.learning.tff.default_workers import take_over_workers
 from tff_clientdp.learning.tff.placement import InTff
 from tff_clientdp.learning.tff.spending import Drawn, epsilon_of
 
@@ -24,7 +23,7 @@ from tff_clientdp.learning.tff.spending import Drawn, epsilon_of
 from tff_clientdp.learning.tff.states import FactoryState as FactoryState
 from tff_clientdp.learning.tff.states import Rules, state_class
 from tff_clientdp.learning.tff.summing import Summing
-from tff_clientdp.learning.tff.value_types import Layout
+from tff_clientdp.learning.tff.worker import take_over_workers
 from tff_clientdp.privacy.choices import USUAL_SAMPLING, parts_of
 from tff_clientdp.privacy.clipping import AdaptiveClipping, Clipping, as_rule
 from tff_clientdp.privacy.noise import Noise

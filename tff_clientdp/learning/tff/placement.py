@@ -9,8 +9,8 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_clientdp.learning.mechanism import Mechanism, Sums, norm, whole
+from tff_clientdp.learning.tff.adapters import Layout
 from tff_clientdp.learning.tff.summing import Summing
-from tff_clientdp.learning.tff.value_types import Layout
 from tff_clientdp.learning.vectors import flatten
 from tff_clientdp.privacy.clipping.rule import Released
 

@@ -3,19 +3,22 @@
 import dataclasses
 from typing import Any
 
-from tff_clientdp.privacy.clipping import per_layer, scheduled
-from tff_clientdp.privacy.clipping.adaptive import AdaptiveClipping
+from tff_clientdp.privacy.clipping.built_in import (
+    KINDS,
+    AdaptiveClipping,
+    FixedClipping,
+    MedianClipping,
+    NoClipping,
+    ScheduledClipping,
+)
 from tff_clientdp.privacy.clipping.custom import CustomClipping
-from tff_clientdp.privacy.clipping.fixed import FixedClipping
-from tff_clientdp.privacy.clipping.median import MedianClipping
 from tff_clientdp.privacy.clipping.rule import Clipping
-from tff_clientdp.privacy.clipping.unclipped import NoClipping
 
 _BUILT_IN: tuple[type[Clipping], ...] = (
     AdaptiveClipping,
     FixedClipping,
-    *per_layer.KINDS,
-    scheduled.ScheduledClipping,
+    *KINDS,
+    ScheduledClipping,
     MedianClipping,
     NoClipping,
 )

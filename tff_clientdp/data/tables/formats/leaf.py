@@ -9,8 +9,7 @@ from typing import IO, Any
 import numpy as np
 import pandas as pd
 
-from tff_clientdp.data.tables.formats.limits import check_size
-from tff_clientdp.data.tables.formats.request import Request
+from tff_clientdp.data.tables.formats.request import Request, check_size
 from tff_clientdp.data.tables.table import Table
 from tff_clientdp.errors import InputError
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path, PurePath
 from typing import IO, Any
 
-from tff_clientdp.data.tables.formats.limits import check_size
+from tff_clientdp.data.tables.formats.request import check_size
 from tff_clientdp.errors import InputError
 
 _STREAMS: dict[str, Callable[[Any], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}

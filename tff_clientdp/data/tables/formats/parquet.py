@@ -10,9 +10,8 @@ import pyarrow.compute as pc
 from pyarrow import parquet, types
 
 from tff_clientdp.data.tables.cells import as_text, fold
-from tff_clientdp.data.tables.formats.limits import check_size
 from tff_clientdp.data.tables.formats.packing import seekable
-from tff_clientdp.data.tables.formats.request import Request
+from tff_clientdp.data.tables.formats.request import Request, check_size
 from tff_clientdp.data.tables.table import TEXT, Table
 from tff_clientdp.errors import InputError
 

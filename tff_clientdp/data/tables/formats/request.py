@@ -1,4 +1,7 @@
-"""What a caller asks of every format's reader."""
+"""What a caller asks of every format's reader, and how large a table may be.
+
+The readers check the size as they go, so that no file can fill the memory.
+"""
 
 import codecs
 import io
@@ -7,6 +10,24 @@ from typing import IO
 
 from tff_clientdp.data.tables.table import warn
 from tff_clientdp.errors import InputError
+
+MAX_ROWS = 20_000_000
+MAX_COLUMNS = 10_000
+MAX_CELLS = 200_000_000
+MAX_UNPACKED_BYTES = 2**32
+MAX_LINE_LENGTH = 2**24
+
+
+def check_size(name: str, rows: int = 0, columns: int = 0, unpacked: int = 0) -> None:
+    for count, limit, unit in (
+        (rows, MAX_ROWS, "rows"),
+        (columns, MAX_COLUMNS, "columns"),
+        (rows * columns, MAX_CELLS, "cells"),
+        (unpacked, MAX_UNPACKED_BYTES, "unpacked bytes"),
+    ):
+        if count > limit:
+            raise InputError(f"There are more than {limit:,} {unit} in {name}. Use a part of it.")
+
 
 ROWS_ABOVE_HEADER = 50
 _ESCAPE = "tff_clientdp.escape"

@@ -12,9 +12,8 @@ from typing import IO, Any
 import numpy as np
 
 from tff_clientdp.data.tables.cells import as_text, fold
-from tff_clientdp.data.tables.formats.limits import check_size
 from tff_clientdp.data.tables.formats.packing import seekable
-from tff_clientdp.data.tables.formats.request import ROWS_ABOVE_HEADER, Request
+from tff_clientdp.data.tables.formats.request import ROWS_ABOVE_HEADER, Request, check_size
 from tff_clientdp.data.tables.table import Table, listing
 from tff_clientdp.errors import InputError
 

@@ -12,7 +12,7 @@ from tff_clientdp.privacy.secret import Secret
 _MOST_DRAWN_AHEAD = 2**21
 
 
-class Drawer:
+class NoisePrefetcher:
     """A small model's next round is drawn while the server works alone."""
 
     def __init__(self, secret: Secret, mechanism: Mechanism, cores: Cores) -> None:

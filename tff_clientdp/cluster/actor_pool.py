@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tff_clientdp.cluster.connection import connected
-from tff_clientdp.cluster.versions import checked_nodes, pinned
+from tff_clientdp.cluster.connection import checked_nodes, connected, pinned
 from tff_clientdp.errors import InputError
 
 _MOST_RESTARTS = 3
@@ -25,7 +24,7 @@ class Worker:
     restarts: int = 0
 
 
-class Crew:
+class ActorPool:
     def __init__(self, ray: Any, kind: type, nodes: list[str]) -> None:
         self.ray, self._kind = ray, ray.remote(num_cpus=1)(kind)
         self.workers = [self._start(node) for node in nodes]
@@ -60,7 +59,7 @@ class Crew:
 
 
 @contextlib.contextmanager
-def crew_at(address: str, kind: type, most: int) -> Iterator[Crew]:
+def crew_at(address: str, kind: type, most: int) -> Iterator[ActorPool]:
     """Yields up to `most` actors of class `kind`. One beyond the cores would never start."""
     with connected(address) as ray:
         cores = sorted(
@@ -68,9 +67,9 @@ def crew_at(address: str, kind: type, most: int) -> Iterator[Crew]:
             for turn, node in enumerate(checked_nodes(ray))
             for core in range(int(node["Resources"]["CPU"]))
         )
-        crew = Crew(ray, kind, [node for *_, node in cores[:most]])
+        actors = ActorPool(ray, kind, [node for *_, node in cores[:most]])
         try:
-            yield crew
+            yield actors
         finally:
-            for worker in crew.workers:
+            for worker in actors.workers:
                 ray.kill(worker.actor)

@@ -1,15 +1,22 @@
-"""The user's own Python files: gathered on the driver, and imported on a node that lacks them."""
+"""Carries a value to a node, with the user's own Python files that it needs."""
+
+from __future__ import annotations
 
 import ast
 import importlib.util
+import io
 import linecache
+import pickle
 import sys
 import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
+
+from tff_clientdp.errors import InputError
 
 
 @dataclass
@@ -120,3 +127,47 @@ def _is_installed(path: str) -> bool:
     homes = (Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1])
     is_in_site = not {"site-packages", "dist-packages"}.isdisjoint(Path(path).parts)
     return is_in_site or any(map(Path(path).is_relative_to, homes))
+
+
+@dataclass(frozen=True)
+class Payload:
+    sources: Sources
+    pickled: bytes
+
+    @classmethod
+    def of(cls, value: Any, *files: str) -> Payload:
+        """`files` are those that the node will run, whose imports must come too."""
+        from ray import cloudpickle
+
+        sources = Sources()
+        for path in files:
+            sources.add_file(path)
+
+        class Pickler(cloudpickle.Pickler):
+            def reducer_override(self, part: Any) -> Any:
+                if isinstance(part, CodeType):
+                    sources.add_file(part.co_filename)
+                elif isinstance(part, ModuleType):
+                    sources.add_module(part.__name__)
+                elif isinstance(part, FunctionType | type):
+                    sources.add_module(part.__module__ or "")
+                return super().reducer_override(part)
+
+        try:
+            Pickler(pickled := io.BytesIO()).dump(value)
+        except (pickle.PicklingError, TypeError, ValueError, RuntimeError) as error:
+            raise InputError(
+                f"The model or clipping rule can't be sent to Ray's workers: {error}. Make that "
+                "object inside the function that uses it."
+            ) from error
+        return cls(sources, pickled.getvalue())
+
+    def open(self) -> Any:
+        self.sources.install()
+        try:
+            return pickle.loads(self.pickled)
+        except (ImportError, OSError) as error:
+            raise InputError(
+                f"A Ray node can't load the model or clipping rule: {error}. Only your own Python "
+                "files are sent, so put the packages and other files that they use on every node."
+            ) from error

@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 
 import tff_clientdp as cdp
-from tff_clientdp.cluster.crew import Crew, Worker, WorkerLostError
+from tff_clientdp.cluster.actor_pool import ActorPool, Worker, WorkerLostError
 from tff_clientdp.data.population import Partition
 from tff_clientdp.data.sparse_rows import SparseRows
 from tff_clientdp.learning.cohort import Cohort
 from tff_clientdp.learning.fast import ray_pool
 from tff_clientdp.learning.fast.local_pool import pool_on_this_machine
 from tff_clientdp.learning.fast.pool import Work
-from tff_clientdp.learning.fast.shares import Deal, Share
+from tff_clientdp.learning.fast.ray_pool import Sharding, Share
 from tff_clientdp.learning.runtime import Cores
-from tff_clientdp.runs.identity import identify
+from tff_clientdp.runs.run_spec import identify
 from tff_clientdp.runs.simulation import Simulation
 
 SIZES = [0, 3, 9, 30, 5, 5, 1, 12, 0, 7]
@@ -43,11 +43,15 @@ def test_a_share_holds_its_own_clients_examples_and_no_others(task, shares):
     starts = rng.integers(rows + 1, size=(30, 2))
     lengths = np.minimum(rng.integers(4, size=(30, 2)), rows - starts)
     partition = Partition(rng.permutation(rows), starts, lengths)
-    task, deal, cohort = replace(task, partition=partition), Deal(partition), everyone(partition)
-    parts = deal.split(cohort, shares)
+    task, sharding, cohort = (
+        replace(task, partition=partition),
+        Sharding(partition),
+        everyone(partition),
+    )
+    parts = sharding.split(cohort, shares)
     assert sorted(key for part in parts for key in part.keys[:, 0]) == sorted(cohort.keys[:, 0])
     for turn, part in enumerate(parts):
-        clients = deal.clients(turn, shares)
+        clients = sharding.clients(turn, shares)
         share, own = Share.of(task, clients), partition.rows(clients)
         np.testing.assert_array_equal(part.keys, cohort.keys[clients])
         np.testing.assert_array_equal(share.rows, np.unique(own))
@@ -58,11 +62,11 @@ def test_a_share_holds_its_own_clients_examples_and_no_others(task, shares):
 
 
 def test_shares_are_about_equal_and_an_empty_cohort_splits(task):
-    deal = Deal(task.partition)
-    assert [task.partition.sizes(deal.clients(turn, 2)).sum() for turn in (0, 1)] == [43, 29]
-    assert deal.most_shares == np.count_nonzero(SIZES)
+    sharding = Sharding(task.partition)
+    assert [task.partition.sizes(sharding.clients(turn, 2)).sum() for turn in (0, 1)] == [43, 29]
+    assert sharding.most_shares == np.count_nonzero(SIZES)
     nobody = everyone(task.partition).take(np.zeros(len(SIZES), bool))
-    assert list(map(len, deal.split(nobody, 2))) == [0, 0]
+    assert list(map(len, sharding.split(nobody, 2))) == [0, 0]
 
 
 class Actor:
@@ -76,7 +80,7 @@ class Actor:
         return SimpleNamespace(remote=answer)
 
 
-class CrewHere(Crew):
+class CrewHere(ActorPool):
     def __init__(self, nodes):
         self.alive = [{"NodeID": node, "Alive": True} for node in nodes]
         self.ray = SimpleNamespace(put=lambda x: x, kill=id, nodes=lambda: self.alive)
@@ -98,17 +102,17 @@ def test_a_node_lost_between_norms_and_totals_changes_nothing(population, is_tab
     if is_table:
         task = replace(task, features=SparseRows.of(task.features))
     work = Work(np.zeros(task.size, np.float32), 0.1, everyone(task.partition))
-    released, crew = algorithm.mechanism.initial_state.released, CrewHere("ab")
+    released, actors = algorithm.mechanism.initial_state.released, CrewHere("ab")
     with Cores(1) as cores:
         alone = pool_on_this_machine(task, algorithm, cores, False).totals(work, released)
-    pool = ray_pool.RayPool(crew, Deal(task.partition), task, algorithm, False)
+    pool = ray_pool.RayPool(actors, Sharding(task.partition), task, algorithm, False)
     norms, kept = pool.norms(work)
-    crew.workers[0].actor.trainer, crew.alive[0]["Alive"] = None, False
+    actors.workers[0].actor.trainer, actors.alive[0]["Alive"] = None, False
     split = pool.totals(work, released, kept)
 
     np.testing.assert_allclose(split.updates, alone.updates, atol=1e-6)
     np.testing.assert_allclose(np.sort(norms), np.sort(alone.norms))
     np.testing.assert_array_equal(np.sort(split.norms), np.sort(alone.norms))
-    crew.workers[0].actor.trainer, crew.alive[1]["Alive"] = None, False
+    actors.workers[0].actor.trainer, actors.alive[1]["Alive"] = None, False
     with pytest.raises(cdp.InputError, match="Every Ray worker was lost"):
         pool.totals(work, released)

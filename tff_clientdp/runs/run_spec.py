@@ -24,7 +24,7 @@ _REMEDY = "Use the first settings to resume, more rounds to extend, or another f
 
 
 @dataclass(frozen=True)
-class Identity:
+class RunSpec:
     """A run, but for its model and its progress.
 
     Attributes:
@@ -39,11 +39,11 @@ class Identity:
     data: str
     secret: Secret
 
-    def with_gaps_filled(self, values: dict[str, Any]) -> "Identity":
+    def with_gaps_filled(self, values: dict[str, Any]) -> "RunSpec":
         gaps = {name: value for name, value in values.items() if self.asked.get(name) is None}
         return replace(self, settings=replace(self.settings, **gaps))
 
-    def for_model(self, parameters: int) -> "Identity":
+    def for_model(self, parameters: int) -> "RunSpec":
         """Fills in the default that depends on the model's size. A resumed run has it already."""
         if self.settings.server_momentum is not None:
             return self
@@ -56,7 +56,7 @@ def identify(
     settings: Settings,
     saved: Checkpoint | None = None,
     search: Search | None = None,
-) -> Identity:
+) -> RunSpec:
     """Decides whether a request starts a run, resumes it, extends it, or conflicts with it.
 
     Args:
@@ -83,7 +83,7 @@ def identify(
         )
     fingerprint = saved.data if saved else data.fingerprint()
     plan = replace(plan, search=search) if search else plan
-    return Identity(asked, filled, plan, fingerprint, Secret.from_seed(settings.seed))
+    return RunSpec(asked, filled, plan, fingerprint, Secret.from_seed(settings.seed))
 
 
 def public_slots(data: FederatedData, settings: Settings) -> int:
