@@ -36,7 +36,7 @@ def released(updates, noise, rounds=1, clipping=FIXED, cohort=10):
     """Returns each round's released mean, and each round's measurements."""
     rules = mechanism.Mechanism(clipping, (noise,), (cohort,), layers=2)
     algorithm, pool = Algorithm(rules, ServerOptimizer(), 1, 1, 1.0), GivenUpdates(updates, rules)
-    clients = Cohort(None, np.ones(len(pool.updates.norms), int), None)
+    clients = Cohort(None, np.ones(len(pool.updates.norms), int), None, None)
     state, releases = algorithm.initial_state(np.zeros(SIZE, np.float32)), []
     engine = FastEngine(pool, algorithm)
     for index in range(rounds):

@@ -6,6 +6,7 @@ import warnings
 from importlib.metadata import version
 
 import numpy as np
+import pandas as pd
 import pytest
 from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent
 from dp_accounting.pld import PLDAccountant
@@ -280,9 +281,9 @@ def test_a_bad_option_is_refused(patients, load, options, named):
         load(patients(5), **options)
 
 
-@pytest.mark.parametrize("seed", [None, 0])
-def test_an_untrusted_server_gets_no_turn_twice(trained, tmp_path, monkeypatch, seed):
-    """With a seed, the same bytes are sent again. Without one, the round is left out."""
+@pytest.mark.parametrize(("seed", "rounds"), [(None, 10), (0, 10), (0, 11)])
+def test_an_untrusted_server_gets_no_turn_twice(trained, tmp_path, monkeypatch, seed, rounds):
+    """With a seed and the same plan, the same bytes are sent again. Else the round is left out."""
     cohorts, step = [], FastEngine.step
 
     def sending(engine, state, cohort, draws):
@@ -296,9 +297,10 @@ def test_an_untrusted_server_gets_no_turn_twice(trained, tmp_path, monkeypatch, 
     asked = {"trust": "local", "epsilon": 2, "rounds": 10, "max_participations": 1, "seed": seed}
     with pytest.raises(KeyboardInterrupt):
         trained(cdp.load_data(clients=50), tmp_path, **asked)
-    assert trained(cdp.load_data(clients=50), tmp_path, **asked)[0]["rounds"] == 10
-    assert len(cohorts) == 11 and cohorts[9][0] == 5
-    assert cohorts[10][0] == 0 if seed is None else cohorts[10] == cohorts[9]
+    asked |= {"rounds": rounds, "epsilon": 2 if rounds == 10 else 3}
+    assert trained(cdp.load_data(clients=50), tmp_path, **asked)[0]["rounds"] == rounds
+    assert len(cohorts) == rounds + 1 and cohorts[9][0] == 5
+    assert cohorts[10] == cohorts[9] if (seed, rounds) == (0, 10) else cohorts[10][0] == 0
 
 
 def test_statistics_from_a_seed_serve_no_run_without_one(patients, load, trained, tmp_path):
@@ -360,3 +362,12 @@ def test_a_noised_count_decides_no_cost_beside_a_population(patients, load, trai
     asked = {"population": 2500, "sampling_rate": 0.3, "rounds": 2, "epsilon": 8}
     data = load(patients(1800), **FEW_COLUMNS)
     assert len({trained(data, seed=seed, **asked)[0]["noise_multiplier"] for seed in (0, 1)}) == 1
+
+
+@pytest.mark.parametrize("is_count", [True, False])
+def test_a_count_whose_tail_is_hidden_is_no_set_of_classes(load, trained, is_count):
+    rng = np.random.default_rng(0)
+    labels = rng.geometric(0.25, 5000) - 1 if is_count else rng.integers(8, size=5000)
+    table = pd.DataFrame({"id": range(5000), "age": rng.random(5000), "ill": labels, "cost": 0})
+    _, model = trained(load(table), epsilon=1, rounds=1)
+    assert model.classes == (None if is_count else tuple("01234567"))

@@ -47,9 +47,10 @@ def shifts_by_canary(
         allowances=(),
         is_counted=False,
     )
-    run_spec = replace(run_spec, plan=plan, secret=replace(run_spec.secret, seeded=False))
+    run_spec = replace(run_spec, plan=plan)
     with Simulation(_planted(data, data.test_features[:0], bystanders), run_spec, execution) as run:
-        start, absent = run.checkpoint(), run.run_round()
+        # No real server sees this round, so it may be repeated.
+        start, absent = replace(run.checkpoint(), rounds_sent=0), run.run_round()
 
     def shift(records: Features) -> float:
         with Simulation(_planted(data, records, bystanders), run_spec, execution, start) as run:

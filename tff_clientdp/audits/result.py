@@ -19,6 +19,12 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
+_SHIFTS = (
+    "A clipped client's shift is 1, and only more refutes. Shifts come from exact records, so they "
+    "are not private."
+)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Audit:
     """An attack's result. It can refute a claim, but never prove one."""
@@ -91,6 +97,7 @@ class Audit:
                     f"Shift        {shift:.3f} of the bound, by a client with {name}"
                     for name, shift in evidence.shifts.items()
                 ),
+                *[_SHIFTS] * bool(evidence.shifts),
                 self._verdict(),
             ]
         )

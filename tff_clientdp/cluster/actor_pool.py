@@ -59,7 +59,7 @@ class ActorPool:
 
 
 @contextlib.contextmanager
-def crew_at(address: str, kind: type, most: int) -> Iterator[ActorPool]:
+def actors_at(address: str, kind: type, most: int) -> Iterator[ActorPool]:
     """Yields up to `most` actors of class `kind`. One beyond the cores would never start."""
     with connected(address) as ray:
         cores = sorted(

@@ -175,9 +175,9 @@ def score_output(
     most = most if output.width > 1 else output.scale[1] * math.sqrt(most)
     note = (
         "Noised, from the held-out clients. In brackets are 95% intervals that include the noise, "
-        f"and a figure whose interval says nothing is left out. A client weighs as at most "
-        f"{cap:.3g} {'tokens' if output.are_tokens else 'examples'}, and its {what} counts as at "
-        f"most {most:.3g}."
+        f"and a figure whose interval says nothing is left out. Each client counts for at most "
+        f"{cap:.3g} {'tokens' if output.are_tokens else 'examples'}, and its {what} is capped at "
+        f"{most:.3g}."
     )
     gains = [output.scale[1] ** 2 * end for end in gain.interval()]
     return scores | {"constant_intervals": ranges, "gain": gains, "scores_note": note}

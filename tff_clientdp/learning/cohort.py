@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -17,16 +17,18 @@ class Cohort:
     Attributes:
         rows: Their rows in training order, one client after another.
         keys: Two random int64 values a client, from which its own draws follow.
+        clients: Their numbers in the population. A slot without a client has 0, and no rows.
     """
 
     rows: np.ndarray
     sizes: np.ndarray
     keys: np.ndarray
+    clients: np.ndarray
 
     @classmethod
     def of(cls, partition: Partition, clients: np.ndarray, rng: np.random.Generator) -> Cohort:
         keys = rng.integers(2**62, size=(len(clients), 2))
-        return cls(partition.rows(clients), partition.sizes(clients), keys)
+        return cls(partition.rows(clients), partition.sizes(clients), keys, clients)
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -41,21 +43,22 @@ class Cohort:
         draws = np.where(self.sizes[owners] > batch_size, draws, 0)
         # Whole numbers, so that a client's place in the cohort rounds none of its draws.
         order = np.argsort((owners << 33) + (draws * 2**32).astype(np.int64), kind="stable")
-        return Cohort(self.rows[order], self.sizes, self.keys)
+        return replace(self, rows=self.rows[order])
 
     def capped(self, most: int | np.ndarray) -> Cohort:
         """Keeps each client's first rows. `most` is one number, or one for each client."""
         (owners, places), sizes = self._places(), np.minimum(self.sizes, most)
-        return Cohort(self.rows[places < sizes[owners]], sizes, self.keys)
+        return replace(self, rows=self.rows[places < sizes[owners]], sizes=sizes)
 
     def filled_to(self, count: int) -> Cohort:
         """Adds clients without rows."""
         more = (0, count - len(self))
-        return Cohort(self.rows, np.pad(self.sizes, more), np.pad(self.keys, [more, (0, 0)]))
+        sizes, clients = np.pad(self.sizes, more), np.pad(self.clients, more)
+        return Cohort(self.rows, sizes, np.pad(self.keys, [more, (0, 0)]), clients)
 
     def take(self, wanted: np.ndarray) -> Cohort:
         rows = self.rows[np.repeat(wanted, self.sizes)]
-        return Cohort(rows, self.sizes[wanted], self.keys[wanted])
+        return Cohort(rows, self.sizes[wanted], self.keys[wanted], self.clients[wanted])
 
     def rows_by_client(self) -> list[np.ndarray]:
         return np.split(self.rows, np.cumsum(self.sizes))[:-1]

@@ -36,11 +36,6 @@ class Secret:
         key = int.from_bytes(self._derive(purpose), "little")
         return np.random.Generator(randomgen.ChaCha(key=key, rounds=20))
 
-    def seed_for(self, purpose: str) -> int:
-        """A stored search finds its runs' seeds by this, so it can never change."""
-        key = int.from_bytes(self._derive(purpose), "little")
-        return int(np.random.default_rng(key).integers(2**53))
-
     def uniform(self, purpose: str, size: int) -> np.ndarray:
         """Returns multiples of 2⁻⁵² in [0, 1)."""
         return self.generator(purpose).integers(2**52, size=size) * 2.0**-52

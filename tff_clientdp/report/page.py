@@ -92,7 +92,8 @@ def _subtitle(study: Study) -> str:
     runs = study.runs
     parts = list(dict.fromkeys(values_of(runs, "data")))
     if clients := values_of(runs, "clients"):
-        parts.append(f"{format_number(clients)} clients")
+        is_noised = any(run.summary.get("plan", {}).get("is_counted") for run in runs)
+        parts.append(f"{format_number(clients)} clients{', by a noised count' * is_noised}")
     if run := overview.only_run(study):
         return " · ".join([run.label, *parts])
     return " · ".join([*parts, f"{counted(len(runs), 'run')}, {len(private(runs)):,} private"])

@@ -106,12 +106,15 @@ def in_three_lines(runs: Runs) -> str:
         which = subject["client"] and f", that is {subject['client']},"
         epsilon, delta = (max(values_of(protected, name)) for name in ("epsilon", "delta"))
         runs_named = " in each private run" * (len(runs) > 1)
+        if len(protected) > 1 and (total := together.together(runs).epsilon) is not None:
+            runs_named += f", and ε = {format_epsilon(total)} in those together"
         budget = f"ε = {format_epsilon(epsilon)} and δ = {format_delta(delta)}"
         who = f"{whom}{which} at {budget}{runs_named}."
+    labels = dict.fromkeys(run.summary.get("subject", subject)["label"] for run in runs)
     made = _made_by(runs[0]) if len(runs) == 1 else _version(runs[0])
     return "\n".join(
         [
-            f"Protected: {who} The model predicts {subject['label']}.",
+            f"Protected: {who} The model predicts {', or '.join(labels)}.",
             f"Public: {'; '.join(dict.fromkeys(what for run in runs for what in _public(run)))}.",
             f"Share: {_shareable(runs)} {made or ''}".rstrip(),
         ]
@@ -228,8 +231,9 @@ def _ledgers(protected: Runs, among: Runs) -> list[str]:
             return None
         if number == len(ledger):
             return (
-                f"In all: {guarantee([run])}. The releases that touch a client compose, and "
-                "groups that share no client don't add up."
+                f"In all: {guarantee([run])}. That is less than the sum of these lines. "
+                "Gaussian releases combine more cheaply than by adding their ε, and groups that "
+                "share no client don't add up."
             )
         each = ledger[number]
         cost = f"ε = {format_epsilon(each['epsilon'])} at δ = {format_delta(each['delta'])} alone"

@@ -107,7 +107,7 @@ class _Fields(Generic[Unset]):
     clients_per_round: Schedule | None = setting(
         schedule("M"),
         "The expected cohort, or one value for each round",
-        rule="3√K, at most K",
+        rule="3√K, at most K; on a table, all",
         for_planning=True,
     )
     sampling_rate: Schedule | None = setting(
@@ -163,6 +163,7 @@ class _Fields(Generic[Unset]):
         _RULE_NAMES._replace(check=_check_clipping),
         "The clipping rule. `median` and `none` give no guarantee",
         "adaptive",
+        "`adaptive`, or `fixed` where the model's recipe says so",
         for_planning=True,
     )
     clip_norm: Schedule | Unset = setting(

@@ -351,8 +351,9 @@ class Simulation(contextlib.ExitStack):
             {"server": self._server, "average": self._average},
         )
         self._server, self._average = stored["server"], stored["average"]
-        # With a seed the clients send the same bytes again, unless another release sent the first.
+        # With a seed the clients send the same bytes again, if the code and the plan are the same.
         repeats = self.run_spec.secret.seeded and saved.release == version("tff-clientdp")
+        repeats &= saved.plan.to_json() == self.run_spec.plan.to_json()
         if saved.rounds_sent > self.rounds_done and not repeats:
             self._rounds_sent = saved.rounds_sent
             warnings.warn(

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from tff_clientdp.cluster.actor_pool import ActorPool, Worker, WorkerLostError, crew_at
+from tff_clientdp.cluster.actor_pool import ActorPool, Worker, WorkerLostError, actors_at
 from tff_clientdp.cluster.payload import Payload
 from tff_clientdp.data.sources import Loaded
 from tff_clientdp.errors import InputError
@@ -46,7 +46,7 @@ class Order(NamedTuple):
 def run_on_ray(orders: Sequence[Order], execution: Execution) -> Iterator[RunRecord | Exception]:
     """Gives each run a core, and yields their outcomes in order."""
     with (
-        crew_at(execution.ray or "local", Runner, len(orders)) as actors,
+        actors_at(execution.ray or "local", Runner, len(orders)) as actors,
         contextlib.closing(_Dispatcher(actors, orders, execution)) as dispatcher,
     ):
         for number in tqdm(range(len(orders)), desc="runs", disable=not execution.progress):

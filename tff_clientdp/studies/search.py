@@ -72,7 +72,7 @@ class Journal:
     def check(self, asked: dict[str, Any], folder: Path) -> None:
         """Refuses another search."""
         # Without a run's checkpoint, the encoding of a search that had no such key is unknown.
-        unknown = ["data"] if "is_protected" not in self.asked and self.is_published else []
+        unknown = ["release", *["data"] * ("is_protected" not in self.asked and self.is_published)]
         if changed := [n for n in asked if asked[n] != self.asked.get(n) and n not in unknown]:
             raise InputError(
                 f"{folder} holds a search that differs in its {changed[0]}. Repeat the first "
@@ -135,8 +135,8 @@ class Search:
         job = replace(self.candidates[candidate], repeat=number)
         if job.settings.seed is None:
             return job
-        seed = Secret.from_seed(job.settings.seed).seed_for(f"run {number}")
-        return replace(job, settings=replace(job.settings, seed=seed))
+        seed = Secret.from_seed(job.settings.seed).generator(f"run {number}").integers(2**53)
+        return replace(job, settings=replace(job.settings, seed=int(seed)))
 
     def shareable(self, winner: RunRecord) -> RunRecord:
         """Names the grid and the choice, and nothing of the other runs."""

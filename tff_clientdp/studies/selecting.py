@@ -9,6 +9,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,12 @@ def select_best(
         if out and journal.is_published:
             shutil.rmtree(out / _RUNS, ignore_errors=True)  # A crash may have left it.
             return read_run(out), None
+        if out and stored and stored.asked.get("release") != version("tff-clientdp"):
+            # The proof needs runs that are all alike. Nothing of the earlier ones was published.
+            data = prepared(given, [job.settings for job in grid], out, is_search=True)
+            search = Search.of(data, grid, selection)
+            journal = Journal(_asked(data, search), journal.draws)
+            shutil.rmtree(out / _RUNS, ignore_errors=True)
         journal.save(out)
         if execution.progress:
             print(_announcement(search), file=sys.stderr)
@@ -107,10 +114,7 @@ def _asked(data: FederatedData, search: Search) -> dict[str, Any]:
         "budget": search.budget,
         "grid": [job.label for job in search.candidates],
         "settings": _digest([each.asked for each in run_specs]),
-        # A later release may fill them in otherwise, and the runs would no longer be alike.
-        "defaults": _digest(
-            [(each.plan.clients_per_round, each.plan.noise_multipliers) for each in run_specs]
-        ),
+        "release": version("tff-clientdp"),
     }
 
 

@@ -61,6 +61,17 @@ def test_a_share_holds_its_own_clients_examples_and_no_others(task, shares):
         np.testing.assert_array_equal(share.rows[held.partition.rows(np.arange(len(part)))], own)
 
 
+@pytest.mark.parametrize("most", [0, 1, 3])
+def test_a_client_who_draws_only_some_rows_still_trains_on_its_own(task, most):
+    sharding, cohort = Sharding(task.partition), everyone(task.partition).capped(most).filled_to(12)
+    for turn, part in enumerate(sharding.split(cohort, 2)):
+        share = Share.of(task, sharding.clients(turn, 2))
+        found = share.task.features[share.renumbered(part).rows]
+        np.testing.assert_array_equal(found, task.features[part.rows])
+    with pytest.raises(RuntimeError, match="doesn't hold"):
+        share.renumbered(everyone(task.partition))
+
+
 def test_shares_are_about_equal_and_an_empty_cohort_splits(task):
     sharding = Sharding(task.partition)
     assert [task.partition.sizes(sharding.clients(turn, 2)).sum() for turn in (0, 1)] == [43, 29]
@@ -80,7 +91,7 @@ class Actor:
         return SimpleNamespace(remote=answer)
 
 
-class CrewHere(ActorPool):
+class ActorsHere(ActorPool):
     def __init__(self, nodes):
         self.alive = [{"NodeID": node, "Alive": True} for node in nodes]
         self.ray = SimpleNamespace(put=lambda x: x, kill=id, nodes=lambda: self.alive)
@@ -102,7 +113,7 @@ def test_a_node_lost_between_norms_and_totals_changes_nothing(population, is_tab
     if is_table:
         task = replace(task, features=SparseRows.of(task.features))
     work = Work(np.zeros(task.size, np.float32), 0.1, everyone(task.partition))
-    released, actors = algorithm.mechanism.initial_state.released, CrewHere("ab")
+    released, actors = algorithm.mechanism.initial_state.released, ActorsHere("ab")
     with Cores(1) as cores:
         alone = pool_on_this_machine(task, algorithm, cores, False).totals(work, released)
     pool = ray_pool.RayPool(actors, Sharding(task.partition), task, algorithm, False)

@@ -22,6 +22,7 @@ from tff_clientdp.privacy.statistics import ClientIndex
 _OPPOSITES = (("no", "yes"), ("false", "true"), ("0", "1"), ("n", "y"), ("negative", "positive"))
 _VOTES = 128
 _MOST_UNNAMED = 0.1
+_FEWEST_COUNTS, _TAIL = 6, 0.2
 # Below this signal, too few large numbers could be named for them to pass as classes.
 _SIGNAL_FOR_NUMBERS = 100
 
@@ -51,12 +52,13 @@ def learn_labels(
         return Labels(name, tuple(declared.classes))
     is_open = options.task is None and name not in declared.scales
     if kind.name != "number" or (is_open and kind.are_small):
-        return _classes(rows, index, allocation, name)
-    may_be_classes = (
-        is_open and kind.are_whole and allocation.signal_of(CLASSES) > _SIGNAL_FOR_NUMBERS
-    )
-    if may_be_classes and (labels := _numbered_classes(rows, index, allocation, name)):
-        return labels
+        held = _published(rows, index, allocation, name)
+        if kind.name != "number" or allocation.sums.is_exact or not _tail_off(held):
+            return _classes(rows, index, allocation, name, list(held))
+    elif is_open and kind.are_whole and allocation.signal_of(CLASSES) > _SIGNAL_FOR_NUMBERS:
+        labels = _numbered_classes(rows, index, allocation, name)
+        if labels:
+            return labels
     target = Quantity(name, kind.reader, kind.notation)
     if name in declared.scales:
         mean, scale = declared.scales[name]
@@ -73,8 +75,16 @@ def learn_labels(
     return Labels(name, target=target, has_long_tail=has_long_tail(values))
 
 
-def _classes(rows: Table, index: ClientIndex, allocation: Allocation, name: str) -> Labels:
-    classes = _without_gaps(_published(rows, index, allocation, name), allocation)
+def _tail_off(held: Mapping[str, float]) -> bool:
+    """Whether numbers grow ever rarer, like counts whose larger values the noise has hidden."""
+    counts = list(held.values())
+    return len(counts) >= _FEWEST_COUNTS and counts[-1] < _TAIL * max(counts[: len(counts) // 2])
+
+
+def _classes(
+    rows: Table, index: ClientIndex, allocation: Allocation, name: str, published: list[str]
+) -> Labels:
+    classes = _without_gaps(published, allocation)
     classes = _with_opposite(classes[0]) if len(classes) == 1 else classes
     if len(classes) < 2:
         raise TooFewClientsError(f"two classes of the column {name!r}")
@@ -92,7 +102,7 @@ def _numbered_classes(
     rows: Table, index: ClientIndex, allocation: Allocation, name: str
 ) -> Labels | None:
     """Whole numbers are classes if they are few, or if they count up from 0 or 1."""
-    classes = _published(rows, index, allocation, name)
+    classes = list(_published(rows, index, allocation, name))
     numbers = [numbers_first(each)[0] for each in classes]
     counts_up = numbers[:1] in ([0], [1]) and numbers[-1] - numbers[0] == len(numbers) - 1
     if len(classes) > LARGEST_CLASS:
@@ -105,8 +115,10 @@ def _numbered_classes(
     return labels if unnamed <= 2 * deviation else None
 
 
-def _published(rows: Table, index: ClientIndex, allocation: Allocation, column: str) -> list[str]:
-    """Returns the classes in order, each in the commonest of its spellings that may be named."""
+def _published(
+    rows: Table, index: ClientIndex, allocation: Allocation, column: str
+) -> dict[str, float]:
+    """Returns the classes in order, each in its commonest spelling and with its votes."""
 
     def label(cell: object) -> list[str]:
         return [] if cells.category(cell) in cells.MISSING_LABELS else [cells.spelling(cell)]
@@ -129,7 +141,7 @@ def _published(rows: Table, index: ClientIndex, allocation: Allocation, column: 
                 "apart, list both among the classes."
             )
     classes = [spellings[key] for key in sorted(spellings, key=numbers_first)]
-    return yes_and_no(classes, Counter(counts)) or classes
+    return {name: counts[name] for name in yes_and_no(classes, Counter(counts)) or classes}
 
 
 def _without_gaps(classes: list[str], allocation: Allocation) -> list[str]:

@@ -28,7 +28,9 @@ class FastEngine:
         here = _InProcess(self._pool, work, draws, self._call)
         try:
             mechanism, release = run_round(algorithm.mechanism, here, state.mechanism)
-        except tf.errors.InvalidArgumentError as error:
+        except tf.errors.ResourceExhaustedError:
+            raise  # Memory is the machine's matter, and no one client's.
+        except tf.errors.OpError as error:
             raise ClientFailure(error.message) from error
         optimizer, weights, mean = state.optimizer, state.weights, release.mean.astype(np.float32)
         # Without privacy, an empty round has no mean. TFF skips such a round too.

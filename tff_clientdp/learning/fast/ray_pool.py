@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from tff_clientdp.cluster.actor_pool import ActorPool, Worker, WorkerLostError, crew_at
+from tff_clientdp.cluster.actor_pool import ActorPool, Worker, WorkerLostError, actors_at
 from tff_clientdp.cluster.payload import Payload
 from tff_clientdp.data.population import Partition
 from tff_clientdp.data.sparse_rows import subset
@@ -26,31 +26,25 @@ from tff_clientdp.learning.runtime import Cores
 from tff_clientdp.learning.task import Task
 from tff_clientdp.privacy.clipping.rule import Released
 
-_NO_ROW = np.iinfo(np.int64).max
-
 
 class Sharding:
-    """A cohort names its clients only by their rows, so a client goes by its lowest row."""
+    """Which worker's share each client is in."""
 
     def __init__(self, partition: Partition) -> None:
-        self._lowest, self._groups = np.unique(_lowest_rows(partition), return_inverse=True)
-        examples = np.bincount(self._groups, partition.sizes())
-        self._ranks = np.argsort(np.argsort(-examples, kind="stable"))
-        self.most_shares = max(1, np.count_nonzero(examples))
+        sizes = partition.sizes()
+        self._ranks = np.argsort(np.argsort(-sizes, kind="stable"))
+        self.most_shares = max(1, np.count_nonzero(sizes))
 
     def clients(self, turn: int, shares: int) -> np.ndarray:
-        return np.flatnonzero(self._turns(self._groups, shares) == turn)
+        return np.flatnonzero(self._turns(slice(None), shares) == turn)
 
     def split(self, cohort: Cohort, shares: int) -> list[Cohort]:
-        lowest, has_rows = np.full(len(cohort), _NO_ROW), cohort.sizes > 0
-        starts = np.cumsum(cohort.sizes) - cohort.sizes
-        lowest[has_rows] = np.minimum.reduceat(cohort.rows, starts[has_rows])
-        turns = self._turns(np.asarray(np.searchsorted(self._lowest, lowest)), shares)
+        turns = self._turns(cohort.clients, shares)
         return [cohort.take(turns == turn) for turn in range(shares)]
 
-    def _turns(self, groups: np.ndarray, shares: int) -> np.ndarray:
+    def _turns(self, clients: np.ndarray | slice, shares: int) -> np.ndarray:
         """Deals there and back, largest first, so that the shares come out about equal."""
-        places = self._ranks[groups] % (2 * shares)
+        places = self._ranks[clients] % (2 * shares)
         return np.minimum(places, 2 * shares - 1 - places)
 
 
@@ -77,19 +71,11 @@ class Share:
         return cls(replace(task, features=features, labels=labels, partition=partition), rows)
 
     def renumbered(self, cohort: Cohort) -> Cohort:
-        return replace(cohort, rows=np.searchsorted(self.rows, cohort.rows))
-
-
-def _lowest_rows(partition: Partition) -> np.ndarray:
-    """Lists no client's rows, of which overlapping clients may have billions between them."""
-    starts, lengths = partition.starts.ravel(), partition.lengths.ravel()
-    # In order, so that the gaps between stretches, which `reduceat` also visits, are short.
-    filled = np.flatnonzero(lengths)
-    filled = filled[np.argsort(starts[filled])]
-    edges = np.stack([starts[filled], starts[filled] + lengths[filled]], axis=1)
-    lowest = np.full(len(starts), _NO_ROW)
-    lowest[filled] = np.minimum.reduceat(np.append(partition.order, 0), edges.ravel())[::2]
-    return lowest.reshape(partition.starts.shape).min(axis=1, initial=_NO_ROW)
+        places = np.searchsorted(self.rows, cohort.rows)
+        if not np.array_equal(np.append(self.rows, -1)[places], cohort.rows):
+            # Training on the nearest rows instead would count their owner twice.
+            raise RuntimeError("A worker was sent a client that it doesn't hold.")
+        return replace(cohort, rows=places)
 
 
 class _Trainer:
@@ -186,7 +172,7 @@ def ray_pool(
     address: str, workers: int | None, task: Task, algorithm: Algorithm, diagnostics: bool
 ) -> Iterator[RayPool]:
     sharding = Sharding(task.partition)
-    with crew_at(
+    with actors_at(
         address, _Trainer, min(workers or sharding.most_shares, sharding.most_shares)
     ) as actors:
         yield RayPool(actors, sharding, task, algorithm, diagnostics)

@@ -115,7 +115,10 @@ def _cohorts(
     if clients_per_round is not None and sampling_rate is None:
         return population, as_schedule("clients_per_round", clients_per_round)
     if sampling_rate is None or clients_per_round is not None:
-        raise InputError("Give exactly one of clients_per_round and sampling_rate.")
+        raise InputError(
+            "Give exactly one of --clients-per-round and --sampling-rate (clients_per_round= or "
+            "sampling_rate=). A table trains with a sampling rate of 1 by default."
+        )
     rates = as_schedule("sampling_rate", sampling_rate)
     for rate in (min(rates), max(rates)):
         check_number("sampling_rate", rate, above=0, at_most=1)
