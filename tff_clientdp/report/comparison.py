@@ -27,7 +27,9 @@ def fixed_or_adaptive(runs: Sequence[RunRecord]) -> list[str]:
     rival = f"the best fixed norm, {best.label.removeprefix('fixed ')}"
     # Exact scores share their test data, so one interval bounds the doubt of their difference.
     margin = math.hypot(our_margin, their_margin) if is_noised else max(our_margin, their_margin)
-    if abs(ours - theirs) <= margin:
+    if abs(ours - theirs) <= margin and is_noised:
+        answer = f"The noised scores can't tell adaptive clipping from {rival}."
+    elif abs(ours - theirs) <= margin:
         answer = f"Adaptive, as it needs no tuning. By {by}, it can't be told from {rival}."
     elif ours > theirs:
         answer = f"Adaptive. By {by}, it beats even {rival}."
