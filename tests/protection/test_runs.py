@@ -1,5 +1,6 @@
 """Whole runs that protect everyone, as their user sees them."""
 
+import contextlib
 import hashlib
 import json
 import warnings
@@ -13,6 +14,7 @@ from dp_accounting.pld import PLDAccountant
 
 import tff_clientdp as cdp
 from tff_clientdp.cli.main import main
+from tff_clientdp.data.fitting import kinds
 from tff_clientdp.learning.fast.fast_engine import FastEngine
 from tff_clientdp.privacy.accounting.gaussian import epsilon_between
 from tff_clientdp.privacy.accounting.spending import spent
@@ -371,3 +373,20 @@ def test_a_count_whose_tail_is_hidden_is_no_set_of_classes(load, trained, is_cou
     table = pd.DataFrame({"id": range(5000), "age": rng.random(5000), "ill": labels, "cost": 0})
     _, model = trained(load(table), epsilon=1, rounds=1)
     assert model.classes == (None if is_count else tuple("01234567"))
+
+
+@pytest.mark.parametrize(("deviations", "is_refused"), [(4, False), (6, True)])
+def test_noise_alone_does_not_make_dates_ambiguous(
+    patients, load, trained, monkeypatch, deviations, is_refused
+):
+    poll = kinds.poll
+
+    def with_a_stray_vote(*given):
+        found = poll(*given)
+        found["seen"].values[kinds._EITHER_ORDER] = deviations * found["seen"].deviation
+        return found
+
+    monkeypatch.setattr(kinds, "poll", with_a_stray_vote)
+    refusal = pytest.raises(cdp.InputError, match="--date-order")
+    with refusal if is_refused else contextlib.nullcontext():
+        assert trained(load(patients(800)), rounds=1)[0]["rounds"] == 1

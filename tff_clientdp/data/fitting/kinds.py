@@ -28,6 +28,8 @@ LARGEST_CLASS = 20
 _SHARE_OF_A_UNIT = 0.8
 # How many deviations of the noise a vote must have, to overturn the usual reading.
 _CLEAR = 3
+# And how many to refuse a run, which noise alone must all but never do.
+_SURE = 5
 
 
 class Kind(NamedTuple):
@@ -157,7 +159,7 @@ def _spelt(
     alike = np.sum([_clear(found[each]) for each in found if elected[each] == kind], axis=0)
     if kind == "date":
         order = options.date_order or _order(own) or _order(alike)
-        if not order and own[_EITHER_ORDER]:
+        if not order and own[_EITHER_ORDER] > _SURE * deviation:
             raise InputError(
                 f"The dates in the column {name!r} could have the day or the month first. State "
                 "which, with --date-order dmy or mdy (date_order=)."
