@@ -68,6 +68,9 @@ class Linear(ModelSpec):
             rate = rounded(min(self.image_step / data.survey.top, 2))
             rate = ADAPTIVE_RATES.get(values["client_optimizer"], rate)
             values.fill(client_learning_rate=rate, averaging=max(1 - 10 / plan().rounds, 0))
+            if "target_quantile" in outlook.rule.fields:
+                # An adaptive norm takes some 23 rounds to grow tenfold.
+                values.fill(clip_norm=rounded(max(values["client_learning_rate"] / 5, 0.1)))
 
     def as_the_head_sees(self, survey: Survey) -> Survey:
         return survey

@@ -17,7 +17,7 @@ from matplotlib.lines import Line2D
 from tff_clientdp.report import panels
 from tff_clientdp.report.overview import only_run
 from tff_clientdp.report.panels import Dashes, Line
-from tff_clientdp.report.repeats import Repeats, by_label, drawn_metrics
+from tff_clientdp.report.repeats import SCORE_NAMES, Repeats, by_label, drawn_metrics
 from tff_clientdp.runs.storage.ownership import MARK
 from tff_clientdp.runs.storage.records import DIAGNOSTICS, Study
 
@@ -94,7 +94,9 @@ def _by_round_figure(lines: Sequence[Line], columns: Sequence[str]) -> Plot:
     down = math.ceil(len(columns) / across)
     figure = _blank(down * _PANEL_HEIGHT + _legend_height(named))
     for index, column in enumerate(columns, start=1):
-        panels.by_round(figure.add_subplot(down, across, index), lines, column)
+        is_final = column in SCORE_NAMES and panels.are_noised(lines)
+        draw = panels.by_setting if is_final else panels.by_round
+        draw(figure.add_subplot(down, across, index), lines, column)
     _add_legend(figure, named)
     return figure
 
@@ -114,7 +116,7 @@ def _curves_figure(study: Study, lines: Sequence[Line], curves: set[str]) -> Plo
 def _comparison_figure(lines: Sequence[Line], metric: str) -> Plot:
     figure = _blank(1.1 * _PANEL_HEIGHT + _legend_height(lines))
     scores, clip_norms, finals = figure.subplots(1, 3)
-    panels.by_round(scores, lines, metric)
+    (panels.by_setting if panels.are_noised(lines) else panels.by_round)(scores, lines, metric)
     panels.by_round(clip_norms, lines, "clip_norm")
     panels.by_fixed_clip_norm(finals, lines, metric)
     _add_legend(figure, lines)

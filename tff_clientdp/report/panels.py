@@ -13,6 +13,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 from numpy.typing import ArrayLike
 
 from tff_clientdp.report.repeats import SCORE_NAMES, Repeats, constant_score
+from tff_clientdp.runs.storage.records import RunRecord
 
 Dashes = Literal["-", "--", "-.", ":"]
 
@@ -49,10 +50,7 @@ class Line(NamedTuple):
 
 
 def by_round(axes: Axes, lines: Sequence[Line], column: str) -> None:
-    """Draws each setting's mean, with a band of one standard deviation over its repeats.
-
-    A single run's noised score has its interval as the band.
-    """
+    """Draws each setting's mean, with a band of one standard deviation over its repeats."""
     for line in lines:
         values = line.group.by_round(column)
         if values.empty:
@@ -73,8 +71,6 @@ def by_round(axes: Axes, lines: Sequence[Line], column: str) -> None:
             spread = values.std(axis=1)
             low, high = middle - spread, middle + spread
             _shade(axes, line, values.index, low, high)
-        elif not (lows := line.group.by_round(f"{column}_low")).empty:
-            _shade(axes, line, lows.index, lows[0], line.group.by_round(f"{column}_high")[0])
     # Runs with one budget spend it alike, so one line hides the rest.
     curves = {np.asarray(curve.get_xydata()).tobytes() for curve in axes.lines}
     alike = " (the lines coincide)" if len(axes.lines) > 1 and len(curves) == 1 else ""
@@ -93,7 +89,7 @@ def by_fixed_clip_norm(axes: Axes, lines: Sequence[Line], metric: str) -> None:
         scores = line.group.final(metric).dropna()
         if scores.empty:
             continue
-        mean, spread = scores.mean(), scores.std() if len(scores) > 1 else None
+        mean, spread = scores.mean(), _spread(line.group, metric)
         if line.group.clipping.is_constant:
             axes.errorbar(clip_norm_of(line), mean, spread, fmt="o", color=line.color, zorder=4)
             continue
@@ -118,7 +114,7 @@ def by_setting(axes: Axes, lines: Sequence[Line], metric: str) -> None:
     """Draws a row for each setting: its repeats, and their mean and standard deviation."""
     for row, line in enumerate(lines):
         scores = line.group.final(metric).dropna()
-        spread = scores.std() if len(scores) > 1 else None
+        spread = _spread(line.group, metric)
         color = line.color if line.layer > 1 else "0.45"
         axes.plot(scores, [row] * len(scores), "|", color=color, alpha=0.6, markersize=8)
         axes.errorbar(scores.mean(), row, xerr=spread, fmt="o", color=color, markersize=5)
@@ -127,9 +123,35 @@ def by_setting(axes: Axes, lines: Sequence[Line], metric: str) -> None:
     axes.set_ylim(len(lines) - 0.4, -0.6)
     repeated = any(len(line.group.runs) > 1 for line in lines)
     note = "Mean ± standard deviation; each tick is one run" if repeated else ""
+    if are_noised(lines):
+        note = note or "Noised, with 95% intervals"
+        if all(line.group.final(metric).isna().all() for line in lines):
+            axes.set_xticks([])
+            note = "No figure, as its interval says nothing"
+        elif (constant := constant_score(_runs_of(lines), metric)) is not None:
+            axes.axvline(constant, color="0.45", linestyle=":", linewidth=1)
+            note += ". Dotted: a constant guess"
     _dress(axes, f"Final {_lower(SCORE_NAMES[metric])}", note)
     if metric == "accuracy":
         axes.xaxis.set_major_formatter(_percent)
+
+
+def are_noised(lines: Sequence[Line]) -> bool:
+    """Then there are no scores by round."""
+    return all("scores_note" in run.summary for run in _runs_of(lines))
+
+
+def _runs_of(lines: Sequence[Line]) -> list[RunRecord]:
+    return [run for line in lines for run in line.group.runs]
+
+
+def _spread(group: Repeats, metric: str) -> float | None:
+    """Returns the repeats' standard deviation, or the reach of one noised score's interval."""
+    scores, summary = group.final(metric).dropna(), group.runs[0].summary
+    if len(scores) > 1:
+        return float(scores.std())
+    ends = summary.get("intervals", {}).get(metric) if "scores_note" in summary else None
+    return float(np.ptp(np.array(ends, float)) / 2) if ends else None
 
 
 def curve(axes: Axes, lines: Sequence[Line], name: str) -> None:
