@@ -67,10 +67,6 @@ class SparseRows(np.lib.mixins.NDArrayOperatorsMixin):
     def subset(self, rows: np.ndarray | slice) -> SparseRows:
         return replace(self, raw=self.raw[rows])
 
-    def largest_in_tail(self) -> float:
-        """Returns the largest value among the hashed columns, or 0 if there are none."""
-        return float(self.raw.data[self.raw.indices >= len(self.centre)].max(initial=0))
-
     def times(self, kernel: np.ndarray) -> np.ndarray:
         """Returns `self[:] @ kernel`."""
         return self.multiplier(kernel)(self)

@@ -33,7 +33,7 @@ from tff_clientdp.learning.optimizer import ClientOptimizer, ServerOptimizer
 from tff_clientdp.learning.prefetcher import NoisePrefetcher
 from tff_clientdp.learning.preparation import PreparedModel
 from tff_clientdp.learning.runtime import Cores, seed_models
-from tff_clientdp.learning.vectors import digest
+from tff_clientdp.learning.vectors import digest, unflatten
 from tff_clientdp.models import spec_of
 from tff_clientdp.privacy.allocation import CALIBRATION
 from tff_clientdp.privacy.secret import coins_of
@@ -277,9 +277,7 @@ class Simulation(contextlib.ExitStack):
     @property
     def _tensors(self) -> list[np.ndarray]:
         """The moving average of the weights, layer by layer."""
-        shapes = self.model.task.shapes
-        parts = np.split(self._average, np.cumsum(list(map(math.prod, shapes)))[:-1])
-        return list(map(np.reshape, parts, shapes))
+        return list(map(np.asarray, unflatten(self._average, self.model.task.shapes)))
 
     @property
     def _is_concluded(self) -> bool:

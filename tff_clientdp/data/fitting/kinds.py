@@ -18,7 +18,7 @@ from tff_clientdp.privacy.statistics import ClientIndex, poll
 from tff_clientdp.privacy.sums import Noised
 
 # A cell votes for the first reading that it fits. Only a label's whole numbers vote apart.
-_NUMBER, _COMMA, _DATE, _DMY, _MDY, _TIME, _WORD, _PHRASE, _SMALL, _WHOLE = _READINGS = range(10)
+_NUMBER, _COMMA, _DATE, _DMY, _MDY, _TIME, _WORD, _PHRASE, _SMALL, _WHOLE = range(10)
 # It may also give a hint, which weighs less, of how the column is spelt.
 _POINT, _EITHER_MARK, _EITHER_ORDER, _UNIT = _HINTS = range(10, 14)
 _HINT_WEIGHT = 0.3
