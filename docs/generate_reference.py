@@ -14,7 +14,7 @@ from typing import Any
 
 import tff_clientdp as cdp
 from tff_clientdp.cli.arguments import build_parser
-from tff_clientdp.runs.declaration import declared
+from tff_clientdp.runs.settings import declared
 
 FOLDER = Path(__file__).parent / "reference"
 NOTICE = "<!-- Written by docs/generate_reference.py. Edit the code, and run that script. -->"

@@ -12,7 +12,7 @@ import pandas as pd
 from babel.numbers import parse_decimal
 from dateutil import parser
 
-from tff_clientdp.data.tables.cells import read_date, read_number
+from tff_clientdp.tables.cells import read_date, read_number
 
 REFUSED = math.inf
 FIRST_OF_FEBRUARY = (datetime(2024, 2, 1) - datetime(1970, 1, 1)).days

@@ -17,7 +17,7 @@ from namespaces import Cluster, launch
 from workloads import CLIP_NORM, EXAMPLES, LEARNING_RATE, NOISE_MULTIPLIER, WORKLOADS
 
 import tff_clientdp as cdp
-from tff_clientdp.cluster.connection import connected
+from tff_clientdp.cluster.actor_pool import connected
 from tff_clientdp.data.population import FederatedData, Partition
 from tff_clientdp.runs.run_spec import identify
 
@@ -110,8 +110,8 @@ def measure(cluster: Cluster, name: str) -> dict:
 
 def cpu_to_deal(partition: Partition, name: str) -> float:
     """Returns the part of the driver's time that grows with the cohort."""
-    from tff_clientdp.learning.cohort import Cohort
-    from tff_clientdp.learning.fast.ray_pool import Sharding
+    from tff_clientdp.backends.protocol import Cohort
+    from tff_clientdp.backends.ray_trainer import Sharding
 
     workload, sharding, rng = WORKLOADS[name], Sharding(partition), np.random.default_rng(0)
 

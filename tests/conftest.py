@@ -9,6 +9,7 @@ import pytest
 
 import tff_clientdp as cdp
 from tff_clientdp.data.population import FederatedData, Partition
+from tff_clientdp.runs.loop import Job
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # Ray reads this on import, and collecting the tests imports it before the package can set it.
@@ -74,7 +75,7 @@ def train():
 
     def quietly(data, out=None, execution=None, **settings):
         execution = cdp.Execution(progress=False, **(execution or {}))
-        record, model = run(data, cdp.Settings(**settings), out, execution, "run")
+        record, model = run(data, Job("run", cdp.Settings(**settings)), out, execution)
         return record, np.concatenate([np.ravel(w) for w in model.keras.get_weights()])
 
     return quietly

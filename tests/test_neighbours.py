@@ -273,7 +273,7 @@ def publish(case, kind):
     # Both runs go the way of unseeded ones, but on one secret, so that their noise cancels.
     run_spec = replace(identify(data, options), secret=Secret(bytes(32)))
     with Simulation(data, run_spec, cdp.Execution(engine=case.engine, workers=1)) as run:
-        release, summary, model = run.run_round(), run.record("", None).summary, run.trained_model()
+        release, summary, model = run.run_round(), run.record("").summary, run.trained_model()
     del summary["accuracy"], summary["log_loss"]
     return release, (summary, model.classes, model.encoding, model.target_scale, model.vocabulary)
 

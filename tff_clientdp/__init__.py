@@ -6,4 +6,8 @@ accounting never waits for TensorFlow.
 
 import lazy_loader
 
+from tff_clientdp.runs.storage.pickles import register_old_modules
+
+register_old_modules()
+
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

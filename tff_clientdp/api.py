@@ -7,19 +7,24 @@ from pathlib import Path
 from typing import Any
 
 from tff_clientdp.audits.result import Audit
-from tff_clientdp.data.sources import Data, loaded
+from tff_clientdp.data.built_in import Data, loaded
 from tff_clientdp.errors import InputError, check_count, check_number, check_switch
 from tff_clientdp.privacy.accounting.selection import Selection
 from tff_clientdp.report.results import Results, load_results
 from tff_clientdp.runs.defaults import warn_of_unused
-from tff_clientdp.runs.loop import run
+from tff_clientdp.runs.loop import Job, run
 from tff_clientdp.runs.protection import prepared
 from tff_clientdp.runs.settings import Execution, Settings
-from tff_clientdp.runs.storage.folder import REPORT_FILES, locked, sweep_around, write_atomically
-from tff_clientdp.runs.storage.ownership import refuse_foreign
+from tff_clientdp.runs.storage.folder import (
+    REPORT_FILES,
+    locked,
+    refuse_foreign,
+    sweep_around,
+    write_atomically,
+)
 from tff_clientdp.runs.storage.records import FIGURE_FILE, REPORT_FILE, Study, as_path
-from tff_clientdp.studies import batch, designs
-from tff_clientdp.studies.selecting import select_best
+from tff_clientdp.studies import sweeps
+from tff_clientdp.studies.search import select_best
 
 Folder = str | Path | None
 
@@ -33,16 +38,25 @@ def train(
     out: Folder = None,
     execution: Execution = _DEFAULT_EXECUTION,
 ) -> Results:
-    """Trains one model. It raises `InputError` if training diverges.
+    """Trains one model, with (ε, δ) differential privacy for each client.
+
+    The ε of the result covers the model and every figure and file of the run, but for its
+    `private/` folder and the warnings. On your own data it covers every client who isn't in public
+    test data. It doesn't cover trying other settings on the same clients. With a seed, it holds
+    only while that seed is secret.
 
     Args:
         data: The clients, or a source for `load_data`.
-        out: A folder for the checkpoints, results, model and report. The run in it is resumed.
+        out: A folder for the checkpoints, results, model and report. The run in it is resumed, and
+            a finished one is returned without spending anything.
+
+    Raises:
+        InputError: If the settings have no proof, or if training diverges, which spends the budget.
     """
     folder, clients = _checked(settings, execution, out), loaded(data)
     warn_of_unused([settings], clients)
     label = folder.resolve().name if folder else "run"
-    record, model = run(clients, settings, folder, execution, label)
+    record, model = run(clients, Job(label, settings), folder, execution)
     results = Results(Study("train", (record,), {}), folder, model)
     if folder:
         _write_report(results, folder)
@@ -59,7 +73,7 @@ def compare(
     data: Data = "digits",
     settings: Settings = _DEFAULT_SETTINGS,
     *,
-    clip_norms: Sequence[float] = designs.DEFAULT_CLIP_NORMS,
+    clip_norms: Sequence[float] = sweeps.DEFAULT_CLIP_NORMS,
     repeats: int = 1,
     include_no_privacy: bool = False,
     out: Folder = None,
@@ -67,14 +81,16 @@ def compare(
 ) -> Results:
     """Trains at each fixed clip norm and with adaptive clipping, at one budget.
 
+    Each run has that whole budget, so publishing them all costs more. The result states how much.
+
     Args:
         include_no_privacy: Also trains without privacy, as it always does on a built-in data set.
             Nothing of the comparison is then safe to share.
     """
     folder, clients = _checked(settings, execution, out), loaded(data)
-    jobs = designs.comparison(settings, clip_norms, clients)
+    jobs = sweeps.comparison(settings, clip_norms, clients)
     if check_switch("include_no_privacy", include_no_privacy) or clients.subject is None:
-        jobs.insert(0, designs.without_privacy(settings, clients))
+        jobs.insert(0, sweeps.without_privacy(settings, clients))
     return _study("compare", clients, jobs, repeats, folder, execution)
 
 
@@ -91,6 +107,9 @@ def sweep(
 ) -> Results:
     """Trains each combination in `grid`, skipping the runs that `out` holds finished.
 
+    Each run has its own ε, which doesn't cover choosing among the runs. `select` covers that. A
+    run that fails is listed among the failures, and the others go on.
+
     Args:
         grid: Values to try, by the name of a field of `Settings`, or of an option of
             `load_data` if `data` is a source's name.
@@ -99,7 +118,7 @@ def sweep(
             run. Its ε, like any budget in `settings`, is that of the whole search.
         expected_runs: The mean of that number, 10 by default.
     """
-    folder, jobs = _checked(settings, execution, out), designs.grid(settings, grid)
+    folder, jobs = _checked(settings, execution, out), sweeps.grid(settings, grid)
     if not check_switch("select", select):
         if expected_runs is not None:
             raise InputError("expected_runs is for select. Give that too, or use repeats.")
@@ -124,6 +143,8 @@ def audit(
     execution: Execution = _DEFAULT_EXECUTION,
 ) -> Audit:
     """Measures ε by training with canary clients planted among the real ones.
+
+    It can refute a claim, but never prove one. It reads exact records, so it is not private.
 
     Args:
         canaries: How many to plant. By default as many as the engine trains in about a minute.
@@ -186,15 +207,15 @@ def _checked(settings: Settings, execution: Execution, out: Folder = None) -> Pa
 def _study(
     kind: str,
     data: Data,
-    jobs: list[batch.Job],
+    jobs: list[Job],
     repeats: int,
     out: Path | None,
     execution: Execution,
 ) -> Results:
-    jobs = batch.repeated(jobs, check_count("repeats", repeats, at_most=1000))
+    jobs = sweeps.repeated(jobs, check_count("repeats", repeats, at_most=1000))
     load = functools.lru_cache(1)(functools.partial(loaded, data))
     warn_of_unused([job.settings for job in jobs], load(jobs[0].dealing))
-    study = batch.run_jobs(kind, load, jobs, out, execution)
+    study = sweeps.run_jobs(kind, load, jobs, out, execution)
     if out:
         _write_report(load_results(out), out)
     return Results(study, out)

@@ -5,10 +5,9 @@ import pytest
 import tensorflow as tf
 
 import tff_clientdp as cdp
-from tff_clientdp.audits.evidence import Evidence
-from tff_clientdp.learning.fast import updates
-from tff_clientdp.learning.isolation import TracedStep
-from tff_clientdp.learning.randomness import ClientStream
+from tff_clientdp.audits.result import Evidence
+from tff_clientdp.backends.keras import updates
+from tff_clientdp.backends.keras.isolation import ClientStream, TracedStep
 from tff_clientdp.privacy.accounting.gaussian import epsilon_between
 
 ONE_RELEASE = {"rounds": 1, "sampling_rate": 1, "seed": 0}

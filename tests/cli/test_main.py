@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 from tff_clientdp.cli.main import main
-from tff_clientdp.learning.mechanism import Mechanism
+from tff_clientdp.privacy.mechanisms.gaussian import Mechanism
 
 ROW = "--clients 100 --clients-per-round 30 --delta 1e-3"
 

@@ -76,5 +76,5 @@ def test_no_tff_worker_outlives_the_program(tmp_path, ending):
 
 def test_tensorflow_starts_without_its_notices():
     environment = {name: v for name, v in os.environ.items() if name != "TF_CPP_MIN_LOG_LEVEL"}
-    command = [sys.executable, "-c", "import tff_clientdp.learning"]
+    command = [sys.executable, "-c", "import tff_clientdp.backends.keras"]
     assert subprocess.run(command, env=environment, capture_output=True).stderr == b""

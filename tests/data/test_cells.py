@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tff_clientdp.data.tables.cells import (
+from tff_clientdp.tables.cells import (
     UNREADABLE,
     read_date,
     read_measure,

@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 
 import tff_clientdp as cdp
-from tff_clientdp.data.sparse_rows import SparseRows
-from tff_clientdp.data.tables.encoding import encode_rows, from_json
-from tff_clientdp.data.tables.table import DataWarning
+from tff_clientdp.runs.storage.stored_tables import encode_rows, stored_encoding
+from tff_clientdp.tables.sparse_rows import SparseRows
+from tff_clientdp.tables.table import DataWarning
 
 ROWS = 6000
 RNG = np.random.default_rng(0)
@@ -48,7 +48,7 @@ def read_as(data):
 def test_a_column_is_recognised_or_overruled_and_the_terminal_says_how(cells, options, kind):
     data = load(x=cells, options=options)
     assert read_as(data) == kind
-    assert from_json(data.encoding).width == data.features.shape[1]
+    assert stored_encoding(data.encoding).width == data.features.shape[1]
 
 
 def test_amounts_read_as_their_numbers_and_another_unit_as_missing():

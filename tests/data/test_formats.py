@@ -14,10 +14,11 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from tff_clientdp import InputError, from_arrays, from_table
-from tff_clientdp.data.tables import cells
-from tff_clientdp.data.tables.files import read_table
-from tff_clientdp.data.tables.formats import request as limits
-from tff_clientdp.data.tables.table import TEXT, DataWarning, Table
+from tff_clientdp.runs.storage.stored_tables import as_fitted
+from tff_clientdp.tables import cells
+from tff_clientdp.tables.reading import read_table
+from tff_clientdp.tables.reading import source as limits
+from tff_clientdp.tables.table import TEXT, DataWarning, Table
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -297,7 +298,7 @@ def test_spellings_of_yes_and_no_are_two_classes():
 def test_a_run_of_format_1_keeps_its_spellings_apart():
     labels = ["yes", "no", "TRUE", "0"]
     data = from_arrays(range(4), labels, list("abcd"), test=(range(4), labels))
-    assert data.as_fitted(None).classes == ("0", "no", "TRUE", "yes")
+    assert as_fitted(data, None).classes == ("0", "no", "TRUE", "yes")
 
 
 def test_further_classes_are_not_merged():

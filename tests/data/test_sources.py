@@ -9,8 +9,8 @@ import threading
 import numpy as np
 import pytest
 
-from tff_clientdp.data.images import downloads, idx, partitions
-from tff_clientdp.data.sources import load_data
+from tff_clientdp.data import built_in, downloads
+from tff_clientdp.data.built_in import load_data
 from tff_clientdp.errors import InputError
 
 SMALL = {"clients": 5, "examples_per_client": 4}
@@ -26,7 +26,7 @@ LABELS = np.arange(20) % 2 * 2 + 1
 CONTENTS = [idx_bytes(values) for values in (IMAGES, LABELS, IMAGES[:6], LABELS[:6])]
 
 
-def write_folder(folder, names=idx.FILE_NAMES):
+def write_folder(folder, names=downloads.FILE_NAMES):
     folder.mkdir(parents=True)
     for name, content in zip(names, CONTENTS, strict=True):
         (folder / name).write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
@@ -55,7 +55,7 @@ def test_validation_comes_out_of_the_training_images():
     assert sorted(x.tobytes() for x in both) == sorted(x.tobytes() for x in whole.features)
 
 
-@pytest.mark.parametrize("partition", partitions.PARTITIONS)
+@pytest.mark.parametrize("partition", built_in.PARTITIONS)
 @pytest.mark.parametrize(("clients", "size"), [(1, 1), (7, 9), (3000, 20), (2, 1437)])
 def test_partitions_are_exact_and_repeatable(partition, clients, size):
     load = functools.partial(
@@ -85,12 +85,12 @@ def test_labels_per_client(options, low, high):
 
 @pytest.mark.parametrize("clients", [100, 1000])
 def test_shards_use_every_image_equally_often(clients):
-    partition = partitions.shards(np.arange(60_000) % 10, clients, 600)
+    partition = built_in.shards(np.arange(60_000) % 10, clients, 600)
     assert (np.bincount(partition.rows(np.arange(clients))) == clients // 100).all()
 
 
 def test_a_million_clients_take_a_few_bytes_each():
-    partition = partitions.shards(np.arange(60_000) % 10, 10**6, 600)
+    partition = built_in.shards(np.arange(60_000) % 10, 10**6, 600)
     assert partition.order.nbytes + partition.starts.nbytes + partition.lengths.nbytes < 20e6
 
 
@@ -124,7 +124,7 @@ def test_an_unknown_source_lists_the_known_ones():
     ],
 )
 def test_idx_folder(tmp_path, rename):
-    data = load_data(write_folder(tmp_path / "mine", map(rename, idx.FILE_NAMES)), **SMALL)
+    data = load_data(write_folder(tmp_path / "mine", map(rename, downloads.FILE_NAMES)), **SMALL)
     assert (data.name, data.classes, data.labels[:2].tolist()) == ("mine", ("1", "3"), [0, 1])
     np.testing.assert_allclose(data.features[..., 0], IMAGES / 255, rtol=1e-6)
 
@@ -145,14 +145,14 @@ def test_idx_folder(tmp_path, rename):
 )
 def test_a_bad_idx_file_is_named_with_the_cause(tmp_path, file, content, cause):
     folder = write_folder(tmp_path / "mine")
-    (folder / idx.FILE_NAMES[file]).write_bytes(content)
-    with pytest.raises(InputError, match=f"{idx.FILE_NAMES[file]}.*{cause}"):
+    (folder / downloads.FILE_NAMES[file]).write_bytes(content)
+    with pytest.raises(InputError, match=f"{downloads.FILE_NAMES[file]}.*{cause}"):
         load_data(folder, **SMALL)
 
 
 def test_a_missing_idx_file_is_named(tmp_path):
     folder = write_folder(tmp_path / "mine")
-    (folder / idx.FILE_NAMES[3]).unlink()
+    (folder / downloads.FILE_NAMES[3]).unlink()
     with pytest.raises(InputError, match="lacks t10k-labels"):
         load_data(folder)
 
@@ -160,7 +160,7 @@ def test_a_missing_idx_file_is_named(tmp_path):
 @pytest.fixture
 def served(tmp_path, monkeypatch):
     """Serves a small stand-in for MNIST on loopback, behind a mirror that has nothing."""
-    folder = write_folder(tmp_path / "site", [f"{name}.gz" for name in idx.FILE_NAMES])
+    folder = write_folder(tmp_path / "site", [f"{name}.gz" for name in downloads.FILE_NAMES])
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -185,7 +185,7 @@ def test_downloads_once(served):
 
 
 def test_a_wrong_download_is_dropped_and_says_how_to_supply_the_files(served, tmp_path):
-    (served / f"{idx.FILE_NAMES[0]}.gz").write_bytes(b"something else")
+    (served / f"{downloads.FILE_NAMES[0]}.gz").write_bytes(b"something else")
     with pytest.raises(InputError, match=r"(?s)404.*checksum differs.*Put .*TFF_CLIENTDP_DATA"):
         load_data("mnist", **SMALL)
     assert not list((tmp_path / "cache" / "mnist").iterdir())
@@ -196,6 +196,6 @@ def test_supplied_files_count_if_their_content_matches(served, tmp_path):
         path.unlink()
     folder = write_folder(tmp_path / "cache" / "mnist")
     assert load_data("mnist", **SMALL).clients == 5
-    (folder / idx.FILE_NAMES[1]).write_bytes(idx_bytes(LABELS[::-1]))
+    (folder / downloads.FILE_NAMES[1]).write_bytes(idx_bytes(LABELS[::-1]))
     with pytest.raises(InputError, match=r"train-labels.*checksum differs"):
         load_data("mnist", **SMALL)

@@ -6,10 +6,10 @@ import pandas as pd
 import pytest
 
 from tff_clientdp.data.table_loader import from_table
-from tff_clientdp.data.tables.encoding import encode_rows
-from tff_clientdp.data.tables.formats import request as limits
-from tff_clientdp.data.tables.table import DataWarning
 from tff_clientdp.errors import InputError, PrivacyWarning
+from tff_clientdp.runs.storage.stored_tables import encode_rows
+from tff_clientdp.tables.reading import source as limits
+from tff_clientdp.tables.table import DataWarning
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::ResourceWarning")
 
@@ -185,7 +185,7 @@ def test_held_out_clients_ignore_row_order_and_are_not_counted(frame):
     data, shuffled = load(frame), load(frame.sample(frac=1, random_state=0))
     assert data.encoding == shuffled.encoding
     assert data.clients + len(data.test_labels) / 5 == 20
-    assert sorted(data.test_features.tolist()) == sorted(shuffled.test_features.tolist())
+    assert sorted(data.test_features[:].tolist()) == sorted(shuffled.test_features[:].tolist())
 
 
 @pytest.mark.parametrize(("fraction", "clients"), [(1e-9, 19), (1 - 1e-9, 1)])
@@ -292,5 +292,5 @@ def test_new_rows_are_encoded_from_json(frame, write):
     np.testing.assert_array_equal(encode_rows(encoding, write(csv(new[:1]))), data.features[:1])
     with pytest.raises(InputError, match="no column 'x'"):
         encode_rows(encoding, new.drop(columns="x"))
-    with pytest.raises(InputError, match="from_table"):
+    with pytest.raises(InputError, match="holds no encoding"):
         encode_rows(None, new)

@@ -10,8 +10,8 @@ import pytest
 
 import tff_clientdp as cdp
 from tff_clientdp.cli.main import main
-from tff_clientdp.data.tables.encoder import Encoder, Network
-from tff_clientdp.data.tables.encoding import encode_rows, from_json
+from tff_clientdp.runs.storage.stored_tables import encode_rows, stored_encoding
+from tff_clientdp.tables.text_encoder import Encoder, Session
 
 RNG = np.random.default_rng(0)
 IS_GOOD = RNG.random(800) < 0.5
@@ -51,7 +51,7 @@ def shared_column(encoder, texts, ids=None):
 def test_a_row_is_finite_and_the_same_to_the_bit_in_any_company(make_encoder, width):
     table = TABLE.assign(x=RNG.random(800), note=TABLE["text"].str[::-1], shop=list("ab") * 400)
     data = load(make_encoder(width=width), table)
-    assert data.features.shape[1] == from_json(data.encoding).width == 2 * width + 3
+    assert data.features.shape[1] == stored_encoding(data.encoding).width == 2 * width + 3
     rows = table[:30].assign(text=[*ODD, *table["text"][len(ODD) : 30]])
     together = encode_rows(json.loads(json.dumps(data.encoding)), rows)[:]
     assert np.isfinite(together).all() and together[-1].all()
@@ -103,8 +103,8 @@ def test_a_resume_embeds_once_and_takes_only_the_same_encoder(
     for other in (make_encoder(seed=1), None):
         with pytest.raises(cdp.InputError, match="another text encoder"):
             train(load(other), run, rounds=2, **SETTINGS)
-    texts, embed = [], Network.__call__
-    monkeypatch.setattr(Network, "__call__", lambda *given: texts.append(given[1]) or embed(*given))
+    texts, embed = [], Session.__call__
+    monkeypatch.setattr(Session, "__call__", lambda *given: texts.append(given[1]) or embed(*given))
     copy = shutil.copytree(folder, tmp_path / "copy")
     assert train(load(copy), run, rounds=2, **SETTINGS)[0].summary["rounds"] == 2
     assert sorted(texts) == sorted(TABLE["text"])

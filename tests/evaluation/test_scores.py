@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from scipy import special
 
-from tff_clientdp.evaluation.estimates import Means
-from tff_clientdp.evaluation.scores import Output, of_classes, of_values, score_output
+from tff_clientdp.evaluation.scores import Means, Output, of_classes, of_values, score_output
 from tff_clientdp.privacy.accounting.spending import capacity
 from tff_clientdp.privacy.secret import Secret
 from tff_clientdp.privacy.statistics import ClientIndex

@@ -10,9 +10,9 @@ from sklearn.metrics import log_loss
 
 import tff_clientdp as cdp
 from tff_clientdp.models import MODELS
-from tff_clientdp.runs.declaration import declared
 from tff_clientdp.runs.protection import prepared
 from tff_clientdp.runs.run_spec import identify
+from tff_clientdp.runs.settings import declared
 from tff_clientdp.runs.simulation import Simulation
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

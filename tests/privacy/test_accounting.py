@@ -13,11 +13,10 @@ from hypothesis import strategies as st
 from scipy import integrate, optimize, special, stats
 
 from tff_clientdp.errors import InputError, PrivacyWarning
-from tff_clientdp.privacy.accounting import events, rdp
-from tff_clientdp.privacy.accounting import spending as accounting
+from tff_clientdp.privacy.accounting import events, rdp, spending
 from tff_clientdp.privacy.accounting.spending import delta_at, epsilon_by_round, spent
 from tff_clientdp.privacy.clipping import FixedClipping, MedianClipping, NoClipping
-from tff_clientdp.privacy.noise import IndependentNoise
+from tff_clientdp.privacy.mechanisms.gaussian import IndependentNoise
 from tff_clientdp.privacy.participation import PARTICIPATIONS, Participation
 from tff_clientdp.privacy.plan import Plan
 from tff_clientdp.privacy.schedules import MAX_ROUNDS
@@ -172,7 +171,7 @@ def test_numbers_that_are_not_python_floats_are_charged_in_full():
 def test_without_noise_or_clipping_nothing_is_bounded(plan):
     assert spent(plan).epsilon == math.inf
     assert delta_at(plan, 100) == 1
-    assert accounting.tf_privacy_epsilon(plan) is None
+    assert spending.tf_privacy_epsilon(plan) is None
 
 
 def test_no_rounds_spend_nothing():
@@ -266,36 +265,36 @@ def test_delta_at_inverts_epsilon(accountant, sampling):
 
 def test_a_weak_guarantee_warns_and_says_why():
     with pytest.warns(PrivacyWarning, match="one random client's data"):
-        accounting.warn_if_weak(plan_of(0.3, 1, 11, 1e-3))
+        spending.warn_if_weak(plan_of(0.3, 1, 11, 1e-3))
     with pytest.warns(PrivacyWarning, match="odds"):
-        accounting.warn_if_weak(plan_of(0.3, 0.4, 11))
+        spending.warn_if_weak(plan_of(0.3, 0.4, 11))
 
 
 def test_the_papers_budget_does_not_warn():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        accounting.warn_if_weak(plan_of(0.0508, 1, 412, 1e-6, accountant="rdp"))
+        spending.warn_if_weak(plan_of(0.0508, 1, 412, 1e-6, accountant="rdp"))
     assert PrivacyWarning not in [warning.category for warning in caught]
 
 
 def test_the_default_delta_stays_well_below_one_over_the_population():
-    assert accounting.default_delta(100) == 1e-5
-    assert accounting.default_delta(10**6) == pytest.approx(1e-7)
+    assert spending.default_delta(100) == 1e-5
+    assert spending.default_delta(10**6) == pytest.approx(1e-7)
 
 
 @pytest.mark.skipif(not HAS_TF_PRIVACY, reason="tensorflow-privacy needs Python 3.11")
 class TestTensorFlowPrivacy:
     def test_the_noise_is_not_halved(self):
-        assert accounting.tf_privacy_epsilon(plan_of(0.3, 1, 11, 1e-3)) == 5.714
+        assert spending.tf_privacy_epsilon(plan_of(0.3, 1, 11, 1e-3)) == 5.714
 
     def test_no_extra_round_is_charged(self):
         assert math.ceil(3 * 0.1 / 0.1) == 4
         plan = plan_of(0.1, 1, 3, accountant="rdp")
-        assert accounting.tf_privacy_epsilon(plan) == round(spent(plan).epsilon, 3)
+        assert spending.tf_privacy_epsilon(plan) == round(spent(plan).epsilon, 3)
 
     def test_a_figure_that_it_rounds_down_is_not_the_bound(self):
         plan = plan_of(0.0508, 1, 412, 1e-6, accountant="tf-privacy")
-        assert accounting.tf_privacy_epsilon(plan) == 8.569
+        assert spending.tf_privacy_epsilon(plan) == 8.569
         assert spent(plan) == (pytest.approx(8.5693, abs=1e-4), "tf-privacy")
         assert epsilon_by_round(plan)[-1] == spent(plan).epsilon
 
@@ -305,7 +304,7 @@ class TestTensorFlowPrivacy:
     [(plan_of(0.3, 1, 2, sampling="fixed"), "Poisson"), (plan_of(0.3, [1, 2], 2), "schedule")],
 )
 def test_tf_privacy_is_refused_where_it_does_not_apply(plan, cause):
-    assert accounting.tf_privacy_epsilon(plan) is None
+    assert spending.tf_privacy_epsilon(plan) is None
     with pytest.raises(InputError, match=cause):
         spent(replace(plan, accountant="tf-privacy"))
 
@@ -313,7 +312,7 @@ def test_tf_privacy_is_refused_where_it_does_not_apply(plan, cause):
 def test_a_missing_tf_privacy_is_refused_with_the_remedy(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow_privacy", None)
     plan = plan_of(0.123, 1, 2, accountant="tf-privacy")
-    assert accounting.tf_privacy_epsilon(plan) is None
+    assert spending.tf_privacy_epsilon(plan) is None
     with pytest.raises(InputError, match=r"Python 3\.11"):
         spent(plan)
 

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tff_clientdp as cdp
-from tff_clientdp.privacy.clipping.rule import Released
-from tff_clientdp.privacy.noise import IndependentNoise
+from tff_clientdp.privacy.clipping import Released
+from tff_clientdp.privacy.mechanisms.gaussian import IndependentNoise
 from tff_clientdp.runs.defaults import warn_of_unused, with_defaults
 
 split = IndependentNoise().split

@@ -14,9 +14,8 @@ import tff_clientdp as cdp
 from tff_clientdp.cli.main import main
 from tff_clientdp.privacy.accounting.calibration import make_plan
 from tff_clientdp.privacy.accounting.gaussian import epsilon_between
-from tff_clientdp.privacy.noise.distributed import SkellamEvent
-from tff_clientdp.privacy.participation import TakingTurns
-from tff_clientdp.privacy.participation.turns import turns_in
+from tff_clientdp.privacy.mechanisms.distributed import SkellamEvent
+from tff_clientdp.privacy.participation import TakingTurns, turns_in
 
 pytestmark = pytest.mark.filterwarnings("ignore::tff_clientdp.PrivacyWarning")
 GBOARD = {

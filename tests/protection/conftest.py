@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import tff_clientdp as cdp
-from tff_clientdp.runs.loop import run
+from tff_clientdp.runs.loop import Job, run
 
 
 @pytest.fixture(scope="session")
@@ -48,7 +48,7 @@ def trained():
 
     def quietly(data, out=None, **settings):
         settings = cdp.Settings(**{"epsilon": 3, "rounds": 20, "seed": 0} | settings)
-        record, model = run(data, settings, out, cdp.Execution(progress=False), "run")
+        record, model = run(data, Job("run", settings), out, cdp.Execution(progress=False))
         return record.summary, model
 
     return quietly

@@ -15,13 +15,13 @@ import pytest
 import tensorflow as tf
 
 import tff_clientdp as cdp
+from tff_clientdp.backends.server import FastEngine
 from tff_clientdp.cli.main import main
-from tff_clientdp.data import records, statistics
-from tff_clientdp.data.tables import cells
-from tff_clientdp.learning.fast.fast_engine import FastEngine
+from tff_clientdp.data import records
 from tff_clientdp.privacy.accounting.gaussian import epsilon_between
 from tff_clientdp.privacy.secret import Secret
 from tff_clientdp.privacy.sums import Noised, NoisedSums
+from tff_clientdp.tables import cells
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 ROUNDING = 1e-3
@@ -65,7 +65,7 @@ class Tape:
         self.recorded, self.playing, self.keys = [], None, None
         # How far each release moved: over its bound, and in deviations of its noise.
         self.moves = []
-        release, names, count = NoisedSums.release, NoisedSums.names, statistics.pure_count
+        release, names, count = NoisedSums.release, NoisedSums.names, records.pure_count
 
         def releasing(source, name, cost, sums, bound):
             noised, deviation = release(source, name, cost, sums, bound)
@@ -87,7 +87,7 @@ class Tape:
 
         monkeypatch.setattr(NoisedSums, "release", releasing)
         monkeypatch.setattr(NoisedSums, "names", naming)
-        monkeypatch.setattr(statistics, "pure_count", lambda *given: self._swap(count(*given)))
+        monkeypatch.setattr(records, "pure_count", lambda *given: self._swap(count(*given)))
         self._monkeypatch = monkeypatch
         self.watch(FastEngine)
 
@@ -259,7 +259,7 @@ def test_the_rule_holds_for_each_combination(
     if "ENCODER" in line:
         line = line.replace("ENCODER", str(make_encoder()))
     if "--engine tff" in line:
-        tape.watch(importlib.import_module("tff_clientdp.learning.tff.tff_engine").TffEngine)
+        tape.watch(importlib.import_module("tff_clientdp.backends.tff.engine").TffEngine)
     assert_the_rule_holds(neighbours(command(line), is_held_out=is_held_out))
 
 

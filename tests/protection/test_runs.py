@@ -13,15 +13,15 @@ from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent
 from dp_accounting.pld import PLDAccountant
 
 import tff_clientdp as cdp
+from tff_clientdp.backends.server import FastEngine
 from tff_clientdp.cli.main import main
-from tff_clientdp.data.fitting import kinds
-from tff_clientdp.learning.fast.fast_engine import FastEngine
 from tff_clientdp.privacy.accounting.gaussian import epsilon_between
 from tff_clientdp.privacy.accounting.spending import spent
 from tff_clientdp.privacy.plan import EVERYONE, HELD_OUT, TRAINING, Plan
 from tff_clientdp.privacy.sums import NoisedSums
 from tff_clientdp.runs import loop
 from tff_clientdp.runs.simulation import Simulation
+from tff_clientdp.tables.fitting import kinds
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 PUBLIC = {
@@ -383,7 +383,7 @@ def test_noise_alone_does_not_make_dates_ambiguous(
 
     def with_a_stray_vote(*given):
         found = poll(*given)
-        found["seen"].values[kinds._EITHER_ORDER] = deviations * found["seen"].deviation
+        found["seen"].values[kinds.EITHER_ORDER] = deviations * found["seen"].deviation
         return found
 
     monkeypatch.setattr(kinds, "poll", with_a_stray_vote)

@@ -4,6 +4,7 @@ import json
 import numpy as np
 import pytest
 
+from tff_clientdp.privacy.mechanisms.gaussian import Mechanism, philox_draws
 from tff_clientdp.privacy.secret import Secret
 
 from . import cases
@@ -39,15 +40,13 @@ def recorded_streams(monkeypatch):
     """Draws as the recorded releases did from a seed, so that a resume can be checked exactly."""
     import tensorflow as tf
 
-    from tff_clientdp.learning import draws, mechanism
-
     def generator(secret, purpose):
         key = hmac.digest(secret.value, purpose.encode(), "sha256")
         return np.random.default_rng(int.from_bytes(key, "little"))
 
-    def draws_for(secret, index, size):
+    def draws(mechanism, secret, index, present):
         key, index = tf.constant(secret.noise_key()), tf.constant(index, tf.int64)
-        return draws.philox_draws(key, index, size)
+        return philox_draws(key, index, mechanism.draw_size)
 
     monkeypatch.setattr(Secret, "generator", generator)
-    monkeypatch.setattr(mechanism, "draws_for", draws_for)
+    monkeypatch.setattr(Mechanism, "draws", draws)

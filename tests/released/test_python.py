@@ -300,4 +300,4 @@ def test_an_audit():
     assert evidence.claimed_epsilon == evidence.claim["epsilon"] == audit.summary["epsilon"]
     assert evidence.delta == 1e-5 and len(evidence.scores_in) == 50 < len(evidence.scores_out)
     assert evidence.estimate() == audit.estimate
-    assert evidence.lower_bound(0.9) == audit.lower_bound <= evidence.reach(0.9)
+    assert evidence.lower_bound(0.9) == audit.lower_bound <= evidence.highest_bound(0.9)

@@ -2,8 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tff_clientdp.privacy.accounting.spending import epsilon_by_round
-from tff_clientdp.privacy.description import describe_privacy
+from tff_clientdp.privacy.accounting.spending import describe_privacy, epsilon_by_round
 from tff_clientdp.report.results import Results
 from tff_clientdp.runs.defaults import plan_for, with_defaults
 from tff_clientdp.runs.settings import Settings

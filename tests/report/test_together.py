@@ -5,8 +5,8 @@ import dataclasses
 import pytest
 
 import tff_clientdp as cdp
+from tff_clientdp.report.repeats import together
 from tff_clientdp.report.text import format_epsilon
-from tff_clientdp.report.together import together
 
 TWICE = cdp.epsilon(1.0, 0.1, 40, accountant="rdp")
 

@@ -9,9 +9,10 @@ import pandas as pd
 import pytest
 
 import tff_clientdp as cdp
-from tff_clientdp.data.fitting import whitening
 from tff_clientdp.runs.loop import finished_record
 from tff_clientdp.runs.storage.folder import load_checkpoint
+from tff_clientdp.runs.storage.stored_tables import as_fitted
+from tff_clientdp.tables.fitting import scales
 
 IDS = np.arange(400) // 2
 TABLE = pd.DataFrame(
@@ -42,12 +43,12 @@ def shared_text(folder):
 def format_1(train, tmp_path_factory):
     """A run on format 1's fitting, whose model lists it all."""
     out = tmp_path_factory.mktemp("format_1")
-    train(dataclasses.replace(load().as_fitted(None), shareable={}), out, rounds=1, **SETTINGS)
+    train(dataclasses.replace(as_fitted(load(), None), shareable={}), out, rounds=1, **SETTINGS)
     return out
 
 
 def test_format_1_is_fitted_as_it_was():
-    assert load().as_fitted(None).fingerprint() == FORMAT_1_FINGERPRINT != load().fingerprint()
+    assert as_fitted(load(), None).fingerprint() == FORMAT_1_FINGERPRINT != load().fingerprint()
 
 
 def test_a_resumed_format_1_run_keeps_its_features_but_stops_sharing_them(
@@ -83,7 +84,7 @@ def test_a_resumed_format_1_run_keeps_its_features_but_stops_sharing_them(
 def test_a_run_keeps_its_encoding_when_the_fitting_changes(train, tmp_path, monkeypatch):
     first = load()
     train(first, tmp_path, rounds=1, **SETTINGS)
-    monkeypatch.setattr(whitening, "RIDGE", 3)
+    monkeypatch.setattr(scales, "RIDGE", 3)
     assert load().encoding != first.encoding
     assert train(load(), tmp_path, rounds=2, **SETTINGS)[0].summary["rounds"] == 2
     assert json.loads((tmp_path / "model.json").read_text())["encoding"] == first.encoding

@@ -4,7 +4,8 @@ import pytest
 import tensorflow as tf
 
 import tff_clientdp as cdp
-from tff_clientdp.studies import batch, designs
+from tff_clientdp.runs import executors
+from tff_clientdp.studies import sweeps
 
 SETTINGS = cdp.Settings(rounds=2, seed=0)
 
@@ -51,14 +52,14 @@ def test_a_bad_grid_is_refused_before_training(blobs, grid, message):
 
 
 def test_a_foreign_error_is_shown_but_not_kept(blobs, tmp_path, monkeypatch):
-    run = batch.run
+    run = executors.run
 
-    def failing(data, settings, *rest):
-        if settings.epsilon == 2:
+    def failing(data, job, *rest):
+        if job.settings.epsilon == 2:
             raise IndexError("a client's value")
-        return run(data, settings, *rest)
+        return run(data, job, *rest)
 
-    monkeypatch.setattr(batch, "run", failing)
+    monkeypatch.setattr(executors, "run", failing)
     with pytest.warns(UserWarning, match="a client's value"):
         cdp.sweep(blobs, {"epsilon": [1, 2]}, SETTINGS, out=tmp_path)
     kept = (tmp_path / "study.json").read_text()
@@ -98,6 +99,6 @@ def test_a_sweep_over_partial_functions(blobs):
     ],
 )
 def test_only_values_that_print_alike_get_longer_labels(name, values, shown):
-    jobs = designs.grid(SETTINGS, {name: values})
+    jobs = sweeps.grid(SETTINGS, {name: values})
     assert [job.label for job in jobs] == [f"{name}={text}" for text in shown]
     assert len({job.name for job in jobs}) == len(values)

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 import tff_clientdp as cdp
 from tff_clientdp.cli.main import main
 from tff_clientdp.report.figures import Plot
-from tff_clientdp.runs.progress import Progress
+from tff_clientdp.runs.loop import Progress
 
 FORMAT_1 = Path(__file__).parents[1] / "released/format_1"
 SMALL = "--clients 20 --rounds 2 --accountant rdp --seed 0 --quiet"

@@ -18,7 +18,7 @@ import pytest
 import tensorflow as tf
 
 import tff_clientdp as cdp
-from tff_clientdp.cluster.connection import connected
+from tff_clientdp.cluster.actor_pool import connected
 
 NAMESPACES = Path(__file__).parents[2] / "experiments/namespaces.py"
 

@@ -10,7 +10,8 @@ import pytest
 import tff_clientdp as cdp
 from tff_clientdp import api
 from tff_clientdp.privacy.accounting.selection import Selection
-from tff_clientdp.studies import selecting
+from tff_clientdp.runs import executors
+from tff_clientdp.studies import search as searching
 
 SETTINGS = cdp.Settings(rounds=2, sampling_rate=1.0, epsilon=8, clipping="fixed", accountant="rdp")
 GRID = {"clip_norm": [0.001, 1.0]}
@@ -24,14 +25,15 @@ def search(data, grid=GRID, settings=SETTINGS, **options):
 @pytest.fixture
 def trained(monkeypatch):
     """The record of each run as it ends. No figure is drawn."""
-    records, run = [], selecting.run
+    records, run = [], executors.run
 
     def noting(*arguments):
         record, model = run(*arguments)
         records.append(record)
         return record, model
 
-    monkeypatch.setattr(selecting, "run", noting)
+    monkeypatch.setattr(executors, "run", noting)
+    monkeypatch.setattr(searching, "run", noting)
     monkeypatch.setattr(api, "_write_report", lambda *_: None)
     return records
 
@@ -73,15 +75,15 @@ def test_the_files_are_the_same_however_many_runs_lost(blobs, trained, draw, tmp
     def job(self, number, candidate):
         return replace(self.candidates[candidate], repeat=number)
 
-    monkeypatch.setattr(selecting.Search, "job", job)
-    monkeypatch.setattr(selecting, "rank", lambda run: [run.summary["clip_norm"]])
+    monkeypatch.setattr(searching.PrivateSearch, "job", job)
+    monkeypatch.setattr(searching, "rank", lambda run: [run.summary["clip_norm"]])
     assert published(1) == published(0, 1, 0)
 
 
 def test_a_resume_draws_no_more_and_the_winner_cant_go_on(
     blobs, trained, draw, tmp_path, monkeypatch
 ):
-    run = selecting.run
+    run = executors.run
 
     def stopping(*arguments):
         if trained:
@@ -90,7 +92,7 @@ def test_a_resume_draws_no_more_and_the_winner_cant_go_on(
 
     draw(0, 1)
     with monkeypatch.context() as patch:
-        patch.setattr(selecting, "run", stopping)
+        patch.setattr(searching, "run", stopping)
         with pytest.raises(KeyboardInterrupt):
             search(blobs, out=tmp_path)
     assert {path.name for path in tmp_path.iterdir()} <= {"private", ".lock"}
@@ -117,7 +119,7 @@ def test_a_lost_winner_is_not_trained_again(blobs, trained, draw, tmp_path, monk
 
     draw(1)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(selecting, "_publish", stopping)
+        patch.setattr(searching, "_publish", stopping)
         search(blobs, out=tmp_path)
     shutil.rmtree(tmp_path / "private/search")
     with pytest.raises(cdp.InputError, match="best run is gone"):

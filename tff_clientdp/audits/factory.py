@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from tff_clientdp.audits.evidence import MAX_CANARIES, MIN_CANARIES, WIDTH, Canaries, Evidence
+from tff_clientdp.audits.result import MAX_CANARIES, MIN_CANARIES, WIDTH, Canaries, Evidence
+from tff_clientdp.backends.tff.factory import rounds_of
+from tff_clientdp.backends.tff.worker import tff_worker
 from tff_clientdp.errors import check_count
-from tff_clientdp.learning.tff.any_factory import rounds_of
-from tff_clientdp.learning.tff.worker import tff_worker
 
 # TFF holds a whole cohort in memory, so the canaries are spread over independent trials.
 _CANARIES_PER_TRIAL = 500

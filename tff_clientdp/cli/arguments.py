@@ -1,11 +1,14 @@
 """The commands and their flags. The library checks the values."""
 
 import argparse
+import inspect
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from tff_clientdp.runs.declaration import Setting, declared, numbers
-from tff_clientdp.runs.settings import Execution, Settings
+from tff_clientdp.data.built_in import SOURCES, load_data
+from tff_clientdp.data.table_loader import from_table
+from tff_clientdp.runs.settings import Execution, Setting, Settings, declared, numbers
 
 
 def names(text: str) -> list[str]:
@@ -25,55 +28,34 @@ class Flag(NamedTuple):
         return self.name.replace("-", "_")
 
 
-CLIENTS = Flag(
-    "clients",
-    int,
-    "K",
-    "the population (digits: 1000; other images: 100), or a table's if it has no ids",
-)
-DATA = Flag(
-    "data",
-    str,
-    "SOURCE",
-    "digits (default), mnist, fashion-mnist, shakespeare, a folder of theirs, or a table",
-)
-IMAGES = (
-    CLIENTS,
-    Flag(
-        "examples-per-client", int, "N", "how many images a client holds (digits: 20; others: 600)"
-    ),
-    Flag("partition", str, "shards|iid|dirichlet|writers", "default: shards, two labels a client"),
-    Flag("dirichlet-alpha", float, "A", "smaller gives a client fewer labels (default: 0.5)"),
-    Flag("validation", bool, "", "score on a held-out sixth of the training images, for tuning"),
-)
-ENCODING = Flag("encoding", str, "NAME", "a text file's, such as cp1252 (default: utf-8)")
-TOKENS = Flag(
-    "tokens", str, "characters|words", "what a language model reads (default: characters)"
-)
-PROTECTION = Flag(
-    "protect-everyone",
-    bool,
-    "",
-    "on by default; turning it off makes the held-out clients and the number of clients public",
-)
-TABLE = (
-    Flag("client-column", str, "NAME", "says whose record each row is"),
-    Flag("label-column", str, "NAME", "what the model predicts"),
-    Flag("test-data", str, "FILE", "public rows to test on and to fit the encoding to"),
-    Flag("test-fraction", float, "F", "or score on this share of the clients (0.2)"),
-    Flag("task", str, "classification|regression|next-token", "by default the labels decide"),
-    Flag("classes", names, "A,B", "the labels, taken as public (default: those many clients hold)"),
-    Flag("categorical-columns", names, "A,B", "categories or ids, whatever they look like"),
-    Flag("numeric-columns", names, "A,B", "quantities that look like ids"),
-    Flag("text-columns", names, "A,B", "free text, to be read as words"),
-    Flag("text-encoder", str, "NAME_OR_FOLDER", "a pretrained ONNX encoder for the text columns"),
-    Flag("ignore-columns", names, "A,B", "columns that are not features"),
-    Flag("public-columns", names, "A,B", "columns whose rare test values may be shared too"),
-    Flag("public", str, "FILE", "a JSON file of facts that are public, and so cost nothing"),
-    Flag("decimal", str, ".|,", "the decimal mark, where the file leaves doubt"),
-    Flag("date-order", str, "dmy|mdy", "for dates like 01/02/2024"),
-    ENCODING,
-)
+# By a word in a parameter's type: how its flag is parsed, and what stands for its value.
+_FORMS: dict[str, tuple[Callable[[str], Any], str]] = {
+    "Iterable": (names, "A,B"),
+    "bool": (bool, ""),
+    "float": (float, "F"),
+    "int": (int, "N"),
+    "Path": (str, "PATH"),
+    "": (str, "NAME"),
+}
+
+
+def _options(loader: Callable[..., Any]) -> dict[str, Flag]:
+    """A loader's signature and docstring are the one declaration of its options."""
+    entries = re.findall(r"^ {4}(\w+): (.*(?:\n {8}.*)*)", inspect.getdoc(loader) or "", re.M)
+    described, flags = {name: " ".join(text.split()) for name, text in entries}, {}
+    for name, each in list(inspect.signature(loader).parameters.items())[1:]:
+        form = next(_FORMS[word] for word in _FORMS if word in str(each.annotation))
+        flag = "test-data" if name == "test" else name.replace("_", "-")
+        flags[name] = Flag(flag, *form, described.get(name, "").removesuffix("."))
+    return flags
+
+
+_OF_TABLES, _OF_SOURCES = _options(from_table), _options(load_data)
+CLIENTS = Flag("clients", int, "K", "The number of simulated clients, or of those to plan for")
+DATA = Flag("data", str, "SOURCE", f"A table, a folder, or one of {', '.join(SOURCES)}")
+TOKENS, PROTECTION = _OF_TABLES.pop("tokens"), _OF_TABLES.pop("protect_everyone")
+IMAGES = tuple(flag for name, flag in _OF_SOURCES.items() if name != "tokens")
+TABLE = tuple(flag for name, flag in _OF_TABLES.items() if name != "clients")
 
 
 def _flags(settings: Mapping[str, Setting]) -> tuple[Flag, ...]:
@@ -144,7 +126,7 @@ COMMANDS: dict[str, tuple[str, dict[str, tuple[Flag, ...]]]] = {
         "Write one HTML page for runs, comparisons or sweeps.",
         {
             "output": (
-                Flag("out", str, "DIR", "where report.html goes (default: the first DIR)"),
+                Flag("out", str, "PATH", "a .html file, or its folder (default: the first DIR)"),
                 _JSON,
             )
         },
@@ -154,7 +136,7 @@ COMMANDS: dict[str, tuple[str, dict[str, tuple[Flag, ...]]]] = {
         {
             "files": (
                 Flag("data", str, "FILE", "the rows; they need no client and no label"),
-                ENCODING,
+                _OF_TABLES["encoding"],
                 Flag("text-encoder", str, "NAME_OR_FOLDER", "where the model's encoder is now"),
                 Flag("out", str, "FILE.csv", "gets one row for each row, in order"),
                 Flag("prompt", str, "TEXT", "instead, have a language model continue this"),

@@ -12,10 +12,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from tff_clientdp.cli.arguments import build_parser
-from tff_clientdp.cli.planning import Outcome
-from tff_clientdp.data.tables.table import NOT_PRIVATE, CellWarning, DataWarning
+from tff_clientdp.cli.commands import Outcome
 from tff_clientdp.errors import InputError
 from tff_clientdp.report.text import SPELL_OUT, counted
+from tff_clientdp.tables.table import NOT_PRIVATE, CellWarning, DataWarning
 
 _MOST_COLUMNS = 8
 
@@ -97,13 +97,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(arguments: argparse.Namespace) -> Outcome:
     if arguments.command in ("epsilon", "calibrate"):
-        from tff_clientdp.cli.planning import plan_privacy
+        from tff_clientdp.cli.commands import plan_privacy
 
         return plan_privacy(arguments)
     if arguments.command == "predict":
-        from tff_clientdp.cli.predicting import predict
+        from tff_clientdp.cli.commands import predict
 
         return predict(arguments)
-    from tff_clientdp.cli.running import run_command
+    from tff_clientdp.cli.commands import run_command
 
     return run_command(arguments)

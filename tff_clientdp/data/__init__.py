@@ -1,1 +1,1 @@
-"""Who holds which examples: the population and its loaders. No TensorFlow."""
+"""Who holds which examples: the population and its loaders."""

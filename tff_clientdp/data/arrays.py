@@ -1,15 +1,65 @@
-"""Checks examples that come as arrays."""
+"""Checks examples that come as arrays, and learns what their shapes leave open.
+
+Several inputs, or several labels, are one structured array, which can be indexed by row.
+"""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from tff_clientdp.data.fields import given_parts, packed
-from tff_clientdp.data.tables.table import Table
 from tff_clientdp.errors import InputError
+from tff_clientdp.privacy.statistics import ClientIndex, bins_of, poll
+from tff_clientdp.privacy.sums import FORMS, Allocation, Noised
+from tff_clientdp.tables.table import Table
+
+
+def packed(parts: Mapping[Any, np.ndarray], subject: str) -> np.ndarray:
+    """Parts that are numbered from 0 come back from `unpacked` as a tuple."""
+    if len(lengths := {len(part) for part in parts.values()}) != 1:
+        raise InputError(f"{subject} must have one number of rows, not {sorted(lengths)}.")
+    kinds = [(str(name), part.dtype, part.shape[1:]) for name, part in parts.items()]
+    whole = np.empty(lengths.pop(), kinds)
+    for name, part in parts.items():
+        whole[str(name)] = part
+    return whole
+
+
+def unpacked(examples: Any) -> Any:
+    """Returns a dict or a tuple of arrays, or the one array as it is."""
+    names = examples.dtype.names  # AutoGraph can meet this function, and fails on ":=".
+    if not names:
+        return examples
+    parts = {name: np.ascontiguousarray(examples[name]) for name in names}
+    return tuple(parts.values()) if names == tuple(map(str, range(len(names)))) else parts
+
+
+def parts_of(examples: Any) -> dict[str, Any]:
+    """Returns the arrays by name. The only one is called ""."""
+    return {name: examples[name] for name in examples.dtype.names or ()} or {"": examples}
+
+
+def shape_of(examples: Any) -> Any:
+    """Returns an example's shape, or a dict or a tuple of them."""
+    if not examples.dtype.names:
+        return examples.shape[1:]
+    shapes = unpacked(examples[:0])
+    if isinstance(shapes, tuple):
+        return tuple(part.shape[1:] for part in shapes)
+    return {name: part.shape[1:] for name, part in shapes.items()}
+
+
+def given_parts(values: Any) -> Mapping[Any, Any] | None:
+    """Returns the parts of a mapping, or of a tuple of arrays, and None for anything else."""
+    if hasattr(values, "_asdict"):
+        return values._asdict()
+    if isinstance(values, tuple) and values and all(hasattr(part, "shape") for part in values):
+        return dict(enumerate(values))
+    return values if isinstance(values, Mapping) else None
+
 
 LABEL = "label"
 MAX_EXACT_INTEGER = 2**24
@@ -111,3 +161,81 @@ def _as_array(values: ArrayLike, subject: str) -> np.ndarray:
         return np.asarray(values)
     except ValueError:
         raise InputError(f"{subject} differ in shape from row to row. Pad them to one.") from None
+
+
+# The widths that a model's output may get: any small one, and then the powers of two.
+_WIDTHS = np.array([*range(1, 65), *2 ** np.arange(7, 32)])
+_CLEAR = 3
+
+
+def learn_forms(
+    integers: dict[str, np.ndarray],
+    targets: dict[str, np.ndarray],
+    index: ClientIndex,
+    allocation: Allocation,
+) -> dict[str, Any]:
+    """Takes the inputs that are int64 and the labels that aren't one value an example, by name.
+
+    Returns:
+        As JSON values, the names of the `large` inputs, and for each of the `targets` the
+        `kinds` that its labels are, their `width`, and whether it `pads_with_zero`.
+    """
+    codes = {f"large {name}": _are_large(part) for name, part in integers.items()}
+    for name, labels in targets.items():
+        codes |= {f"{question} {name}": each for question, each in _answers(labels).items()}
+    if not codes:
+        return {"large": [], "targets": {}}
+    votes = {name: index.shares(each, len(_WIDTHS)).sign() for name, each in codes.items()}
+    for name in targets:
+        largest = np.zeros(len(index), int)
+        np.maximum.at(largest, index.owners, codes[f"width {name}"])
+        votes[f"width {name}"] = index.shares(largest[index.owners], len(_WIDTHS))
+    found = poll(allocation.sums, FORMS.name, allocation.cost(FORMS, len(votes)), votes)
+    return {
+        "large": [name for name in integers if _is_seen(found[f"large {name}"], 1)],
+        "targets": {name: _form(found, name, labels) for name, labels in targets.items()},
+    }
+
+
+def _are_large(part: np.ndarray) -> np.ndarray:
+    rows = part.reshape(len(part), -1)
+    return ((rows > MAX_EXACT_INTEGER) | (rows < -MAX_EXACT_INTEGER)).any(axis=1).astype(int)
+
+
+def _answers(labels: np.ndarray) -> dict[str, np.ndarray]:
+    """Returns each example's answers. 1 is yes, 0 is no, and -1 abstains."""
+    rows = labels.reshape(len(labels), -1)
+    totals = labels.sum(axis=-1) if labels.ndim > 1 else np.zeros(len(labels))
+    adds_up = np.abs(totals.reshape(len(labels), -1) - 1) < 1e-4
+    zeros = rows == 0
+    # 1 is a run of zeros at the end alone, 2 is one at the start alone, and 0 any other zeros.
+    is_run = np.diff(zeros, axis=1).sum(axis=1) == 1
+    ends = np.select([~zeros.any(axis=1), is_run & zeros[:, -1], is_run], [-1, 1, 2], 0)
+    return {
+        "flags": np.isin(rows, (0, 1)).all(axis=1).astype(int),
+        "shares": (adds_up.all(axis=1) & (rows >= 0).all(axis=1)).astype(int),
+        "whole": (rows % 1 == 0).all(axis=1).astype(int),
+        "zeros": np.where((rows < 0).any(axis=1), 0, ends),
+        "width": bins_of(rows.max(axis=1).astype(float), np.append(0, _WIDTHS)),
+    }
+
+
+def _is_seen(found: Noised, answer: int) -> bool:
+    return bool(found.values[answer] > _CLEAR * found.deviation)
+
+
+def _is_agreed(found: Noised) -> bool:
+    return not _is_seen(found, 0) and bool(found.values[1] > found.values[0])
+
+
+def _form(found: dict[str, Noised], name: str, labels: np.ndarray) -> dict[str, Any]:
+    agreed = [each for each in ("shares", "flags", "whole") if _is_agreed(found[f"{each} {name}"])]
+    widths, deviation = found[f"width {name}"]
+    # So many bins are looked at that a stray one would often pass a lower bar.
+    seen = np.flatnonzero(widths > min(4 * deviation, 0.99 * widths.max()))
+    width = int(_WIDTHS[seen[-1]]) if len(seen) else 2
+    ends = [_is_seen(found[f"zeros {name}"], answer) for answer in range(3)]
+    are_tokens = labels.ndim == 2 and labels.dtype.kind == "i" and width > 2
+    pads = are_tokens and ends in ([False, True, False], [False, False, True])
+    # Public labels show their width themselves, with no need to round it up.
+    return {"kinds": agreed, "width": width if deviation else 0, "pads_with_zero": pads}

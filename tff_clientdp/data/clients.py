@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from tff_clientdp.data.tables.cells import MISSING_IDS, TOTAL, as_text, category, fold, text_hash
-from tff_clientdp.data.tables.table import Table, listing
 from tff_clientdp.errors import InputError, PrivacyWarning, check_count, check_number
+from tff_clientdp.tables.cells import MISSING_IDS, TOTAL, as_text, category, fold, text_hash
+from tff_clientdp.tables.table import Table, listing
 
 _WHOLE_NUMBER = re.compile(r"[-+]?\d+([.,]0+|(\.\d+)?[eE]\+\d\d?)?", re.ASCII)
 _SCIENTIFIC = re.compile(r"-?\d(?:[.,](\d+))?([eE])\+(\d{1,3})", re.ASCII)
@@ -57,17 +57,6 @@ class Examples:
         """Counts each row as a client."""
         return cls(rows, range(len(rows)), np.arange(len(rows)), *arrays)
 
-    @classmethod
-    def listed(cls, rows: Table) -> Examples:
-        """Takes the clients that the source lists, as a folder does. Empty ones count."""
-        names, sizes = zip(*rows.clients or (), strict=True)
-        ids, positions = _sorted_ids(names)
-        if "" in ids:
-            raise InputError(f"In {rows.name}, a client's id is blank. Every client needs one.")
-        check_ids(ids, rows.name)
-        _warn_of_lookalikes(ids)
-        return cls(rows, ids, positions.repeat(sizes))
-
     @property
     def has_ids(self) -> bool:
         return not isinstance(self.ids, range)
@@ -90,21 +79,12 @@ class Examples:
         return Examples(self.rows.take(kept), ids, owners, *arrays)
 
 
-def group_rows(table: Table, column: str) -> tuple[list[str], np.ndarray]:
-    """Returns the sorted ids, and each row's position among them."""
-    codes, cells = table.distinct(column)
-    ids, positions = _sorted_ids(cells)
-    owners = positions[codes]
-    _refuse_totals(table, column, ids, owners)
-    table.refuse(column, _are_missing(ids)[owners], "is no client id. Every row needs one.")
-    dtype = table.frame[column].dtype
-    check_ids(cells, table.name, dtype.type if dtype.kind == "f" else np.float64)
-    _warn_of_lookalikes(ids)
-    return ids, owners
+def group_rows(table: Table, column: str | None, lenient: bool = False) -> Examples:
+    """Groups the rows by a column of ids, or else by the source's own list, as a folder has.
 
-
-def group_leniently(table: Table, column: str | None) -> Examples:
-    """Groups the rows, by the source's own list if there is no column, and refuses no id."""
+    Args:
+        lenient: Whether a missing or rounded id gets a warning, and doesn't refuse the table.
+    """
     cells: Sequence[object]
     if column is None:
         cells, sizes = zip(*table.clients or (), strict=True)
@@ -113,16 +93,27 @@ def group_leniently(table: Table, column: str | None) -> Examples:
         (codes, cells), dtype = table.distinct(column), table.frame[column].dtype
         precision = dtype.type if dtype.kind == "f" else np.float64
     ids, positions = _sorted_ids(cells)
+    owners, missing = positions[codes], MISSING_IDS if column is not None else {""}
+    is_client = np.array([fold(name) not in missing for name in ids], bool)
+    if column is not None:
+        # Such a row would be a client who carries the others' values.
+        are_totals = np.array([bool(TOTAL.fullmatch(fold(name))) for name in ids], bool)
+        table.refuse(column, are_totals[owners], "looks like a row of totals. Delete it.")
+        if not lenient:
+            table.refuse(column, ~is_client[owners], "is no client id. Every row needs one.")
+        table.warn(column, ~is_client[owners], "is no client id, so the row is left out.")
+    elif not (lenient or is_client.all()):
+        raise InputError(f"In {table.name}, a client's id is blank. Every client needs one.")
     try:
         check_ids(cells, table.name, precision)
     except InputError as error:
+        if not lenient:
+            raise
         warnings.warn(str(error), PrivacyWarning, stacklevel=2)
     _warn_of_lookalikes(ids)
-    is_client = np.array(list(map(bool, ids))) if column is None else ~_are_missing(ids)
-    if column is not None:
-        _refuse_totals(table, column, ids, positions[codes])
-        table.warn(column, ~is_client[positions[codes]], "is no client id, so the row is left out.")
-    return Examples(table, ids, positions[codes]).of_clients(is_client)
+    if not is_client.any():
+        raise InputError(f"No row of {table.name} has a client id.")
+    return Examples(table, ids, owners).of_clients(is_client)
 
 
 def deal(rows: Table, clients: int) -> Examples:
@@ -198,16 +189,6 @@ def warn_of_overlap(ids: Iterable[object], test_ids: Iterable[object]) -> None:
             PrivacyWarning,
             stacklevel=3,
         )
-
-
-def _are_missing(ids: list[str]) -> np.ndarray:
-    return np.array([fold(name) in MISSING_IDS for name in ids], bool)
-
-
-def _refuse_totals(table: Table, column: str, ids: list[str], owners: np.ndarray) -> None:
-    """Such a row would be a client who carries the others' values."""
-    are_totals = np.array([bool(TOTAL.fullmatch(fold(name))) for name in ids], bool)
-    table.refuse(column, are_totals[owners], "looks like a row of totals. Delete it.")
 
 
 def _sorted_ids(cells: Iterable[object]) -> tuple[list[str], np.ndarray]:

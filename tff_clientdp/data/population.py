@@ -5,24 +5,27 @@ from __future__ import annotations
 import functools
 import hashlib
 import math
-import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tff_clientdp.data.by_client import ByClient
-from tff_clientdp.data.fields import parts_of
-from tff_clientdp.data.fitting.survey import Baseline, Survey, learn_baseline, learn_survey
-from tff_clientdp.data.sparse_rows import Features, stored_arrays
-from tff_clientdp.data.text.vocabulary import Vocabulary
+from tff_clientdp.data.arrays import parts_of
+from tff_clientdp.data.baseline import (
+    Baseline,
+    ByClient,
+    GradientStatistics,
+    learn_baseline,
+    learn_gradient_statistics,
+)
+from tff_clientdp.data.text import Vocabulary
 from tff_clientdp.errors import InputError
-from tff_clientdp.privacy.allocation import Allocation
+from tff_clientdp.privacy.sums import Allocation
+from tff_clientdp.tables.sparse_rows import Features, stored_arrays
 
 if TYPE_CHECKING:
-    from tff_clientdp.data.records import ProtectedData
-    from tff_clientdp.data.statistics import Statistics
+    from tff_clientdp.data.records import BesideTestData, ProtectedData, Statistics
 
 # A batch size that takes all of any client's examples.
 WHOLE_CLIENT = 10**9
@@ -79,7 +82,7 @@ class Protected(NamedTuple):
     test_fraction: float
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class FederatedData:
     """The protected clients' examples, and test examples that are public.
 
@@ -107,33 +110,33 @@ class FederatedData:
         statistics: What has been paid for before any training.
         records: Those that the statistics encoded, if the encoding is among them.
         fitted: All that was fitted, as JSON values. It is not for sharing.
-        refit: Encodes the same records by another `fitted`. See `as_fitted`.
+        source: Beside public test data, encodes the same records by another `fitted`.
     """
 
     name: str
-    features: Features = field(repr=False)
-    labels: np.ndarray = field(repr=False)
-    partition: Partition = field(repr=False)
-    test_features: Features = field(repr=False)
-    test_labels: np.ndarray = field(repr=False)
+    features: Features
+    labels: np.ndarray
+    partition: Partition
+    test_features: Features
+    test_labels: np.ndarray
     classes: tuple[str, ...] | None
-    public_facts: tuple[str, ...] = field(default=(), repr=False)
-    encoding: dict[str, Any] | None = field(default=None, repr=False)
-    target_scale: tuple[float, float] = field(default=(0.0, 1.0), repr=False)
-    test_owners: np.ndarray | None = field(default=None, repr=False)
-    padding: int | None = field(default=None, repr=False)
-    class_counts: dict[str, int] = field(default_factory=dict, repr=False)
-    vocabulary: Vocabulary | None = field(default=None, repr=False)
-    notices: tuple[str, ...] = field(default=(), repr=False)
-    ids_are_public: bool = field(default=False, repr=False)
-    shareable: dict[str, Any] = field(default_factory=dict, repr=False)
-    subject: Subject | None = field(default=None, repr=False)
-    client_ids: Sequence[object] | None = field(default=None, repr=False)
-    protected: Protected | None = field(default=None, repr=False)
-    statistics: Statistics | None = field(default=None, repr=False)
-    records: ProtectedData | None = field(default=None, repr=False)
-    fitted: dict[str, Any] | None = field(default=None, repr=False)
-    refit: Callable[[dict[str, Any] | None], FederatedData] | None = field(default=None, repr=False)
+    public_facts: tuple[str, ...] = ()
+    encoding: dict[str, Any] | None = None
+    target_scale: tuple[float, float] = (0.0, 1.0)
+    test_owners: np.ndarray | None = None
+    padding: int | None = None
+    class_counts: dict[str, int] = field(default_factory=dict)
+    vocabulary: Vocabulary | None = None
+    notices: tuple[str, ...] = ()
+    ids_are_public: bool = False
+    shareable: dict[str, Any] = field(default_factory=dict)
+    subject: Subject | None = None
+    client_ids: Sequence[object] | None = None
+    protected: Protected | None = None
+    statistics: Statistics | None = None
+    records: ProtectedData | None = None
+    fitted: dict[str, Any] | None = None
+    source: BesideTestData | None = None
 
     def __post_init__(self) -> None:
         for name in ("features", "labels", "test_features", "test_labels"):
@@ -141,6 +144,9 @@ class FederatedData:
                 # The extremes carry any NaN, and need no array of flags.
                 if values.size and not np.isfinite([values.min(), values.max()]).all():
                     raise InputError(f"The {name} of {self.name} hold NaN or infinity.")
+
+    def __repr__(self) -> str:
+        return f"FederatedData(name={self.name!r}, classes={self.classes!r})"
 
     @property
     def clients(self) -> int:
@@ -173,7 +179,7 @@ class FederatedData:
         return ByClient.of(self.test_features, self.test_labels, owners, width)
 
     @property
-    def surveyed(self) -> ByClient:
+    def for_statistics(self) -> ByClient:
         """The examples that the defaults and the calibration read: the public ones, or else all."""
         if self.protected is None:
             return self.scored
@@ -188,27 +194,12 @@ class FederatedData:
         return self.statistics.baseline
 
     @functools.cached_property
-    def survey(self) -> Survey | None:
+    def gradients(self) -> GradientStatistics | None:
         """A table's."""
         if self.protected:
-            return self.statistics.survey if self.statistics else None
+            return self.statistics.gradients if self.statistics else None
         allocation = Allocation.exact(len(self.scored.index))
-        return learn_survey(self.scored, allocation, self.baseline, None)
-
-    def as_fitted(self, fitted: dict[str, Any] | None) -> FederatedData:
-        """Returns the same records as a stored run encoded them. None is format 1's fitting.
-
-        Records that were changed since loading are returned as they are, and their fingerprint
-        tells.
-        """
-        if self.refit is None or fitted == self.fitted:
-            return self
-        with warnings.catch_warnings(action="ignore"):
-            # Encoding afresh would undo any change that was made to the arrays since loading.
-            if self.refit(self.fitted).fingerprint() == self.fingerprint():
-                kept = ("name", "public_facts", "statistics", "refit")
-                return replace(self.refit(fitted), **{name: getattr(self, name) for name in kept})
-        return self
+        return learn_gradient_statistics(self.scored, allocation, self.baseline, None)
 
     def fingerprint(self) -> str:
         """Returns a hash of everything here that can change a run's result."""

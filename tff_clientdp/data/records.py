@@ -1,67 +1,52 @@
-"""A user's records become examples: beside public test data, or with everyone protected."""
+"""A user's records become examples: beside public test data, or with everyone protected.
+
+Then the number of clients and their encoding are statistics, which are paid for before training.
+"""
 
 from __future__ import annotations
 
+import math
 import sys
 import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
+import msgspec
 import numpy as np
 
+from tff_clientdp.data.arrays import parts_of, shape_of
+from tff_clientdp.data.baseline import (
+    Baseline,
+    GradientStatistics,
+    learn_baseline,
+    learn_gradient_statistics,
+)
 from tff_clientdp.data.clients import Examples, TestOrigin
-from tff_clientdp.data.fields import parts_of, shape_of
-from tff_clientdp.data.labels import Labels
 from tff_clientdp.data.population import FederatedData, Partition, Protected, Subject
 from tff_clientdp.data.schemas import Encoded, Fitted, Schema
-from tff_clientdp.data.sparse_rows import Features, SparseRows
-from tff_clientdp.data.tables import cells, format_1
-from tff_clientdp.data.tables.options import Options
-from tff_clientdp.data.tables.table import CellWarning, not_private
 from tff_clientdp.errors import InputError, TooFewClientsError, check_number
-from tff_clientdp.privacy.allocation import Allocation
-from tff_clientdp.privacy.secret import coins_of
-from tff_clientdp.privacy.sums import FEW_CLIENTS
-
-
-def shareable_names(
-    test: Examples, options: Options, labels: Labels, encoding: dict[str, Any] | None
-) -> dict[str, Any]:
-    """Returns what stands for the classes and the encoding in `model.json`, where they differ."""
-    public = [*options.public, *([options.label] if options.classes else [])]
-    found: dict[str, Any] = {}
-    if labels.classes:
-        found["classes"] = _masked(test, labels.column, labels.classes, public)
-    if encoding and encoding["version"] == 1:
-        # Later versions never list what is rare.
-        columns = [
-            each | {"categories": _masked(test, each["name"], each["categories"], public)}
-            if "categories" in each
-            else each
-            for each in encoding["columns"]
-        ]
-        found["encoding"] = encoding | {"columns": columns}
-    return found
-
-
-def _masked(
-    test: Examples, column: str, names: Sequence[str], public: Collection[str]
-) -> list[str]:
-    if column in public:
-        return list(names)
-    codes, distinct = test.rows.distinct(column)
-    keys, merged = np.unique(
-        np.array([*map(cells.category, distinct)], object), return_inverse=True
-    )
-    held = np.unique(np.column_stack([merged[codes], test.people]), axis=0)[:, 0]
-    rare = set(keys[np.bincount(held, minlength=len(keys)) <= FEW_CLIENTS]) - {""}
-    # Categories are in lower case, so no cell is ever taken for a placeholder.
-    return [
-        f"Withheld {position}" if rare & {name, cells.category(name)} else name
-        for position, name in enumerate(names)
-    ]
-
+from tff_clientdp.jsonable import as_json
+from tff_clientdp.privacy.accounting.spending import capacity
+from tff_clientdp.privacy.plan import EVERYONE, Allowance
+from tff_clientdp.privacy.secret import Secret, coins_of
+from tff_clientdp.privacy.sums import (
+    CLASSES,
+    CONSTANT,
+    FEW_CLIENTS,
+    NORMS,
+    SIZES,
+    TOKENS,
+    UNITS,
+    VOCABULARY,
+    Allocation,
+    NoisedSums,
+    Share,
+    pure_count,
+)
+from tff_clientdp.tables import cells
+from tff_clientdp.tables.sparse_rows import Features, SparseRows
+from tff_clientdp.tables.table import CellWarning, not_private
 
 STAND_INS = 16
 OTHER_OPTIONS = (
@@ -115,44 +100,15 @@ class Records:
                 f"The test data doesn't show {error}. {self.schema.remedy[0]}. Or use more of it."
             ) from None
 
-        def refit(stored: Fitted | None) -> FederatedData:
-            if "options" not in fitted:
-                return self._beside(test, origin, lenient, stored or fitted)
-            if stored is None:
-                encoding, labels = format_1.fit(test.rows, Options(**fitted["options"]))
-                stored = {"encoding": encoding and encoding.to_json(), "labels": labels.to_json()}
-            elif not stored["options"].items() <= fitted["options"].items():
-                raise InputError(OTHER_OPTIONS)
-            return self._beside(test, origin, lenient, fitted | stored)
-
-        data = self._beside(test, origin, lenient, fitted)
+        source = BesideTestData(self, test, origin, lenient)
+        data = source.encoded(fitted)
         notices = (*origin.notices, *self.schema.notices(fitted, "By the test data"))
         if "classes" in data.shareable and data.shareable["classes"] != list(data.classes or ()):
             notices += (_WITHHELD_LABELS,)
         show(notices)
-        return replace(data, notices=notices, refit=refit)
+        return replace(data, notices=notices)
 
-    def _beside(
-        self, test: Examples, origin: TestOrigin, lenient: bool, fitted: Fitted
-    ) -> FederatedData:
-        tested = self.schema.encode(test, fitted, lenient=False)
-        with not_private():
-            train = self.schema.encode(self.examples, fitted, lenient)
-        _check_alike(train, tested)
-        data = self._population(train, tested.features, tested.labels, fitted)
-        shareable = data.shareable
-        if "labels" in fitted:
-            options, labels = Options(**fitted["options"]), Labels.from_json(fitted["labels"])
-            shareable |= shareable_names(test, options, labels, data.encoding)
-        return replace(
-            data,
-            public_facts=(*self.facts, origin.fact, _FROM_TEST_DATA, *self.schema.facts),
-            test_owners=np.unique(tested.owners, return_inverse=True)[1] if test.has_ids else None,
-            ids_are_public=origin.ids_are_public,
-            shareable=shareable,
-        )
-
-    def _population(
+    def population(
         self, train: Encoded, test_features: Features, test_labels: np.ndarray, fitted: Fitted
     ) -> FederatedData:
         fields, shareable = self.schema.fields(fitted), {}
@@ -171,6 +127,53 @@ class Records:
             shareable=shareable,
             fitted=fitted,
         )
+
+
+@dataclass(frozen=True, eq=False)
+class BesideTestData:
+    """The records and their public test data, which a stored run may have encoded otherwise."""
+
+    records: Records
+    test: Examples
+    origin: TestOrigin
+    lenient: bool
+
+    def encoded(self, fitted: Fitted) -> FederatedData:
+        records, schema = self.records, self.records.schema
+        tested = schema.encode(self.test, fitted, lenient=False)
+        with not_private():
+            train = schema.encode(records.examples, fitted, self.lenient)
+        _check_alike(train, tested)
+        data = records.population(train, tested.features, tested.labels, fitted)
+        shareable, options = data.shareable, fitted.get("options", {})
+        if data.classes:
+            public = [*options["public"], *[options["label"]] * bool(options["classes"])]
+            shareable |= {"classes": self.masked(options["label"], data.classes, public)}
+        owners = np.unique(tested.owners, return_inverse=True)[1]
+        return replace(
+            data,
+            public_facts=(*records.facts, self.origin.fact, _FROM_TEST_DATA, *schema.facts),
+            test_owners=owners if self.test.has_ids else None,
+            ids_are_public=self.origin.ids_are_public,
+            shareable=shareable,
+            source=self,
+        )
+
+    def masked(self, column: str, names: Sequence[str], public: Collection[str]) -> list[str]:
+        """Returns the names, with a placeholder for each that few test clients hold."""
+        if column in public:
+            return list(names)
+        codes, distinct = self.test.rows.distinct(column)
+        keys, merged = np.unique(
+            np.array([*map(cells.category, distinct)], object), return_inverse=True
+        )
+        held = np.unique(np.column_stack([merged[codes], self.test.people]), axis=0)[:, 0]
+        rare = set(keys[np.bincount(held, minlength=len(keys)) <= FEW_CLIENTS]) - {""}
+        # Categories are in lower case, so no cell is ever taken for a placeholder.
+        return [
+            f"Withheld {position}" if rare & {name, cells.category(name)} else name
+            for position, name in enumerate(names)
+        ]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -222,7 +225,7 @@ class ProtectedData(Records):
             train = self.schema.encode(self.examples, fitted, lenient=True)
         held = coins_of(self.examples.ids, salt) < self.test_fraction
         features, labels = _stand_in_features(train.features), _stand_in_labels(train, fitted)
-        data = self._population(train, features, labels, fitted)
+        data = self.population(train, features, labels, fitted)
         return replace(
             data,
             partition=replace(data.partition, lengths=data.partition.lengths * ~held[:, None]),
@@ -281,3 +284,180 @@ def _stand_in_labels(like: Encoded, fitted: Fitted) -> np.ndarray:
         else:
             part[...] = 1 + steps % 2 + (0 if "whole" in kinds else 0.5)
     return labels
+
+
+COUNT = "the number of clients"
+OTHER_DATA = (
+    "The folder holds a run on other data: its clients or their examples differ. Use the same "
+    "data to resume, or another folder."
+)
+_DELTA_FOR_NAMES = 0.1
+_NAMING = (CLASSES, TOKENS, UNITS, VOCABULARY)
+# The shares of the budget for the count, and for a second one if the first was too rough.
+_GAUSSIAN_COUNTS, _PURE_COUNTS = (0.003, 0.045), (0.01, 0.07)
+_RECOUNT_BELOW = 14
+# The most that the statistics may take in all, where training gets what they leave or doesn't.
+_MOST_IF_RETURNED, _MOST_IF_FIXED = 0.84, 0.6
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The budget from which the statistics are paid. It follows from the settings alone.
+
+    Attributes:
+        is_gaussian: Whether all that follows is Gaussian and unsampled. Then costs add up even
+            where each is chosen by earlier answers, and training gets whatever is left. Otherwise
+            the count is paid for by a pure ε, and all other costs follow from it alone.
+    """
+
+    epsilon: float
+    delta: float
+    accountant: str
+    population: int | None
+    is_gaussian: bool
+
+
+class Statistics(msgspec.Struct, frozen=True, eq=False):
+    """All of them are released values, but for `salt` and `data`.
+
+    Attributes:
+        terms: None where no run has a guarantee, so that the sums were exact.
+        clients: Their noised number, unless that is public.
+        salt: Decides each client's coins. It is hexadecimal.
+        asked: The options under which the records were read.
+        data: The fingerprint of the records as they were encoded.
+        seeded: Whether their noise follows from a seed.
+    """
+
+    terms: Budget | None
+    clients: int
+    allowances: tuple[Allowance, ...]
+    names_delta: float
+    salt: str
+    asked: dict[str, Any] | None = None
+    fitted: dict[str, Any] | None = None
+    baseline: Baseline | None = None
+    gradients: GradientStatistics | None = msgspec.field(name="survey", default=None)
+    data: str = ""
+    seeded: bool = False
+
+    @property
+    def signal(self) -> float:
+        """The clients, in deviations of the noise of a count that took the whole budget."""
+        whole = capacity(self.terms.epsilon, self.terms.delta) if self.terms else math.inf
+        return self.clients * math.sqrt(whole)
+
+    def applied_to(self, data: ProtectedData | FederatedData) -> FederatedData:
+        """Returns the records as these statistics encode them. It releases nothing."""
+        if isinstance(data, ProtectedData):
+            if self.asked != as_json(data.asked) or self.fitted is None:
+                raise InputError(OTHER_OPTIONS)
+            return replace(
+                data.encoded(self.fitted, bytes.fromhex(self.salt)), statistics=self, records=data
+            )
+        return replace(data, statistics=self)
+
+
+def learn_statistics(
+    data: ProtectedData | FederatedData, terms: Budget | None, secret: Secret
+) -> FederatedData:
+    """Returns the data with its statistics. Beside public test data, those are just the count.
+
+    Without `terms` nothing is noised. It raises `TooFewClientsError` by noised sums alone.
+    """
+    needs = data.schema.shares if isinstance(data, ProtectedData) else {}
+    is_public = isinstance(data, ProtectedData) and not data.hides_count
+    allocation = Allocation.exact(data.clients)
+    counted: list[Allowance] = []
+    if terms is not None:
+        allocation, counted = _allocated(data.clients, is_public, needs, terms, secret)
+    salt = secret.generator("coins").bytes(32).hex()
+    statistics = Statistics(
+        terms, allocation.clients, (), allocation.names_delta, salt, seeded=secret.seeded
+    )
+    if isinstance(data, ProtectedData):
+        data, statistics = _fitted(data, statistics, allocation)
+    sums = allocation.sums
+    if terms is not None and isinstance(sums, NoisedSums):
+        costs = dict(sums.costs)
+        if not terms.is_gaussian and (rest := sums.allowance - sum(costs.values())) > 0:
+            costs["statistics that weren't needed"] = rest
+        counted += [Allowance(name, EVERYONE, cost, is_shared=True) for name, cost in costs.items()]
+    statistics = msgspec.structs.replace(
+        statistics, allowances=tuple(counted), data=data.fingerprint()
+    )
+    return replace(data, statistics=statistics)
+
+
+def _fitted(
+    records: ProtectedData, statistics: Statistics, allocation: Allocation
+) -> tuple[FederatedData, Statistics]:
+    try:
+        # Encoding the rows will give these warnings once.
+        with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+            fitted = records.schema.fit(records.examples, allocation)
+    except TooFewClientsError as error:
+        raise TooFewClientsError(
+            f"There are too few clients, about {allocation.clients:,}, to learn {error}"
+        ) from None
+    statistics = msgspec.structs.replace(
+        statistics, asked=as_json(records.asked), fitted=as_json(fitted)
+    )
+    data, needs = statistics.applied_to(records), records.schema.shares
+    with not_private():
+        if CONSTANT in needs:
+            baseline = learn_baseline(data.for_statistics, allocation)
+            statistics = msgspec.structs.replace(statistics, baseline=baseline)
+        if NORMS in needs:
+            gradients = learn_gradient_statistics(
+                data.for_statistics, allocation, baseline, fitted["spectrum"]
+            )
+            statistics = msgspec.structs.replace(statistics, gradients=gradients)
+    return data, statistics
+
+
+def _allocated(
+    clients: int, is_public: bool, needs: dict[Share, float], terms: Budget, secret: Secret
+) -> tuple[Allocation, list[Allowance]]:
+    """Counts the clients, and sets each statistic's limit from that count and the header."""
+    names_delta = _DELTA_FOR_NAMES * terms.delta * any(share in needs for share in _NAMING)
+    known, pure = clients if is_public else terms.population, 0.0
+    if known is None and not terms.is_gaussian:
+        known, pure = _pure_count(clients, terms.epsilon, secret)
+    whole = capacity(terms.epsilon - pure, terms.delta - names_delta, terms.accountant)
+    sums = NoisedSums(secret, "statistics", whole, names_delta)
+    counted = known if pure or is_public else None
+    if known is None:
+        counted = known = _gaussian_count(clients, sums, whole, _GAUSSIAN_COUNTS)
+    limits = {share: share.of(whole, known, columns) for share, columns in needs.items()}
+    most = (_MOST_IF_RETURNED if terms.is_gaussian else _MOST_IF_FIXED) * whole
+    squeeze = most / max(sum(limits.values()), most)
+    limits = {share: squeeze * limit for share, limit in limits.items()}
+    if counted is None:
+        # The fitter needs to know how many of the public slots are in use.
+        share = SIZES.of(whole, known) / whole
+        counted = min(_gaussian_count(clients, sums, whole, (share,)), known)
+    sums.allowance = sum(sums.costs.values()) + sum(limits.values())
+    allowances = [Allowance(COUNT, EVERYONE, epsilon=pure, is_shared=True)] if pure else []
+    return Allocation(sums, counted, whole, limits, names_delta), allowances
+
+
+def _gaussian_count(clients: int, sums: NoisedSums, whole: float, parts: tuple[float, ...]) -> int:
+    counts: list[float] = []
+    for share in parts:
+        found = sums.total(COUNT, share * whole, np.ones((clients, 1)))
+        counts.append(found.values[0])
+        if found.values[0] > _RECOUNT_BELOW * found.deviation:
+            break
+    return max(round(float(np.average(counts, weights=parts[: len(counts)]))), 1)
+
+
+def _pure_count(clients: int, budget: float, secret: Secret) -> tuple[int, float]:
+    """Returns the count and its ε. Whatever it spends, the rest of the budget is what remains."""
+    rng, counts, spent = secret.generator("count"), [], []
+    for share in _PURE_COUNTS:
+        spent.append(share * budget)
+        counts.append(pure_count(clients, spent[-1], rng))
+        if counts[-1] * spent[-1] > _RECOUNT_BELOW:
+            break
+    return max(round(float(np.average(counts, weights=np.square(spent)))), 1), sum(spent)

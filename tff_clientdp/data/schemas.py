@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from scipy import sparse
 
-from tff_clientdp.data.arrays import MAX_EXACT_INTEGER
+from tff_clientdp.data.arrays import MAX_EXACT_INTEGER, learn_forms, packed, parts_of
 from tff_clientdp.data.clients import Examples
-from tff_clientdp.data.fields import packed, parts_of
-from tff_clientdp.data.fitting.arrays import learn_forms
-from tff_clientdp.data.fitting.kinds import learn_kinds
-from tff_clientdp.data.fitting.labels import label_shares, learn_labels
-from tff_clientdp.data.fitting.table import fit_table, how_read, table_shares
-from tff_clientdp.data.labels import Labels
-from tff_clientdp.data.sparse_rows import Features, subset
-from tff_clientdp.data.tables.declared import Declared, template
-from tff_clientdp.data.tables.encoder import Encoder
-from tff_clientdp.data.tables.encoding import Encoding, from_json
-from tff_clientdp.data.tables.options import Options
-from tff_clientdp.data.tables.table import listing, warn
-from tff_clientdp.errors import InputError, TooFewClientsError
-from tff_clientdp.privacy.allocation import CONSTANT, FORMS, NORMS, SIZES, Allocation, Share
+from tff_clientdp.data.text import BREAK, PADDING, TOKEN_UNITS, Vocabulary, split
+from tff_clientdp.errors import InputError, TooFewClientsError, check_choice
+from tff_clientdp.jsonable import as_json, of_json
 from tff_clientdp.privacy.statistics import ClientIndex
+from tff_clientdp.privacy.sums import CONSTANT, FORMS, NORMS, SIZES, VOCABULARY, Allocation, Share
+from tff_clientdp.tables.cells import as_text
+from tff_clientdp.tables.declared import Declared, Options, template
+from tff_clientdp.tables.encoding import Encoding
+from tff_clientdp.tables.features import Labels
+from tff_clientdp.tables.fitting import fit_table, how_read, table_shares
+from tff_clientdp.tables.fitting.kinds import learn_kinds
+from tff_clientdp.tables.fitting.names import label_shares, learn_labels
+from tff_clientdp.tables.sparse_rows import Features, subset
+from tff_clientdp.tables.table import listing, warn
+from tff_clientdp.tables.text_encoder import Encoder
 
 # Below this signal, not even the constant guess is reliable.
 _LEAST_SIGNAL = 50
@@ -137,14 +140,12 @@ class TableSchema:
         return {
             "options": asdict(self.options),
             "encoding": encoding.to_json(),
-            "labels": labels.to_json(),
+            "labels": as_json(labels),
             "spectrum": None if allocation.sums.is_exact else list(spectrum),
         }
 
     def encode(self, examples: Examples, fitted: Fitted, lenient: bool) -> Encoded:
-        encoding = from_json(fitted["encoding"])
-        if isinstance(encoding, Encoding):
-            encoding = self._with_own_encoder(encoding)
+        encoding = self.encoding_of(fitted)
         return _labelled(encoding.encode(examples.rows), examples, fitted, lenient)
 
     def fields(self, fitted: Fitted) -> dict[str, Any]:
@@ -154,8 +155,9 @@ class TableSchema:
         encoding = Encoding.from_json(fitted["encoding"])
         return [how_read(source, self.options.features, encoding), _task_notice(fitted)]
 
-    def _with_own_encoder(self, stored: Encoding) -> Encoding:
-        """Ours remembers the texts that it has embedded, and its files may lie in another place."""
+    def encoding_of(self, fitted: Fitted) -> Any:
+        """Our encoder remembers the texts that it has embedded, and may lie elsewhere."""
+        stored = Encoding.from_json(fitted["encoding"])
         then, now = (each and each.pin.sha256 for each in (stored.encoder, self.encoder))
         if then != now:
             raise InputError(_OTHER_ENCODER)
@@ -206,7 +208,7 @@ class ArraySchema:
         asked = examples.rows, index, allocation
         (kind,) = learn_kinds(*asked, [options.label], options, self._declared).values()
         labels = learn_labels(*asked, kind, options, self._declared)
-        return fitted | {"options": asdict(options), "encoding": None, "labels": labels.to_json()}
+        return fitted | {"options": asdict(options), "encoding": None, "labels": as_json(labels)}
 
     def encode(self, examples: Examples, fitted: Fitted, lenient: bool) -> Encoded:
         parts = {
@@ -243,14 +245,14 @@ class ArraySchema:
 
 
 def _labelled(features: Features, examples: Examples, fitted: Fitted, lenient: bool) -> Encoded:
-    values, kept = Labels.from_json(fitted["labels"]).encode(examples.rows, lenient)
+    values, kept = of_json(Labels, fitted["labels"]).encode(examples.rows, lenient)
     return Encoded(
         features if kept.all() else subset(features, kept), values, examples.owners[kept]
     )
 
 
 def _label_fields(fitted: Fitted) -> dict[str, Any]:
-    labels = Labels.from_json(fitted["labels"])
+    labels = of_json(Labels, fitted["labels"])
     return {"classes": labels.classes, "target_scale": labels.target_scale}
 
 
@@ -274,3 +276,96 @@ def _as_fitted(part: np.ndarray, is_large: bool, name: str, lenient: bool) -> np
             raise InputError(problem)
         warn(problem)
     return part.astype(np.float32)
+
+
+TASK = "next-token"
+_WINDOWS = {"characters": 48, "words": 16}
+_VOTES = 100
+
+
+@dataclass(frozen=True)
+class TextSchema:
+    """The texts in one column, for a language model. `tokens` is a declared vocabulary."""
+
+    column: str
+    unit: str = TOKEN_UNITS[0]
+    tokens: list[str] | None = None
+
+    facts = ("Each client's texts are cut into windows on their own.",)
+    remedy = ("Declare a public vocabulary with --classes (classes=)", None)
+
+    def __post_init__(self) -> None:
+        check_choice("tokens", self.unit, TOKEN_UNITS)
+
+    @property
+    def asked(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @property
+    def shares(self) -> dict[Share, float]:
+        # All of ASCII is in any vocabulary of characters, so few are left to learn.
+        return {} if self.tokens else {VOCABULARY: 1 if self.unit == "words" else 0.01}
+
+    def fit(self, examples: Examples, allocation: Allocation) -> Fitted:
+        if self.tokens is not None:
+            listed = tuple(dict.fromkeys([*self.tokens, *" " * (self.unit != "words")]))
+        elif not (listed := Vocabulary.of(self.unit, self._votes(examples, allocation)).tokens):
+            raise TooFewClientsError("any word")
+        return {"tokens": list(listed)}
+
+    def encode(self, examples: Examples, fitted: Fitted, lenient: bool) -> Encoded:
+        vocabulary = self.fields(fitted)["vocabulary"]
+        tokens = (_joined(texts, vocabulary) for texts in self._texts_by_client(examples))
+        features, labels, sizes = windows(tokens, _WINDOWS[self.unit])
+        return Encoded(features, labels, np.arange(len(sizes)).repeat(sizes))
+
+    def fields(self, fitted: Fitted) -> dict[str, Any]:
+        vocabulary = Vocabulary(self.unit, tuple(fitted["tokens"]))
+        return {"classes": None, "padding": PADDING, "vocabulary": vocabulary}
+
+    def notices(self, fitted: Fitted, source: str) -> list[str]:
+        learnt = f"{source}, the vocabulary has {len(fitted['tokens']):,} words."
+        return [learnt] if self.unit == "words" and self.tokens is None else []
+
+    def _votes(self, examples: Examples, allocation: Allocation) -> dict[str, float]:
+        given = Vocabulary.of(self.unit, {}).tokens
+        used = [
+            Counter(split(" ".join(each), self.unit)) for each in self._texts_by_client(examples)
+        ]
+        tokens = sorted(set().union(*used))
+        places = {token: place for place, token in enumerate(tokens)}
+        # Votes are all but equal, so that a client with too many keeps those that it uses most.
+        cells = [
+            (client, places[token], 1 + 1e-9 * min(count, 100))
+            for client, counts in enumerate(used)
+            for token, count in counts.items()
+            if allocation.sums.is_exact or token not in given
+        ]
+        rows, columns, values = np.reshape(cells, (-1, 3)).T
+        shape = len(used), len(tokens)
+        votes = sparse.csr_matrix((values, (rows.astype(int), columns.astype(int))), shape)
+        cost, delta = allocation.cost(VOCABULARY), allocation.names_delta
+        return allocation.sums.names(VOCABULARY.name, cost, votes, tokens, _VOTES, delta)
+
+    def _texts_by_client(self, examples: Examples) -> list[list[str]]:
+        texts: list[list[str]] = [[] for _ in examples.ids]
+        cells = examples.rows.map(self.column, as_text, object)
+        for owner, text in zip(examples.owners, cells, strict=True):
+            if text:
+                texts[owner].append(text)
+        return texts
+
+
+def _joined(texts: list[str], vocabulary: Vocabulary) -> list[int]:
+    return [BREAK, *(n for text in texts for n in (*vocabulary.encode(text), BREAK))]
+
+
+def windows(clients: Iterable[list[int]], length: int) -> tuple[np.ndarray, ...]:
+    """Returns the tokens, those that follow them, and each client's number of windows."""
+    pairs = []
+    for tokens in clients:
+        pair = np.array([tokens[:-1], tokens[1:]], np.int32)
+        pair = np.pad(pair, [(0, 0), (0, -pair.shape[1] % length)], constant_values=PADDING)
+        pairs.append(pair.reshape(2, pair.shape[1] // length, length))
+    features, labels = np.concatenate(pairs, axis=1)
+    return features.astype(np.float32), labels, np.array([pair.shape[1] for pair in pairs])

@@ -8,29 +8,26 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from tff_clientdp.data import schemas
 from tff_clientdp.data.clients import (
     DEALT,
     Examples,
     TestOrigin,
     deal,
-    group_leniently,
     group_rows,
     hold_out_rows,
     warn_of_overlap,
 )
-from tff_clientdp.data.labels import Labels, given_classes
 from tff_clientdp.data.population import FederatedData, Subject
 from tff_clientdp.data.records import ProtectedData, Records
 from tff_clientdp.data.schemas import Schema, TableSchema
-from tff_clientdp.data.tables import cells
-from tff_clientdp.data.tables.declared import Declared, PublicSource, read_declared
-from tff_clientdp.data.tables.encoder import Encoder
-from tff_clientdp.data.tables.files import TableSource, read_table, table_files
-from tff_clientdp.data.tables.formats import leaf
-from tff_clientdp.data.tables.options import Options
-from tff_clientdp.data.tables.table import Table, listing, not_private
-from tff_clientdp.data.text import corpus
 from tff_clientdp.errors import InputError, check_choice, check_switch
+from tff_clientdp.tables import cells
+from tff_clientdp.tables.declared import Declared, Options, PublicSource, read_declared
+from tff_clientdp.tables.features import Labels, given_classes
+from tff_clientdp.tables.reading import TableSource, read_table, table_files, typed_formats
+from tff_clientdp.tables.table import Table, listing, not_private
+from tff_clientdp.tables.text_encoder import Encoder
 
 _NO_TEST_IDS = (
     "The test data has no client column, so each of its rows counts as a client in deciding which "
@@ -70,9 +67,10 @@ def from_table(
         label_column: What the model predicts. LEAF's is "y".
         clients: For a table with no ids, how many simulated clients its rows are dealt to.
         test: Public rows, to test on and to fit the encoding to.
-        test_fraction: Without `test`, the share of clients who give the scores and don't train.
+        test_fraction: Without test data, the share of clients who give the scores and don't
+            train. By default 0.2.
         task: "classification" or "regression". By default the labels decide. "next-token"
-            models the text in `label_column`, and `classes` is then a public vocabulary.
+            models the text in the label column, and the classes are then a public vocabulary.
         classes: The labels, in order. They are public. By default those that many clients hold.
         categorical_columns: Columns to read as categories or ids, whatever they look like.
         numeric_columns: Columns to read only as quantities, though they look like ids.
@@ -81,11 +79,12 @@ def from_table(
             words: a name on Hugging Face, or a folder.
         ignore_columns: Columns that are not features.
         public_columns: Columns whose test values may be shared, however few clients hold them.
-        decimal: "." or ",". By default the cells decide.
+        decimal: The decimal mark, "." or ",". By default the cells decide.
         date_order: "dmy" or "mdy", for dates like 01/02/2024. By default the cells decide.
-        encoding: That of text files, as Python names it. By default UTF-8.
-        tokens: For "next-token", "characters" (the default) or "words".
-        protect_everyone: If False, the held-out clients and the number of clients are public.
+        encoding: That of text files, such as cp1252. By default UTF-8.
+        tokens: What a language model reads: "characters" (the default) or "words".
+        protect_everyone: On by default. If it is off, the
+            held-out clients and the number of clients are public.
         public: Facts about the columns that are public, as a JSON file or a dict.
 
     Returns:
@@ -93,12 +92,12 @@ def from_table(
         and the scores within its own budget.
     """
     check_switch("protect_everyone", protect_everyone)
-    if task == corpus.TASK and label_column is None and len(texts := _names(text_columns)) == 1:
+    if task == schemas.TASK and label_column is None and len(texts := _names(text_columns)) == 1:
         label_column = texts[0]
-    if text_encoder is not None and task == corpus.TASK:
+    if text_encoder is not None and task == schemas.TASK:
         raise InputError("A language model reads its own tokens. Leave out the text encoder.")
-    if tokens is not None and task != corpus.TASK:
-        raise InputError(f"tokens is for the task {corpus.TASK}.")
+    if tokens is not None and task != schemas.TASK:
+        raise InputError(f"tokens is for the task {schemas.TASK}.")
     client = None if client_column is None else cells.fold(client_column)
     label = _label(table, label_column)
     categorical, numeric, text = map(_names, (categorical_columns, numeric_columns, text_columns))
@@ -127,18 +126,18 @@ def from_table(
     )
     name = "table" if isinstance(table, pd.DataFrame) else Path(table).absolute().name
     schema: Schema
-    if task == corpus.TASK:
+    if task == schemas.TASK:
         if public is not None:
             raise InputError("A language model's public vocabulary is given as the classes.")
         declared = Declared(classes=options.classes)
-        schema = corpus.TextSchema(label, tokens or "characters", options.classes)
+        schema = schemas.TextSchema(label, tokens or "characters", options.classes)
     else:
         if not names:
             raise InputError(f"{rows.name} needs a column besides the client and the label.")
         declared = read_declared(public, options)
         encoder = None if text_encoder is None else Encoder.find(text_encoder)
         schema = TableSchema(options, declared, encoder, typed)
-    is_text, has_test = task == corpus.TASK, test is not None or not protect_everyone
+    is_text, has_test = task == schemas.TASK, test is not None or not protect_everyone
     subject = Subject(
         _who(rows, client, clients),
         f"the {'next token of the text in the ' * is_text}column {label!r}",
@@ -186,7 +185,7 @@ def _label(table: TableSource, label_column: str | None) -> str:
         return cells.fold(label_column)
     paths = table_files(Path(table).expanduser()) if isinstance(table, str | Path) else []
     if any(".json" in path.name.lower() for path in paths):
-        return leaf.LABEL
+        return typed_formats.LABEL
     raise InputError("Name the column to predict with --label-column (label_column=).")
 
 
@@ -240,14 +239,7 @@ def _who(rows: Table, client: str | None, clients: int | None) -> str:
 def _grouped(rows: Table, client: str | None, clients: int | None, lenient: bool) -> Examples:
     if client is not None or clients is not None:
         rows = rows.without_empty_rows()  # pandas reads a file's empty rows as NaN.
-    if clients is not None:
-        return deal(rows, clients)
-    if not lenient:
-        return Examples(rows, *group_rows(rows, client)) if client else Examples.listed(rows)
-    examples = group_leniently(rows, client)
-    if not examples.ids:
-        raise InputError(f"No row of {rows.name} has a client id.")
-    return examples
+    return group_rows(rows, client, lenient) if clients is None else deal(rows, clients)
 
 
 def _check_classes(examples: Examples, label: str, classes: list[str] | None) -> None:
@@ -262,7 +254,7 @@ def _test_examples(rows: Table, client: str | None) -> Examples:
     if client is not None and client in rows.columns:
         owners, ids = rows.distinct(client)
         return Examples(rows, ids, owners)
-    return Examples.listed(rows) if rows.clients else Examples.without_ids(rows)
+    return group_rows(rows, None) if rows.clients else Examples.without_ids(rows)
 
 
 def _repeats_ids(test: Examples, column: str) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tff_clientdp.data.text.vocabulary import PADDING, UNKNOWN
+from tff_clientdp.data.text import PADDING, UNKNOWN
 from tff_clientdp.evaluation.scores import Terms
 from tff_clientdp.privacy.statistics import ClientIndex
 

@@ -7,14 +7,12 @@ import math
 
 import numpy as np
 
-from tff_clientdp.data.by_client import ByClient
-from tff_clientdp.data.fitting.survey import Baseline
-from tff_clientdp.privacy.allocation import CALIBRATION
+from tff_clientdp.data.baseline import Baseline, ByClient
 from tff_clientdp.privacy.statistics import bound_for, octaves
-from tff_clientdp.privacy.sums import Sums
+from tff_clientdp.privacy.sums import CALIBRATION, Sums
 
 # What is believed before the step: the bias is in deviations of the label.
-_BIAS_DOUBT, _USUAL_SCALE, _SCALE_DOUBT = 0.1, 0.8, 0.5
+_BIAS_DEVIATION, _USUAL_SCALE, _SCALE_DEVIATION = 0.1, 0.8, 0.5
 _MOST_SCALE, _FEW_CLIENTS = 1.5, 30
 
 # The kernels and biases of a stack of dense layers.
@@ -59,9 +57,9 @@ def _shift(
     totals = totals - totals.mean() * (examples.width > 1)
     spread = baseline.shares * (1 - baseline.shares) if examples.width > 1 else 1
     # Training has mended about half of the constant's own error.
-    doubt = _BIAS_DOUBT**2 * spread + baseline.doubt**2 / 4
+    variance = _BIAS_DEVIATION**2 * spread + baseline.standard_error**2 / 4
     noise = (deviation**2 + _sampling(sums, parts)) / baseline.weight**2
-    gap = totals / baseline.weight * doubt / (doubt + noise)
+    gap = totals / baseline.weight * variance / (variance + noise)
     return -gap if examples.width == 1 else -np.log1p((gap / baseline.shares).clip(-0.7, 2))
 
 
@@ -75,7 +73,7 @@ def _scale(
     sizes = octaves(sums, CALIBRATION.name, cost / 4, np.linalg.norm(parts, axis=1), 1 / 16, 8)
     bound = bound_for(sizes, cost * 3 / 4)
     (slope, rise), deviation = sums.total(CALIBRATION.name, cost * 3 / 4, parts, bound)
-    rise, prior = max(rise, 0), (deviation / _SCALE_DOUBT) ** 2 or 1e-300
+    rise, prior = max(rise, 0), (deviation / _SCALE_DEVIATION) ** 2 or 1e-300
     scale = (rise * (rise - slope) + prior * _USUAL_SCALE) / (rise**2 + prior)
     if not math.isfinite(scale):
         return 0.0

@@ -1,17 +1,22 @@
 """Scores a run's released weights, in whichever way its objective calls for."""
 
+from __future__ import annotations
+
 import functools
 import math
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tff_clientdp.data.fields import parts_of
+from tff_clientdp.data.arrays import parts_of
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.evaluation import breakdown
 from tff_clientdp.evaluation.breakdown import across_halves
-from tff_clientdp.evaluation.estimates import SCORES, Estimate, Means
 from tff_clientdp.evaluation.scores import (
+    SCORES,
+    Estimate,
+    Means,
     Output,
     Terms,
     as_probabilities,
@@ -21,9 +26,12 @@ from tff_clientdp.evaluation.scores import (
     score_output,
     two_sided,
 )
-from tff_clientdp.learning.preparation import PreparedModel
+from tff_clientdp.jsonable import as_json
 from tff_clientdp.privacy.statistics import learn_cap
 from tff_clientdp.privacy.sums import ExactSums, Sums
+
+if TYPE_CHECKING:
+    from tff_clientdp.backends.keras.preparation import PreparedModel
 
 # Outputs are logits, or values in units of the labels' deviation.
 _WILD_OUTPUT = 1e5
@@ -188,8 +196,8 @@ class Scorer:
         found: dict[str, Any] = {}
         means = Means(sums, cost * 0.1, index, np.ones(len(index.owners)), cap)
         for key, values in zip(("value", "constant"), pair, strict=True):
-            reach = means.reach(cost * 0.15, values, guess=1, octaves_around=20)[0]
-            value, low, high = means.of(cost * 0.3, values, -reach, reach).interval()
+            bound = means.bound(cost * 0.15, values, guess=1, octaves_around=20)[0]
+            value, low, high = means.of(cost * 0.3, values, -bound, bound).interval()
             found[key] = value if high - low < 2 * abs(value) else None
             found |= {"interval": [low, high]} if key == "value" and found[key] else {}
         return found
@@ -243,13 +251,13 @@ def _cap(data: FederatedData, cost: float) -> float:
 def _scores_of_constant(data: FederatedData) -> dict[str, Estimate]:
     """They follow from the classes' shares among all clients, and so cost nothing more."""
     assert data.statistics
-    shares, doubt = data.baseline.shares, data.baseline.doubt
+    shares, error = data.baseline.shares, data.baseline.standard_error
     # Clients of unequal weights are worth fewer than their number, but more than their weight.
     clients = math.sqrt(data.statistics.clients * data.baseline.weight)
 
     def mean_of(values: np.ndarray) -> Estimate:
         squares = np.square(values - (mean := float(shares @ values)))
-        return Estimate(mean, float(shares @ squares) / clients, doubt**2 * float(squares.sum()))
+        return Estimate(mean, float(shares @ squares) / clients, error**2 * float(squares.sum()))
 
     classes = np.arange(len(shares))
     return {
@@ -264,12 +272,48 @@ def _watched(shares: np.ndarray) -> int:
     return 1 if len(shares) == 2 else int(np.where(shares > 0, shares, np.inf).argmin())
 
 
-def as_json(value: Any) -> Any:
-    """Returns plain values, with None for a number that isn't finite."""
-    if isinstance(value, dict):
-        return {name: as_json(each) for name, each in value.items()}
-    if isinstance(value, list | np.ndarray):
-        return [as_json(each) for each in value]
-    if isinstance(value, float | np.floating):
-        return float(value) if np.isfinite(value) else None
-    return value
+# A model's mean prediction may be off by this share of the mean label before it counts as biased.
+_MOST_BIAS = 0.15
+
+
+def verdict(summary: Mapping[str, Any]) -> str | None:
+    """Returns the trouble with a finished or diverged run and the likely remedy, if it has any."""
+    is_clipped, is_noised = summary["clip_norm"] is not None, summary["update_noise_multiplier"] > 0
+    if summary["diverged"]:
+        noise = ", lower the noise or fix the clip norm" if is_noised else ""
+        return (
+            f"Training diverged in round {summary['rounds']:,}, and was stopped. Lower "
+            f"--client-learning-rate, --server-learning-rate or --server-momentum{noise}."
+        )
+    if summary.get("learnt_nothing", False) is None:
+        return (
+            "The noised scores can't tell whether the model beats a constant guess. More clients, "
+            "a larger --epsilon or a larger --test-fraction would narrow their intervals."
+        )
+    if not summary.get("learnt_nothing"):
+        return None
+    if is_clipped and _is_biased(summary):
+        remedy = (
+            "Its mean prediction is off, as when clipping cuts the clients with rare outcomes or "
+            "large values. Raise --clip-norm or --target-quantile."
+        )
+    elif is_noised:
+        remedy = (
+            "The noise may drown the signal: use more clients, a larger --epsilon, or fewer "
+            "features or weights. A run with --clipping none shows whether there is any."
+        )
+    else:
+        remedy = (
+            "The features may say little of new clients' labels, or the test data may be too "
+            "small to tell. Try other features, more test data or another learning rate."
+        )
+    return f"The model learnt nothing: it is not clearly better than a constant guess. {remedy}"
+
+
+def _is_biased(summary: Mapping[str, Any]) -> bool:
+    if None in (summary.get("mean_label"), summary.get("mean_prediction")):
+        return False
+    low, high = summary["intervals"]["mean_label"]
+    predicted, observed = summary["mean_prediction"], summary["mean_label"]
+    is_far = abs(predicted - observed) > _MOST_BIAS * abs(observed)
+    return is_far and not low <= predicted <= high

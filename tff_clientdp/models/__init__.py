@@ -1,7 +1,8 @@
 """The built-in models. Each has one spec, which owns its network and its recipe."""
 
+from tff_clientdp.models.cnn import Cnn
 from tff_clientdp.models.dense import Linear, Mlp
-from tff_clientdp.models.networks import Cnn, Ngram, Rnn, Transformer
+from tff_clientdp.models.language import Ngram, Rnn, Transformer
 from tff_clientdp.models.scatter import Scatter
 from tff_clientdp.models.spec import ModelSpec
 

@@ -8,19 +8,20 @@ the noise allows.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from tff_clientdp.data.fitting.survey import Survey
+from tff_clientdp.backends.protocol import Network, check_weight_count
+from tff_clientdp.data.baseline import GradientStatistics
 from tff_clientdp.data.population import WHOLE_CLIENT, FederatedData
 from tff_clientdp.models.spec import ADAPTIVE_RATES, ModelSpec, Outlook, Values, rounded
 from tff_clientdp.privacy.plan import Plan
-
-if TYPE_CHECKING:
-    from tff_clientdp.learning.models import Network
+from tff_clientdp.runtime import Shape, tf
 
 # Bias and noise balance when the share that is clipped is about this many times the noise's norm.
 _CLIPPED_PER_NOISE = 6
@@ -35,14 +36,25 @@ _SHORT_OF_OPTIMUM = 0.3
 _BY_SIGN, _BY_SIGN_DISTANCE = (*ADAPTIVE_RATES, "adagrad"), 2
 
 
+def dense(
+    input_shape: Shape, outputs: int, hidden: tuple[int, ...] = (), use_bias: bool = True
+) -> tf.keras.Model:
+    widths = [math.prod(input_shape), *hidden, outputs]
+    check_weight_count(sum(map(math.prod, itertools.pairwise(widths))))
+    body = [tf.keras.layers.Dense(width, activation="relu") for width in hidden]
+    first = "glorot_uniform" if hidden else "zeros"
+    head = tf.keras.layers.Dense(outputs, use_bias=use_bias, kernel_initializer=first)
+    return tf.keras.Sequential(
+        [tf.keras.Input(input_shape), tf.keras.layers.Flatten(), *body, head]
+    )
+
+
 class Linear(ModelSpec):
     name, has_dense_head = "linear", True
     # On images, a client's step is this over the largest eigenvalue of their second moment.
     image_step = 20.0
 
     def network(self, settings: Any) -> Network:
-        from tff_clientdp.learning.models import Network, dense
-
         widths = tuple(settings.hidden or ())
         return Network(functools.partial(dense, hidden=widths), is_linear=not widths)
 
@@ -60,31 +72,33 @@ class Linear(ModelSpec):
     def fill_steps(
         self, values: Values, outlook: Outlook, data: FederatedData, plan: Callable[[], Plan]
     ) -> None:
-        # A stored run has its settings already, and may lack the survey.
-        if outlook.is_table and data.survey:
-            _fill_for_table(values, self.as_the_head_sees(data.survey), data, plan())
+        # A stored run has its settings already, and may lack the gradients.
+        if outlook.is_table and data.gradients:
+            _fill_for_table(values, self.as_the_head_sees(data.gradients), data, plan())
         elif data.protected is None and data.classes and len(data.features.shape) > 2:
-            assert data.survey is not None
-            rate = rounded(min(self.image_step / data.survey.top, 2))
+            assert data.gradients is not None
+            rate = rounded(min(self.image_step / data.gradients.top, 2))
             rate = ADAPTIVE_RATES.get(values["client_optimizer"], rate)
             values.fill(client_learning_rate=rate, averaging=max(1 - 10 / plan().rounds, 0))
             if "target_quantile" in outlook.rule.fields:
                 # An adaptive norm takes some 23 rounds to grow tenfold.
                 values.fill(clip_norm=rounded(max(values["client_learning_rate"] / 5, 0.1)))
 
-    def as_the_head_sees(self, survey: Survey) -> Survey:
-        return survey
+    def as_the_head_sees(self, gradients: GradientStatistics) -> GradientStatistics:
+        return gradients
 
 
 class Mlp(Linear):
     name, hidden, image_step = "mlp", (64,), 5.0
 
-    def as_the_head_sees(self, survey: Survey) -> Survey:
+    def as_the_head_sees(self, gradients: GradientStatistics) -> GradientStatistics:
         """The hidden layers start out keeping a row's length, and ReLU gives its units a mean."""
-        return survey._replace(top=max(survey.top, 1 + survey.trace / math.pi))
+        return replace(gradients, top=max(gradients.top, 1 + gradients.trace / math.pi))
 
 
-def _fill_for_table(values: Values, seen: Survey, data: FederatedData, plan: Plan) -> None:
+def _fill_for_table(
+    values: Values, seen: GradientStatistics, data: FederatedData, plan: Plan
+) -> None:
     """It works in units of a usual client's mean gradient. For values, the loss is ½ error²."""
     assert data.encoding is not None
     rounds, outputs = plan.rounds, len(data.classes or [0])
@@ -134,7 +148,12 @@ def _fill_for_table(values: Values, seen: Survey, data: FederatedData, plan: Pla
 
 
 def _fill_client_rate(
-    values: Values, seen: Survey, unit_rate: float, curvature: float, bound: float, outputs: int
+    values: Values,
+    seen: GradientStatistics,
+    unit_rate: float,
+    curvature: float,
+    bound: float,
+    outputs: int,
 ) -> float:
     """Returns how many times as long an update is as one step on the summed loss at `unit_rate`."""
     steps = values.local_steps(seen.mean_size)

@@ -9,30 +9,34 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
+from tff_clientdp.backends.protocol import Network
 from tff_clientdp.data.population import FederatedData
+from tff_clientdp.errors import InputError
+from tff_clientdp.models.dense import dense
 from tff_clientdp.models.spec import ADAPTIVE_RATES, ModelSpec, Outlook, Values
 from tff_clientdp.privacy.plan import Plan
 
-if TYPE_CHECKING:
-    from tff_clientdp.learning.models import Network
-
 _CLIP_NORM, _WHOLE_CLIENT = 0.1, 1_000_000
+FINE_FEATURES, COARSE_FEATURES = 1920, 864
 # Below this signal, the noise is so heavy that fewer features do better.
 _COARSE_BELOW = 60
 
 
 class Scatter(ModelSpec):
-    name, reads_images = "scatter", True
+    name, reads_images, hidden = "scatter", True, (FINE_FEATURES,)
 
     def network(self, settings: Any) -> Network:
-        from tff_clientdp.learning.models import Network, dense
-        from tff_clientdp.learning.scatter import Scattering
+        from tff_clientdp.backends.keras.scattering import Scattering
 
-        features = functools.partial(Scattering, settings.coarse_features)
+        features = functools.partial(Scattering, COARSE_FEATURES in settings.hidden)
         return Network(functools.partial(dense, use_bias=False), fixed_features=features)
+
+    def check_widths(self, hidden: Sequence[int] | None) -> None:
+        if hidden not in (None, (FINE_FEATURES,), (COARSE_FEATURES,)):
+            raise InputError(f"For scatter, hidden is {FINE_FEATURES} or {COARSE_FEATURES}.")
 
     def usual_clipping(self, is_table: bool) -> str:
         return "fixed"
@@ -45,7 +49,7 @@ class Scatter(ModelSpec):
             sampling_rate=min(updates / values["rounds"] / outlook.clients, 1.0),
             batch_size=_WHOLE_CLIENT,
             clip_norm=_CLIP_NORM,
-            coarse_features=outlook.signal < _COARSE_BELOW,
+            hidden=(COARSE_FEATURES if outlook.signal < _COARSE_BELOW else FINE_FEATURES,),
         )
 
     def fill_steps(

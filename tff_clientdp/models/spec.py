@@ -8,19 +8,18 @@ constants affect only accuracy.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tff_clientdp.data.fields import shape_of
+from tff_clientdp.backends.protocol import Network
+from tff_clientdp.data.arrays import shape_of
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.errors import InputError
 from tff_clientdp.privacy.clipping import Clipping
 from tff_clientdp.privacy.plan import Plan
-
-if TYPE_CHECKING:
-    from tff_clientdp.learning.models import Network
+from tff_clientdp.user_code import from_file
 
 # A client's step that suits these optimisers, whatever the model.
 ADAPTIVE_RATES = {"adam": 0.001, "rmsprop": 0.001}
@@ -79,10 +78,10 @@ class ModelSpec:
     reads_images = reads_tokens = False
 
     def network(self, settings: Any) -> Network:
-        """Takes filled settings. Only this method imports TensorFlow."""
-        from tff_clientdp.learning.models import Network, users_function
-
-        return Network(users_function(settings.model), is_built_in=False)
+        """Takes filled settings."""
+        given = settings.model
+        function = from_file(given, "model", "function") if isinstance(given, str) else given
+        return Network(function, is_built_in=False)
 
     def usual_clipping(self, is_table: bool) -> str:
         return "adaptive"
@@ -98,6 +97,10 @@ class ModelSpec:
         self, values: Values, outlook: Outlook, data: FederatedData, plan: Callable[[], Plan]
     ) -> None:
         """Fills in how the clients and the server step. Making the plan takes a moment."""
+
+    def check_widths(self, hidden: Sequence[int] | None) -> None:
+        if hidden is not None and not self.hidden:
+            raise InputError("hidden is for mlp, rnn, transformer and scatter. Name the model.")
 
     def check(self, data: FederatedData) -> None:
         """Refuses data that the network can't read."""

@@ -4,12 +4,12 @@ The functions share their arguments, which `epsilon` describes.
 """
 
 import warnings
-from typing import Unpack
+from typing import Any, Unpack
 
 from tff_clientdp.errors import InputError, PrivacyWarning
 from tff_clientdp.privacy.accounting.calibration import make_plan
 from tff_clientdp.privacy.accounting.spending import delta_at, spent, warn_if_weak
-from tff_clientdp.privacy.choices import USUAL_SAMPLING, Choices, check_as_drawn
+from tff_clientdp.privacy.mechanisms import CHOICES, USUAL_SAMPLING, Choices, check_as_drawn
 from tff_clientdp.privacy.plan import Plan
 from tff_clientdp.privacy.schedules import Schedule, as_schedule
 
@@ -42,9 +42,8 @@ def epsilon(
     >>> epsilon(noise_multiplier=1.0, sampling_rate=0.22, rounds=54, delta=1e-5)
     11.58...
     """
-    plan = _given(
-        noise_multiplier, sampling_rate, rounds, delta, accountant, sampling, clients, choices
-    )
+    how: Any = {"accountant": accountant, "sampling": sampling, "clients": clients, **choices}
+    plan = _given(noise_multiplier, sampling_rate, rounds, delta=delta, **how)
     warn_if_weak(plan)
     return spent(plan).epsilon
 
@@ -64,17 +63,8 @@ def delta(
     >>> delta(noise_multiplier=1.0, sampling_rate=0.22, rounds=54, epsilon=8)
     0.00...
     """
-    unused_delta = 0.5
-    plan = _given(
-        noise_multiplier,
-        sampling_rate,
-        rounds,
-        unused_delta,
-        accountant,
-        sampling,
-        clients,
-        choices,
-    )
+    how: Any = {"accountant": accountant, "sampling": sampling, "clients": clients, **choices}
+    plan = _given(noise_multiplier, sampling_rate, rounds, delta=0.5, **how)  # That δ is unused.
     return delta_at(plan, epsilon)
 
 
@@ -93,17 +83,8 @@ def calibrate_noise(
     >>> calibrate_noise(epsilon=2, sampling_rate=120 / 3383, rounds=100, accountant="rdp")
     1.196
     """
-    check_as_drawn(sampling, choices)
-    plan = make_plan(
-        clients=clients,
-        sampling_rate=sampling_rate,
-        rounds=rounds,
-        epsilon=epsilon,
-        delta=delta,
-        sampling=sampling,
-        accountant=accountant,
-        **choices,
-    )
+    how: Any = {"accountant": accountant, "sampling": sampling, "clients": clients, **choices}
+    plan = _planned(sampling_rate, rounds=rounds, epsilon=epsilon, delta=delta, **how)
     warn_if_weak(plan)
     return plan.noise_multipliers[0]
 
@@ -123,48 +104,26 @@ def calibrate_rounds(
     >>> calibrate_rounds(8, noise_multiplier=1.0, sampling_rate=0.3, delta=1e-3, accountant="rdp")
     21
     """
-    check_as_drawn(sampling, choices)
-    plan = make_plan(
-        clients=clients,
-        sampling_rate=sampling_rate,
-        noise_multiplier=noise_multiplier,
-        epsilon=epsilon,
-        delta=delta,
-        sampling=sampling,
-        accountant=accountant,
-        **choices,
-    )
+    how: Any = {"accountant": accountant, "sampling": sampling, "clients": clients, **choices}
+    how |= {"noise_multiplier": noise_multiplier}
+    plan = _planned(sampling_rate, epsilon=epsilon, delta=delta, **how)
     warn_if_weak(plan)
     return plan.rounds
 
 
-def _given(
-    noise_multiplier: Schedule,
-    sampling_rate: Schedule,
-    rounds: int | None,
-    delta: float,
-    accountant: str,
-    sampling: str,
-    clients: int | None,
-    choices: Choices,
-) -> Plan:
+def _planned(sampling_rate: Schedule, **asked: Any) -> Plan:
+    check_as_drawn(asked["sampling"], {name: asked.get(name) for name in CHOICES})
+    return make_plan(sampling_rate=sampling_rate, **asked)
+
+
+def _given(noise: Schedule, sampling_rate: Schedule, rounds: int | None, **asked: Any) -> Plan:
     """Returns the plan for settings that leave nothing to calibrate."""
-    noises = as_schedule("noise_multiplier", noise_multiplier)
+    noises = as_schedule("noise_multiplier", noise)
     rates = as_schedule("sampling_rate", sampling_rate)
     if rounds is None and len(noises) == len(rates) == 1:
         raise InputError("Give rounds, or a noise_multiplier or sampling_rate for each round.")
-    check_as_drawn(sampling, choices)
-    plan = make_plan(
-        clients=clients,
-        sampling_rate=rates,
-        # No rounds at all is a fair question for a loop that hasn't started.
-        rounds=1 if rounds == 0 else rounds,
-        noise_multiplier=noises,
-        delta=delta,
-        sampling=sampling,
-        accountant=accountant,
-        **choices,
-    )
+    # No rounds at all is a fair question for a loop that hasn't started.
+    plan = _planned(rates, rounds=1 if rounds == 0 else rounds, noise_multiplier=noises, **asked)
     if rounds == 0:
         return plan.first(0)
     if plan.no_guarantee:

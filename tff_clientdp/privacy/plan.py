@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tff_clientdp.errors import InputError, check_choice, check_count, check_number
-from tff_clientdp.privacy.choices import parts_of
+from tff_clientdp.jsonable import as_json
 from tff_clientdp.privacy.clipping import AdaptiveClipping, Clipping
-from tff_clientdp.privacy.noise import IndependentNoise, Noise
+from tff_clientdp.privacy.mechanisms import parts_of
+from tff_clientdp.privacy.mechanisms.gaussian import IndependentNoise, Noise
 from tff_clientdp.privacy.participation import MAX_CLIENTS, Participation, PoissonSampling
 from tff_clientdp.privacy.schedules import checked_floats, compact
 
@@ -20,7 +21,8 @@ ACCOUNTANTS = ("pld", "rdp", "moments", "tf-privacy")
 EVERYONE, TRAINING, HELD_OUT = "all clients", "the training clients", "the held-out clients"
 
 
-class Allowance(NamedTuple):
+@dataclass(frozen=True)
+class Allowance:
     """What a release beside the training rounds may spend.
 
     Attributes:
@@ -120,27 +122,16 @@ class Plan:
         )
 
     def to_json(self) -> dict[str, Any]:
-        choices = self.choices() | self.noise.facts()
-        search = self.search and self.search._asdict() | {
-            "plans": [plan.to_json() for plan in self.search.plans]
-        }
-        plain = (
-            "clients",
-            "delta",
-            "accountant",
-            "names_delta",
-            "budget",
-            "is_counted",
-            "is_extended",
+        """Schedules that never change are one number, and the parts are their settings."""
+        parts = ("participation", "clipping", "noise")
+        plain = {name: value for name, value in vars(self).items() if name not in parts}
+        if self.search:
+            plans = [plan.to_json() for plan in self.search.plans]
+            plain["search"] = self.search._asdict() | {"plans": plans}
+        plain |= {name: compact(plain[name]) for name in ("clients_per_round", "noise_multipliers")}
+        return as_json(
+            plain | {"rounds": self.rounds, "choices": self.choices() | self.noise.facts()}
         )
-        return {name: getattr(self, name) for name in plain} | {
-            "rounds": self.rounds,
-            "clients_per_round": compact(self.clients_per_round),
-            "noise_multipliers": compact(self.noise_multipliers),
-            "choices": {n: list(v) if isinstance(v, tuple) else v for n, v in choices.items()},
-            "allowances": [each._asdict() for each in self.allowances],
-            "search": search,
-        }
 
     @property
     def rounds(self) -> int:

@@ -105,11 +105,11 @@ def octaves(
     cost: float,
     sizes: np.ndarray,
     guess: float,
-    reach: int = 6,
+    span: int = 6,
     fallback: float | None = None,
 ) -> Histogram:
-    """Returns how one size for each client is spread, in log₂, within `reach` of the guess."""
-    edges = math.log2(guess) + np.arange(-reach - 0.5, reach + 1)
+    """Returns how one size for each client is spread, in log₂, within `span` of the guess."""
+    edges = math.log2(guess) + np.arange(-span - 0.5, span + 1)
     codes = bins_of(np.log2(np.fmax(sizes, 1e-300)), edges)
     found = sums.total(name, cost, sparse.identity(len(edges) - 1, format="csr")[codes])
     around = math.log2(fallback or guess) + np.array([-1.0, 1.0])

@@ -1,13 +1,23 @@
 """The few facts that a reader wants first, and their layout for a terminal."""
 
+import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tff_clientdp.privacy.choices import CHOICES
 from tff_clientdp.privacy.clipping import kind_named
-from tff_clientdp.report import together
-from tff_clientdp.report.comparison import fixed_or_adaptive
-from tff_clientdp.report.repeats import SCORE_NAMES, by_label, private, scores_of, shared, values_of
+from tff_clientdp.privacy.mechanisms import CHOICES
+from tff_clientdp.report.repeats import (
+    SCORE_NAMES,
+    Repeats,
+    by_label,
+    drawn_metrics,
+    private,
+    scores_of,
+    shared,
+    together_in_words,
+    values_of,
+)
 from tff_clientdp.report.tables import printed_table, rounds_done
 from tff_clientdp.report.text import (
     ACCOUNTANT_NAMES,
@@ -18,6 +28,51 @@ from tff_clientdp.report.text import (
     format_score,
 )
 from tff_clientdp.runs.storage.records import RunRecord, Study, Summary
+
+
+def fixed_or_adaptive(runs: Sequence[RunRecord]) -> list[str]:
+    """Returns one sentence, or none if the runs are no finished comparison."""
+    groups = {group.label: group for group in by_label(runs) if group.finished}
+    fixed = [group for label, group in groups.items() if re.fullmatch(r"fixed \S+", label)]
+    if not fixed or "adaptive" not in groups:
+        return []
+    is_noised = all("gain" in run.summary for group in fixed for run in group.runs)
+    name = "gain" if is_noised else drawn_metrics(runs)[0]
+    best = max(fixed, key=lambda group: _merit(group, name)[0])
+    (theirs, their_margin), (ours, our_margin) = (
+        _merit(g, name) for g in (best, groups["adaptive"])
+    )
+    if theirs == ours == -math.inf:
+        return []
+    by = "the loss" if is_noised else f"the {SCORE_NAMES[name]}".lower().replace("rmse", "RMSE")
+    rival = f"the best fixed norm, {best.label.removeprefix('fixed ')}"
+    # Exact scores share their test data, so one interval bounds the doubt of their difference.
+    margin = math.hypot(our_margin, their_margin) if is_noised else max(our_margin, their_margin)
+    if abs(ours - theirs) <= margin and is_noised:
+        answer = f"The noised scores can't tell adaptive clipping from {rival}."
+    elif abs(ours - theirs) <= margin:
+        answer = f"Adaptive, as it needs no tuning. By {by}, it can't be told from {rival}."
+    elif ours > theirs:
+        answer = f"Adaptive. By {by}, it beats even {rival}."
+    else:
+        answer = f"Fixed, if you know its norm beforehand. By {by}, {rival}, beats adaptive."
+    return [f"Fixed or adaptive? {answer}"]
+
+
+def _merit(group: Repeats, name: str) -> tuple[float, float]:
+    """Returns the mean score, signed so that more is better, and the margin of its interval."""
+    summaries: list[Any] = [run.summary for run in group.runs]
+    found = [
+        each.get("gain")
+        if name == "gain"
+        else [each.get(name), *each.get("intervals", {}).get(name, [0, 0])]
+        for each in summaries
+    ]
+    if group.diverged or any(each is None or None in each for each in found):
+        return -math.inf, 0.0
+    value, low, high = (sum(column) / len(found) for column in zip(*found, strict=True))
+    margin = (high - low) / 2 / math.sqrt(len(found) if name == "gain" else 1)
+    return (value if name in ("accuracy", "gain") else -value), margin
 
 
 def only_run(study: Study) -> RunRecord | None:
@@ -132,7 +187,7 @@ def shared_facts(runs: Sequence[RunRecord]) -> list[str]:
         notes.append(f"In brackets is the mean prediction's bias against the mean label{whose}.")
     if protected:
         notes.append(f"Each private run: {guarantee(protected)}.")
-    notes += together.sentences(runs)
+    notes += together_in_words(runs)
     nominal = any(run.summary["nominal_epsilon"] is not None for run in runs)
     # Beside private runs, the others were just named as left out.
     if nominal or (runs and not protected):

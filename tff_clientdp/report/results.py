@@ -1,28 +1,131 @@
-"""What `train`, `compare` and `sweep` return, and how it is read back from folders."""
+"""What `train`, `compare` and `sweep` return, as a page too, and how it is read from folders."""
 
 from __future__ import annotations
 
+import base64
 import copy
 import dataclasses
+import datetime
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import jinja2
 import pandas as pd
 
 from tff_clientdp.errors import InputError
-from tff_clientdp.report import overview, page, statement, tables, together
-from tff_clientdp.report.repeats import private, shared
-from tff_clientdp.report.text import printable
-from tff_clientdp.runs.storage.folder import make_folder, note_page, rounds_shown, write_atomically
-from tff_clientdp.runs.storage.ownership import refuse_foreign
-from tff_clientdp.runs.storage.records import Study, as_path, read_study
+from tff_clientdp.privacy.participation import participation_named
+from tff_clientdp.report import overview, statement, tables
+from tff_clientdp.report.repeats import by_label, private, shared, together, values_of
+from tff_clientdp.report.tables import group_table, printed_table, setting_text
+from tff_clientdp.report.text import counted, format_bytes, format_number, printable
+from tff_clientdp.runs.storage.folder import (
+    make_folder,
+    note_page,
+    refuse_foreign,
+    rounds_shown,
+    write_atomically,
+)
+from tff_clientdp.runs.storage.records import RunRecord, Study, as_path, read_study
 from tff_clientdp.runs.trained_model import TrainedModel, load_model
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_TITLES = {"train": "Training run", "compare": "Comparison of clipping rules", "sweep": "Sweep"}
+_SHARP_DPI = 170
+_MOST_DETAILED = 8
+
+
+def as_page(study: Study) -> str:
+    from tff_clientdp.report.figures import page_figures
+
+    figures = {
+        description: base64.b64encode(figure.png(_SHARP_DPI)).decode()
+        for description, figure in page_figures(study).items()
+    }
+    return _render(
+        "page.html.jinja",
+        study,
+        today=datetime.date.today(),
+        title=_TITLES.get(study.kind, "Runs"),
+        subtitle=_subtitle(study),
+        figures=figures,
+        groups={run.label: rows for run in _detailed(study) if (rows := group_table(run))},
+        has_noise=any(run.rounds["signal_to_noise"].notna().any() for run in study.runs),
+        alerts=statement.alerts(study.runs),
+        sections=statement.sections(study.runs),
+        settings=_shared_settings(study.runs),
+    )
+
+
+def as_fragment(study: Study) -> str:
+    return _render("overview.html.jinja", study)
+
+
+def _render(name: str, study: Study, **values: Any) -> str:
+    # A file's name may hold bytes that are not text.
+    return _template(name).render(_overview(study), **values).encode(errors="replace").decode()
+
+
+@functools.cache
+def _template(name: str) -> jinja2.Template:
+    return jinja2.Environment(
+        loader=jinja2.PackageLoader("tff_clientdp", "report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    ).get_template(name)
+
+
+def _overview(study: Study) -> dict[str, Any]:
+    run = overview.only_run(study)
+    return {
+        "facts": overview.run_facts(run) | _cost(run) if run else {},
+        "rows": [] if run else printed_table(study.runs, costs=True),
+        "notes": [] if run else overview.shared_facts(study.runs),
+        "failures": study.failures,
+    }
+
+
+def _detailed(study: Study) -> list[RunRecord]:
+    """Returns the first run of each setting, if there are few enough for a table each."""
+    groups = by_label(study.runs)
+    return [group.runs[0] for group in groups] if len(groups) <= _MOST_DETAILED else []
+
+
+def _cost(run: RunRecord) -> dict[str, str]:
+    summary = run.summary
+    updates = counted(summary["client_updates"], "update")
+    expected = "" if participation_named(summary["sampling"]).exact_cohorts else " (expected)"
+    return {
+        "Sent by clients": f"{updates} of {counted(summary['parameters'], 'parameter')}, "
+        f"{format_bytes(summary['bytes_sent'])}{expected}"
+    }
+
+
+def _subtitle(study: Study) -> str:
+    runs = study.runs
+    parts = list(dict.fromkeys(values_of(runs, "data")))
+    if clients := values_of(runs, "clients"):
+        is_noised = any(run.summary.get("plan", {}).get("is_counted") for run in runs)
+        parts.append(f"{format_number(clients)} clients{', by a noised count' * is_noised}")
+    if run := overview.only_run(study):
+        return " · ".join([run.label, *parts])
+    return " · ".join([*parts, f"{counted(len(runs), 'run')}, {len(private(runs)):,} private"])
+
+
+def _shared_settings(runs: Sequence[RunRecord]) -> dict[str, str]:
+    first, *others = values_of(runs, "settings") or [{}]
+    return {
+        name: setting_text(value)
+        for name, value in first.items()
+        if value is not None and all(other.get(name) == value for other in others)
+    }
+
 
 _SHARED_FACTS = ("epsilon", "delta", "accountant", "noise_multiplier", "rounds")
 
@@ -62,7 +165,7 @@ class Results:
             return copy.deepcopy(dict(run.summary))
         runs = self.study.runs
         summary = {name: shared(private(runs), name) for name in _SHARED_FACTS}
-        summary["together"] = together.together(runs)._asdict()
+        summary["together"] = together(runs)._asdict()
         summary["runs"] = [{"label": run.label, **run.summary} for run in runs]
         return copy.deepcopy(summary | {"failures": self.study.failures})
 
@@ -95,7 +198,7 @@ class Results:
 
     def to_html(self) -> str:
         """Returns the report: one page, with no scripts and no outside resources."""
-        return page.as_page(self.study)
+        return as_page(self.study)
 
     def save_report(self, path: str | Path) -> Path:
         """Writes the report to the file `path`, and returns that path."""
@@ -123,7 +226,7 @@ class Results:
         return printable(overview.as_text(self.study))
 
     def _repr_html_(self) -> str:
-        return page.as_fragment(self.study)
+        return as_fragment(self.study)
 
 
 def load_results(*folders: str | Path) -> Results:

@@ -7,11 +7,17 @@ from typing import NamedTuple
 
 from tff_clientdp.privacy.accounting.spending import LARGE_EPSILON
 from tff_clientdp.privacy.clipping import kind_named
-from tff_clientdp.privacy.noise import noise_named
-from tff_clientdp.privacy.participation import PoissonSampling, participation_named
-from tff_clientdp.report import together
+from tff_clientdp.privacy.mechanisms import noise_of
+from tff_clientdp.privacy.participation import participation_named
 from tff_clientdp.report.overview import guarantee, nominal_epsilon, why_no_guarantee
-from tff_clientdp.report.repeats import by_label, is_finished, private, values_of
+from tff_clientdp.report.repeats import (
+    by_label,
+    is_finished,
+    private,
+    together,
+    together_in_words,
+    values_of,
+)
 from tff_clientdp.report.text import counted, format_delta, format_epsilon, format_number
 from tff_clientdp.runs.storage.records import DIAGNOSTICS, RunRecord
 
@@ -106,7 +112,7 @@ def in_three_lines(runs: Runs) -> str:
         which = subject["client"] and f", that is {subject['client']},"
         epsilon, delta = (max(values_of(protected, name)) for name in ("epsilon", "delta"))
         runs_named = " in each private run" * (len(runs) > 1)
-        if len(protected) > 1 and (total := together.together(runs).epsilon) is not None:
+        if len(protected) > 1 and (total := together(runs).epsilon) is not None:
             runs_named += f", and ε = {format_epsilon(total)} in those together"
         budget = f"ε = {format_epsilon(epsilon)} and δ = {format_delta(delta)}"
         who = f"{whom}{which} at {budget}{runs_named}."
@@ -268,8 +274,8 @@ def _search_secrecy(run: RunRecord) -> str | None:
 
 
 def _together(runs: Runs) -> list[str]:
-    points = together.sentences(runs)
-    if len(private(runs)) > 1 and together.together(runs).epsilon is not None:
+    points = together_in_words(runs)
+    if len(private(runs)) > 1 and together(runs).epsilon is not None:
         points.append(
             "The combined ε is for someone who is at most one client in each run, and in no "
             "run's test data. It needs all that each run assumes. It covers choosing among "
@@ -279,9 +285,7 @@ def _together(runs: Runs) -> list[str]:
 
 
 def _trust(run: RunRecord) -> str:
-    summary = run.summary
-    kind = noise_named(summary.get("correlation", "none"), summary.get("trust", "central"))
-    return kind.sentence.format(**summary)
+    return noise_of(run.summary).sentence.format(**run.summary)
 
 
 def _secrecy(run: RunRecord) -> str:
@@ -314,8 +318,7 @@ def _no_guarantee(run: RunRecord) -> str | None:
         return None
     if summary["nominal_epsilon"] is None:
         return why_no_guarantee(summary)
-    is_poisson = participation_named(summary["sampling"]) == PoissonSampling()
-    as_if = "" if is_poisson else ", as if sampling were Poisson"
+    as_if = participation_named(summary["sampling"]).nominal_note
     return f"{why_no_guarantee(summary)} The nominal ε is {nominal_epsilon(summary)}{as_if}."
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import pandas as pd
 
-from tff_clientdp.privacy.choices import CHOICES
 from tff_clientdp.privacy.clipping import CLIPPINGS, kind_named
+from tff_clientdp.privacy.mechanisms import CHOICES
 from tff_clientdp.report.repeats import (
     SCORE_NAMES,
     Repeats,

@@ -10,23 +10,21 @@ from typing import Any
 
 import numpy as np
 
+from tff_clientdp.data.built_in import Loaded
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.data.records import ProtectedData
-from tff_clientdp.data.schemas import TableSchema
-from tff_clientdp.data.sources import Loaded
-from tff_clientdp.data.text.corpus import TextSchema
+from tff_clientdp.data.schemas import TableSchema, TextSchema
 from tff_clientdp.errors import InputError
-from tff_clientdp.evaluation.estimates import SCORES
+from tff_clientdp.evaluation.scores import SCORES
 from tff_clientdp.models import MODELS, spec_of
 from tff_clientdp.models.spec import ADAPTIVE_RATES, Outlook, Values
 from tff_clientdp.privacy.accounting.calibration import make_plan
 from tff_clientdp.privacy.accounting.spending import capacity, default_delta, is_sampled, spent
-from tff_clientdp.privacy.allocation import CALIBRATION
-from tff_clientdp.privacy.choices import PART_FIELDS, parts_of
 from tff_clientdp.privacy.clipping import CLIPPINGS, Clipping
+from tff_clientdp.privacy.mechanisms import PART_FIELDS, parts_of
 from tff_clientdp.privacy.plan import EVERYONE, HELD_OUT, Allowance, Plan
-from tff_clientdp.runs.declaration import declared
-from tff_clientdp.runs.settings import SCHEDULES, FilledSettings, Settings
+from tff_clientdp.privacy.sums import CALIBRATION
+from tff_clientdp.runs.settings import SCHEDULES, FilledSettings, Settings, declared
 
 DEFAULT_EPSILON = 8.0
 # The squared norm of all rounds' noise, in clip norms, beyond which momentum only hurts.
@@ -101,25 +99,9 @@ def _filled(settings: Settings, clients: int, recipe: dict[str, Any]) -> FilledS
         limits = parts.choices | {"rounds": values["rounds"]}
         if (cohort := parts.participation.usual_cohort(limits, clients, usual)) != usual:
             values |= {"clients_per_round": cohort, "sampling_rate": None}
-    if "max_dropouts" in parts.noise.fields:
-        cohort = np.max(
-            values["clients_per_round"] or np.multiply(values["sampling_rate"], clients)
-        )
-        if settings.max_dropouts is None:
-            values["max_dropouts"] = _rarely_passed(cohort, values["client_dropout"])
-        elif settings.max_dropouts < (expected := cohort * values["client_dropout"]):
-            warnings.warn(
-                f"About {expected:,.3g} clients a round will drop out, which is above "
-                "max_dropouts. So about half of the rounds, or more, will release nothing.",
-                stacklevel=4,
-            )
+    cohort = np.max(values["clients_per_round"] or np.multiply(values["sampling_rate"], clients))
+    values |= parts.noise.defaults(parts.choices, cohort, values["client_dropout"])
     return FilledSettings(**values)
-
-
-def _rarely_passed(cohort: float, dropout: float) -> int:
-    """Returns a number of dropouts that is three deviations above their mean."""
-    most = cohort * dropout + 3 * math.sqrt(cohort * dropout * (1 - dropout))
-    return max(min(math.ceil(most), round(cohort) - 1), 0)
 
 
 def example_rule(clipping: str | Clipping) -> Clipping:
@@ -217,7 +199,7 @@ def plan_for(
     whole, scores = _capacity(plan, budget), ()
     if data.protected and (cost := whole - plan.cost(HELD_OUT)) > 1e-4 * whole:
         scores = (Allowance(SCORES, HELD_OUT, cost),)  # type: ignore[assignment]
-    last = (each._replace(after_round=plan.rounds) for each in (*calibration, *scores))
+    last = (replace(each, after_round=plan.rounds) for each in (*calibration, *scores))
     return replace(plan, allowances=(*made, *last), budget=budget)
 
 

@@ -1,13 +1,26 @@
-"""Carries one run from its settings, or its last checkpoint, to its last round."""
+"""The one loop, which carries a run from its settings, or its last checkpoint, to its last round.
+
+A `Runner` trains, and the loop alone saves and shows. So the runner may be on another machine.
+"""
 
 import contextlib
+import functools
+import gc
+import re
 import time
 import warnings
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, replace
+from decimal import ROUND_CEILING, Context
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import pandas as pd
+from tqdm import tqdm
+
+from tff_clientdp.data.built_in import Loaded
 from tff_clientdp.data.population import FederatedData
-from tff_clientdp.data.sources import Loaded
 from tff_clientdp.errors import InputError
 from tff_clientdp.models import MODELS
 from tff_clientdp.privacy.accounting.spending import warn_if_weak
@@ -15,15 +28,9 @@ from tff_clientdp.privacy.plan import Search
 from tff_clientdp.runs.protection import as_stored, prepared
 from tff_clientdp.runs.run_spec import RunSpec, identify
 from tff_clientdp.runs.settings import Execution, Settings
+from tff_clientdp.runs.storage import folder as storage
 from tff_clientdp.runs.storage.checkpoint import Checkpoint
-from tff_clientdp.runs.storage.folder import (
-    RUN_FILES,
-    finish_run,
-    has_model,
-    load_checkpoint,
-    locked,
-    save_run,
-)
+from tff_clientdp.runs.storage.folder import has_model
 from tff_clientdp.runs.storage.records import (
     DESCRIPTION_FILE,
     MODEL_FILE,
@@ -36,77 +43,136 @@ from tff_clientdp.runs.trained_model import TrainedModel
 _SECONDS_BETWEEN_SAVES = 0.5
 # Saving may take at most about a twentieth of the time.
 _WORK_PER_SAVE = 20
+# It yields what each call to its runner returned, and is sent that call's answer.
+Steps = Generator[Any, Any, RunRecord]
+# A run that diverged, or that ran on another machine, has no model here.
+Trained = tuple[RunRecord, TrainedModel | None]
+
+# The options of `load_data` that a grid sets for one run.
+Dealing = tuple[tuple[str, Any], ...]
+
+Loader = Callable[[Dealing], Loaded]
+
+_LONGEST_NAME = 200
 
 
-def run(
-    data: Loaded,
-    settings: Settings,
-    out: Path | None,
-    execution: Execution,
-    label: str,
-    search: Search | None = None,
-) -> tuple[RunRecord, TrainedModel | None]:
-    """Trains, or resumes the run in `out`. A run that diverges stops there, and has no model.
+@dataclass(frozen=True)
+class Job:
+    """One run of several. `search` is the one that it is part of, if any."""
+
+    label: str
+    settings: Settings
+    dealing: Dealing = ()
+    repeat: int = 0
+    search: Search | None = None
+
+    @property
+    def name(self) -> str:
+        """The run's folder. It numbers the repeat, because the seed must stay secret."""
+        return f"{folder_name(self.label)}_{self.repeat + 1}"
+
+
+def folder_name(label: str) -> str:
+    words = re.sub(r"[^\w.+]+", "-", label).strip("-.")
+    if len(words) > _LONGEST_NAME:
+        return f"{words[:_LONGEST_NAME]}-{zlib.crc32(words.encode()):08x}"
+    return words
+
+
+class Stage(NamedTuple):
+    """A run after some rounds."""
+
+    checkpoint: Checkpoint | None
+    record: RunRecord
+    is_over: bool
+
+
+class Runner(contextlib.ExitStack):
+    """Trains one run, and reports on it."""
+
+    has_advanced = False
+
+    def start(
+        self, data: FederatedData, run_spec: RunSpec, execution: Execution, saved: Checkpoint | None
+    ) -> None:
+        # Only now is TensorFlow imported, so that bad settings are refused at once.
+        from tff_clientdp.runs.simulation import Simulation
+
+        # A run's graphs hold its copy of the examples in cycles, which would pile up.
+        self.callback(gc.collect)
+        self.callback(lambda: [vars(self).pop(name, None) for name in ("_simulation", "model")])
+        self._simulation = self.enter_context(Simulation(data, run_spec, execution, saved))
+
+    def advance(self, seconds: float | None, label: str, is_saved: bool) -> Stage:
+        """With no `seconds`, it only reports."""
+        simulation, self.has_advanced = self._simulation, True
+        if seconds is not None:
+            simulation.advance(seconds)
+        checkpoint = simulation.checkpoint() if is_saved else None
+        return Stage(
+            checkpoint, simulation.record(label), simulation.is_over and seconds is not None
+        )
+
+    @functools.cached_property
+    def model(self) -> TrainedModel:
+        return self._simulation.trained_model()
+
+    def model_files(self) -> dict[str, bytes]:
+        return self.model.files()
+
+
+def run(data: Loaded, job: Job, out: Path | None, execution: Execution) -> Trained:
+    """Trains in this process, or resumes the run in `out`. A run that diverges stops there."""
+    with Runner() as runner, contextlib.closing(steps(data, job, out, execution, runner)) as loop:
+        try:
+            answer = next(loop)
+            while True:
+                answer = loop.send(answer)
+        except StopIteration as end:
+            record = end.value
+        model = None if record.summary.get("diverged") else runner.model
+        if model and out and not runner.has_advanced:
+            model.keras.load_weights(out / MODEL_FILE)
+    return record, model
+
+
+def steps(
+    data: Loaded, job: Job, out: Path | None, execution: Execution, runner: Any, peers: int = 1
+) -> Steps:
+    """Holds the run's folder, and saves what `runner` trains. `peers` is how many it saves for.
 
     A round is shown only once it is saved. So whatever a crash loses, nobody has seen, and
     running those rounds again spends nothing.
     """
-    with contextlib.ExitStack() as resources:
-        clients, run_spec, saved = resources.enter_context(
-            opened(data, settings, out, execution, search)
-        )
-
-        # Only now is TensorFlow imported, so that bad settings are refused at once.
-        from tff_clientdp.runs.progress import Progress
-        from tff_clientdp.runs.simulation import Simulation
-
-        simulation = resources.enter_context(Simulation(clients, run_spec, execution, saved))
-        if saved and out and _is_finished(clients, run_spec, out):
-            # Someone may have signed for these files, so they stay as they are.
-            model = simulation.trained_model()
-            model.keras.load_weights(out / MODEL_FILE)
-            return read_run(out, label), model
-        if out is not None and run_spec.plan.noise.by_clients:
-            save_run(out, simulation.checkpoint(), simulation.record(label, out))
-        logs = out / "tensorboard" if out and execution.tensorboard else None
-        rounds = run_spec.plan.rounds
-        progress = resources.enter_context(
-            Progress(label, simulation.rounds_done, rounds, execution.progress, logs)
-        )
-        pause = pause_after(0)
-        while True:
-            simulation.advance(pause)
-            record, began = simulation.record(label, out), time.monotonic()
-            if out is not None:
-                save_run(out, simulation.checkpoint(), record)
-            pause = pause_after(time.monotonic() - began)
-            progress.show(record)
-            if simulation.is_over:
-                break
-        if simulation.has_diverged:
-            return record, None
-        model = simulation.trained_model()
-        if out is not None:
-            record = finish_run(out, record, model.files())
-    return record, model
-
-
-@contextlib.contextmanager
-def opened(
-    data: Loaded, settings: Settings, out: Path | None, execution: Execution, search: Search | None
-) -> Iterator[tuple[FederatedData, RunSpec, Checkpoint | None]]:
-    """Holds the run's folder, and yields what the run starts or resumes from."""
     if execution.tensorboard and out is None:
         raise InputError("tensorboard logs go into the run's folder. Give out.")
-    with locked(out, *RUN_FILES) if out else contextlib.nullcontext():
-        saved = load_checkpoint(out) if out else None
-        data = as_stored(data, saved) if saved else prepared(data, [settings], out)
-        run_spec = identify(data, settings, saved, search)
+    with storage.locked(out, *storage.RUN_FILES):
+        saved = storage.load_checkpoint(out) if out else None
+        data = as_stored(data, saved) if saved else prepared(data, [job.settings], out)
+        run_spec = identify(data, job.settings, saved, job.search)
         warn_if_weak(run_spec.plan)
-        if data.protected and settings.eval_every:
+        if data.protected and job.settings.eval_every:
             unused = "eval_every is not used: protected clients give scores only at the end."
             warnings.warn(unused, stacklevel=2)
-        yield data, run_spec, saved
+        yield runner.start(data, run_spec, execution, saved)
+        if saved and out and _is_finished(data, run_spec, out):
+            # Someone may have signed for these files, so they stay as they are.
+            return read_run(out, job.label)
+        # What an untrusted server will see is recorded before it is sent.
+        pause, is_over = None if run_spec.plan.noise.by_clients else pause_after(0), False
+        logs = out / "tensorboard" if out and execution.tensorboard else None
+        rounds = saved.rounds_done if saved else 0, run_spec.plan.rounds
+        with Progress(job.label, *rounds, execution.progress, logs) as progress:
+            while not is_over:
+                checkpoint, record, is_over = yield runner.advance(pause, job.label, bool(out))
+                began = time.monotonic()
+                if out:
+                    storage.save_run(out, checkpoint, record)
+                pause = pause_after((time.monotonic() - began) * peers)
+                progress.show(record)
+        if out and not record.summary["diverged"]:
+            record = storage.finish_run(out, record, (yield runner.model_files()))
+    return replace(record, folder=out)
 
 
 def pause_after(seconds_saving: float) -> float:
@@ -134,3 +200,55 @@ def _is_finished(data: FederatedData, run_spec: RunSpec, out: Path) -> bool:
     if run_spec.settings.loss == "compiled":
         expected.pop("target_scale", None)
     return has_model(out) and expected.items() <= read_json(out / DESCRIPTION_FILE).items()
+
+
+class Progress(contextlib.AbstractContextManager):
+    def __init__(
+        self, label: str, done: int, rounds: int, visible: bool, tensorboard: Path | None
+    ) -> None:
+        self._shown = done
+        self._bar = tqdm(
+            desc=label,
+            initial=done,
+            total=rounds,
+            disable=not visible,
+            bar_format="{desc:<14} {bar:20} round {n}/{total}{postfix} [{elapsed}<{remaining}]",
+        )
+        self._logs = tensorboard
+
+    def show(self, record: RunRecord) -> None:
+        summary = record.summary
+        figures = {
+            "accuracy": summary["accuracy"],
+            "RMSE": summary["rmse"],
+            "ε": _rounded_up(summary["epsilon"]),
+            "nominal ε": _rounded_up(summary["nominal_epsilon"]),
+            "clip norm": summary["clip_norm"],
+        }
+        known = [f"{name} {value:.3g}" for name, value in figures.items() if value is not None]
+        self._bar.set_postfix_str(", ".join(known), refresh=False)
+        self._bar.update(summary["rounds"] - self._shown)
+        if self._logs:
+            _log(self._logs, record.rounds[self._shown :])
+        self._shown = summary["rounds"]
+
+    def __exit__(self, *error: object) -> None:
+        self._bar.close()
+
+
+def _rounded_up(epsilon: float | None) -> float | None:
+    return epsilon and float(Context(3, ROUND_CEILING).create_decimal(repr(epsilon)))
+
+
+def _log(folder: Path, rounds: pd.DataFrame) -> None:
+    """TensorFlow's own writer would note the machine's name, and when each round ended."""
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.compat.proto.summary_pb2 import Summary
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "events.out.tfevents.0.rounds").open("ab") as file:
+        for number, row in rounds.set_index("round").iterrows():
+            values = [Summary.Value(tag=name, simple_value=x) for name, x in row.dropna().items()]
+            event = Event(step=number, summary=Summary(value=values))
+            RecordWriter(file).write(event.SerializeToString())

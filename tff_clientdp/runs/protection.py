@@ -7,14 +7,20 @@ from pathlib import Path
 
 import numpy as np
 
+from tff_clientdp.data.built_in import Loaded
 from tff_clientdp.data.population import FederatedData
-from tff_clientdp.data.records import ProtectedData, show
-from tff_clientdp.data.sources import Loaded
-from tff_clientdp.data.statistics import OTHER_DATA, Statistics, Terms, learn_statistics
+from tff_clientdp.data.records import (
+    OTHER_DATA,
+    Budget,
+    ProtectedData,
+    Statistics,
+    learn_statistics,
+    show,
+)
 from tff_clientdp.errors import InputError, TooFewClientsError, check_number
 from tff_clientdp.models import spec_of
 from tff_clientdp.privacy.accounting.spending import default_delta
-from tff_clientdp.privacy.choices import parts_of
+from tff_clientdp.privacy.mechanisms import parts_of
 from tff_clientdp.privacy.participation import MAX_CLIENTS
 from tff_clientdp.privacy.secret import Secret
 from tff_clientdp.runs.defaults import (
@@ -28,6 +34,7 @@ from tff_clientdp.runs.settings import SCHEDULES, Settings
 from tff_clientdp.runs.storage import folder as storage
 from tff_clientdp.runs.storage.checkpoint import Checkpoint
 from tff_clientdp.runs.storage.migrations import fingerprint_of_format_3
+from tff_clientdp.runs.storage.stored_tables import as_fitted
 
 OPT_OUT = "--no-protect-everyone (protect_everyone=False)"
 # Below this many clients for each deviation of the budget's noise, a model learns little.
@@ -81,7 +88,7 @@ def as_stored(data: Loaded, saved: Checkpoint) -> FederatedData:
         assert isinstance(data, FederatedData)
         if statistics and data.client_ids is None:
             raise InputError(f"The folder's run hides the number of clients. Leave out {OPT_OUT}.")
-        return _checked(replace(data.as_fitted(saved.fitted), statistics=statistics), saved.data)
+        return _checked(replace(as_fitted(data, saved.fitted), statistics=statistics), saved.data)
     if isinstance(data, FederatedData) and data.statistics and data.statistics.data == saved.data:
         return data
     encoded = statistics.applied_to(records)
@@ -175,7 +182,7 @@ def _try_out(settings: Settings) -> None:
     plan_for(replace(filled, rounds=rounds, noise_multiplier=noise or 1.0, epsilon=None), clients)
 
 
-def _terms(data: Loaded, runs: Sequence[Settings], is_search: bool) -> Terms | None:
+def _terms(data: Loaded, runs: Sequence[Settings], is_search: bool) -> Budget | None:
     """The statistics must fit into the smallest budget of the runs that share them."""
     if not (runs := list(filter(has_guarantee, runs))):
         return None
@@ -188,7 +195,7 @@ def _terms(data: Loaded, runs: Sequence[Settings], is_search: bool) -> Terms | N
 
     populations, accountants = ({getattr(s, n) for s in runs} for n in ("population", "accountant"))
     is_tight = accountants == {"pld"} and not is_search
-    return Terms(
+    return Budget(
         epsilon=min(each.epsilon or DEFAULT_EPSILON for each in runs),
         delta=min(each.delta or default_delta(each.population or 1) for each in runs),
         accountant="moments" if "moments" in accountants else "pld" if is_tight else "rdp",
@@ -197,7 +204,7 @@ def _terms(data: Loaded, runs: Sequence[Settings], is_search: bool) -> Terms | N
     )
 
 
-def _check_reuse(statistics: Statistics, wanted: Terms | None, is_seeded: bool) -> None:
+def _check_reuse(statistics: Statistics, wanted: Budget | None, is_seeded: bool) -> None:
     if wanted is None:
         return
     stored = statistics.terms
@@ -223,7 +230,7 @@ def _checked(data: FederatedData, fingerprint: str) -> FederatedData:
     return data
 
 
-def _refusal(data: ProtectedData, terms: Terms | None, cause: str, folder: Path | None) -> str:
+def _refusal(data: ProtectedData, terms: Budget | None, cause: str, folder: Path | None) -> str:
     """Where a run stops follows from its releases, so only the whole budget is proved."""
     declare, template = data.schema.remedy
     if template and folder:

@@ -1,32 +1,131 @@
-"""What a run is asked to do, and how it is carried out. No TensorFlow."""
+"""What a run is asked to do, and how it is carried out.
+
+One declaration gives a setting's check, flag, help, default and row in the reference.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Never, TypeVar
+from functools import partial
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, Never, TypeVar
 
-from tff_clientdp.errors import InputError
+from tff_clientdp.errors import InputError, check_choice, check_count, check_number, check_switch
 from tff_clientdp.models import MODELS, spec_of
-from tff_clientdp.privacy.choices import CHOICES, USUAL_SAMPLING
 from tff_clientdp.privacy.clipping import CLIPPINGS, Clipping, as_rule
-from tff_clientdp.privacy.noise import CORRELATIONS, TRUSTS
-from tff_clientdp.privacy.noise.banded import MAX_BANDS
+from tff_clientdp.privacy.mechanisms import CHOICES, CORRELATIONS, TRUSTS, USUAL_SAMPLING, noise_of
+from tff_clientdp.privacy.mechanisms.banded import MAX_BANDS
 from tff_clientdp.privacy.participation import MAX_CLIENTS, PARTICIPATIONS
 from tff_clientdp.privacy.plan import ACCOUNTANTS
-from tff_clientdp.privacy.schedules import Schedule
-from tff_clientdp.runs.declaration import (
-    SWITCH,
-    Form,
-    check_fields,
-    choice,
-    count,
-    counts,
-    number,
-    schedule,
-    setting,
-)
+from tff_clientdp.privacy.schedules import Schedule, as_schedule
+
+
+class Form(NamedTuple):
+    """How a value is typed on the command line, and checked. A switch is parsed by `bool`."""
+
+    parse: Callable[[str], Any]
+    placeholder: str
+    check: Callable[[str, Any], Any]
+
+
+class Setting(NamedTuple):
+    """`rule` says what the default is, where it is no plain value."""
+
+    form: Form
+    help: str
+    default: Any
+    rule: str | None
+    for_planning: bool
+
+    @property
+    def default_text(self) -> str:
+        if self.rule or self.default is None or self.default is False:
+            return self.rule or ("off" if self.default is False else "")
+        return f"`{self.default}`" if isinstance(self.default, str) else f"{self.default:g}"
+
+
+def setting(
+    form: Form,
+    help: str,
+    default: Any = None,
+    rule: str | None = None,
+    *,
+    preset: bool = False,
+    for_planning: bool = False,
+    secret: bool = False,
+) -> Any:
+    """Returns a dataclass field.
+
+    Args:
+        default: Also the value of runs that were stored before the setting existed, so it must
+            leave their results as they were.
+        preset: Whether the field holds its default from the start, in place of None.
+        for_planning: Whether ε depends on it, so that `epsilon` and `calibrate` take it too.
+    """
+    declared = {"setting": Setting(form, help, default, rule, for_planning)}
+    return dataclasses.field(
+        default=default if preset else None, repr=not secret, metadata=declared
+    )
+
+
+def declared(holder: Any) -> dict[str, Setting]:
+    fields = dataclasses.fields(holder)
+    return {field.name: field.metadata["setting"] for field in fields if field.metadata}
+
+
+def check_fields(holder: Any) -> None:
+    """Turns each given field of a frozen dataclass into plain values, or refuses it by name."""
+    for name, each in declared(holder).items():
+        if (value := getattr(holder, name)) is not None:
+            object.__setattr__(holder, name, each.form.check(name, value))
+
+
+def numbers(text: str) -> list[float]:
+    return [float(part) for part in text.split(",")]
+
+
+def count(placeholder: str = "N", at_least: int = 1, at_most: int = 10**9) -> Form:
+    return Form(int, placeholder, partial(check_count, at_least=at_least, at_most=at_most))
+
+
+def counts(placeholder: str, at_most: int) -> Form:
+    def check(name: str, value: Any) -> tuple[int, ...]:
+        return tuple(check_count(name, each, at_most=at_most) for each in as_schedule(name, value))
+
+    return Form(numbers, placeholder, check)
+
+
+def number(placeholder: str, **bounds: float) -> Form:
+    return Form(float, placeholder, partial(check_number, **bounds or {"above": 0}))
+
+
+def schedule(letter: str, **bounds: float) -> Form:
+    def check(name: str, value: Any) -> float | Sequence[float]:
+        values = as_schedule(name, value)
+        check_number(name, min(values), **bounds)
+        return values if len(values) > 1 else values[0]
+
+    return Form(numbers, f"{letter}[,{letter}...]", check)
+
+
+def choice(names: Collection[str], own: str | None = None) -> Form:
+    """`own` is how users name one of their own in a file. They may also pass the object."""
+    options = [*names, *filter(None, [own])]
+
+    def check(name: str, value: Any) -> Any:
+        is_own = own and (".py:" in value if isinstance(value, str) else callable(value))
+        if not is_own:
+            check_choice(name, value, options)
+        return value
+
+    return Form(str, "|".join(options), check)
+
+
+SWITCH = Form(bool, "", check_switch)
+
 
 _ADDRESS = Form(str, "local|ADDRESS", lambda _, address: address)
 
@@ -189,8 +288,9 @@ class _Fields(Generic[Unset]):
     )
     hidden: Sequence[int] | None = setting(
         counts("600,100", at_most=100_000),
-        "The widths of the layers of `mlp`, `rnn` or `transformer`",
-        rule="64",
+        "The widths of the layers of `mlp`, `rnn` or `transformer`, or the number of `scatter`'s "
+        "features",
+        rule="64; for `scatter` 1920, or 864 under heavy noise",
     )
     loss: str | Unset = setting(
         choice(("compiled", "standard")),
@@ -285,6 +385,12 @@ class _Fields(Generic[Unset]):
         """The fields that choose the participation and the noise, but for `sampling`."""
         return {name: getattr(self, name, None) for name in CHOICES}
 
+    @property
+    def model_file(self) -> Path | None:
+        """The file of a model that is given as FILE.py:FUNCTION."""
+        is_file = isinstance(self.model, str) and self.model not in MODELS
+        return Path(str(self.model).rpartition(":")[0]) if is_file else None
+
     def as_json(self) -> dict[str, Any]:
         """Returns the fields as JSON values, naming a model function without its folder."""
         if isinstance(self.model, str):
@@ -314,12 +420,11 @@ class Settings(_Fields[None]):
             self._take(as_rule(self.clipping))
         if self.clients_per_round is not None and self.sampling_rate is not None:
             raise InputError("Give only one of clients_per_round and sampling_rate.")
-        if self.diagnostics and self.trust not in (None, "central"):
+        if self.diagnostics and self.trust and noise_of({"trust": self.trust}).by_clients:
             raise InputError("diagnostics read the clients' updates, so they need trust central.")
         if self.test_tuning not in (None, "none") and not spec_of(self.model).has_dense_head:
             raise InputError("test_tuning is for the models linear and mlp. Leave it out.")
-        if self.hidden is not None and not spec_of(self.model).hidden:
-            raise InputError("hidden sets the layers of mlp, rnn or transformer. Name the model.")
+        spec_of(self.model).check_widths(self.hidden)
 
     def _take(self, rule: Clipping) -> None:
         """A built-in rule becomes its name and its fields, which `replace` can then change."""
@@ -343,8 +448,6 @@ class FilledSettings(_Fields[Never]):
     parameters of correlated noise, once a plan has optimised them.
     """
 
-    coarse_features: bool = False
-    normalised_cnn: bool = False
     model_file_hash: str | None = None
     noise_filter: Sequence[float] | None = None
 

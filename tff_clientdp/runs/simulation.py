@@ -1,4 +1,4 @@
-"""A run in memory: its model and engine, advanced one round at a time."""
+"""A run in memory: its cohorts, model and engine, advanced one round at a time."""
 
 from __future__ import annotations
 
@@ -10,41 +10,81 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tree
 
-from tff_clientdp.data.population import FederatedData
-from tff_clientdp.data.tables.table import not_private
+from tff_clientdp.backends.keras.isolation import names_kept, restart_names
+from tff_clientdp.backends.keras.objective import client_settings
+from tff_clientdp.backends.keras.preparation import PreparedModel
+from tff_clientdp.backends.optimizers import ClientOptimizer, ServerOptimizer
+from tff_clientdp.backends.protocol import Algorithm, Cohort, State, Workload
+from tff_clientdp.backends.server import Engine, NoisePrefetcher, open_engine
+from tff_clientdp.data.population import WHOLE_CLIENT, FederatedData
 from tff_clientdp.errors import ClientFailure, InputError
 from tff_clientdp.evaluation.calibration import calibrated, constant_start, learn_calibration
-from tff_clientdp.evaluation.estimates import SCORES
 from tff_clientdp.evaluation.scorer import Scorer
-from tff_clientdp.learning.algorithm import Algorithm, State
-from tff_clientdp.learning.cohort import Cohort
-from tff_clientdp.learning.compiled import client_settings
-from tff_clientdp.learning.engines import Engine, open_engine
-from tff_clientdp.learning.mechanism import Release
-from tff_clientdp.learning.models import names_kept
-from tff_clientdp.learning.noising import mechanism_for
-from tff_clientdp.learning.optimizer import ClientOptimizer, ServerOptimizer
-from tff_clientdp.learning.prefetcher import NoisePrefetcher
-from tff_clientdp.learning.preparation import PreparedModel
-from tff_clientdp.learning.runtime import Cores, seed_models
-from tff_clientdp.learning.vectors import digest, unflatten
+from tff_clientdp.evaluation.scores import SCORES
 from tff_clientdp.models import spec_of
-from tff_clientdp.privacy.allocation import CALIBRATION
+from tff_clientdp.privacy.mechanisms.gaussian import Release
+from tff_clientdp.privacy.participation import Order
 from tff_clientdp.privacy.secret import coins_of
-from tff_clientdp.privacy.sums import ExactSums, NoisedSums, Sums
-from tff_clientdp.runs.cohorts import Cohorts
-from tff_clientdp.runs.recording import rounds_table, summarise
-from tff_clientdp.runs.run_spec import RunSpec, check_model
+from tff_clientdp.privacy.sums import CALIBRATION, ExactSums, NoisedSums, Sums
+from tff_clientdp.runs.run_spec import RunSpec, check_model, rounds_table, summarise
 from tff_clientdp.runs.settings import Execution
 from tff_clientdp.runs.storage.checkpoint import Checkpoint
+from tff_clientdp.runs.storage.migrations import stored_network
 from tff_clientdp.runs.storage.records import RunRecord
 from tff_clientdp.runs.trained_model import TrainedModel
+from tff_clientdp.runtime import Cores, digest, tf, unflatten
+from tff_clientdp.tables.table import not_private
+
+
+class Cohorts:
+    """They depend on the secret, the round, and the slots' `order` or the clients' `coins` alone.
+
+    A resumed run has a new secret, so it passes its stored order. There are coins only where the
+    plan's clients are a noised count.
+    """
+
+    def __init__(
+        self,
+        run_spec: RunSpec,
+        task: Workload,
+        order: np.ndarray | None = None,
+        coins: np.ndarray | None = None,
+    ) -> None:
+        self._run_spec, self._task, plan = run_spec, task, run_spec.plan
+        kind, sizes = plan.participation, (plan.clients, plan.clients_per_round)
+        places: Order = run_spec.secret.generator("order") if order is None else order
+        self.sampler = (
+            kind.sampler(*sizes, places) if coins is None else kind.sampler_by_coins(*sizes, coins)
+        )
+
+    def of_round(self, index: int) -> Cohort:
+        settings, secret, task = self._run_spec.settings, self._run_spec.secret, self._task
+        rng = secret.generator(f"round {index}")
+        slots = self.sampler.cohort(index, rng)
+        # Every slot is drawn alike, so it doesn't matter which of them the clients fill.
+        clients = slots[slots < len(task.partition)]
+        cohort = Cohort.of(task.partition, clients, secret.generator(f"clients {index}"))
+        reached = (settings.max_steps or WHOLE_CLIENT) * settings.batch_size
+        most = min(settings.max_examples or WHOLE_CLIENT, reached)
+        cohort = cohort.shuffled(min(settings.batch_size, most))
+        if most < WHOLE_CLIENT:
+            cohort = cohort.capped(most)
+        if self._run_spec.plan.noise.by_clients:
+            # An unused slot sends its noise like any client, and one that drops out sends none.
+            return cohort.filled_to(len(slots)).take(self._stays(index, len(slots)))
+        if settings.client_dropout:
+            return cohort.capped(self._stays(index, len(cohort)) * cohort.sizes)
+        return cohort
+
+    def _stays(self, index: int, count: int) -> np.ndarray:
+        coins = self._run_spec.secret.generator(f"dropouts {index}").random(count)
+        return coins >= self._run_spec.settings.client_dropout
+
 
 _DEFAULT_EVALUATIONS = 50
 _TUNED = (
@@ -70,13 +110,15 @@ class Simulation(contextlib.ExitStack):
         super().__init__()
         self._data, self._execution, settings = data, execution, run_spec.settings
         self._cores = self.enter_context(Cores(None if execution.ray else execution.workers))
+        if run_spec.plan.search:
+            restart_names()
         if settings.seed is not None:
-            seed_models(int(run_spec.secret.generator("model").integers(2**31)))
+            tf.keras.utils.set_random_seed(int(run_spec.secret.generator("model").integers(2**31)))
         spec, is_compiled = spec_of(settings.model), settings.loss == "compiled"
         spec.check(data)
         self.model = PreparedModel(
             data,
-            spec.network(settings),
+            (saved and stored_network(saved.model, settings.model)) or spec.network(settings),
             self._cores,
             isolated=run_spec.plan.clipping.bounds_updates,
             sums_losses=settings.client_loss == "sum",
@@ -105,7 +147,7 @@ class Simulation(contextlib.ExitStack):
             coins = saved.state.get("coins")
         if coins is None and run_spec.plan.is_counted and data.statistics:
             ids = data.client_ids or range(data.clients)
-            coins = coins_of(ids, b"turns" + data.statistics.salt)
+            coins = coins_of(ids, b"turns" + bytes.fromhex(data.statistics.salt))
         self.coins, order = coins, saved.state.get("order") if saved else None
         self.cohorts = Cohorts(self.run_spec, task, order, coins)
         self._average = self.model.first_weights
@@ -195,7 +237,7 @@ class Simulation(contextlib.ExitStack):
             release=None if self._rounds_sent else version("tff-clientdp"),
         )
 
-    def record(self, label: str, folder: Path | None) -> RunRecord:
+    def record(self, label: str) -> RunRecord:
         task, is_public = self.model.task, self._data.protected is None
         rounds = rounds_table(self.run_spec, self.rounds_done, self._history_so_far())
         scores = (
@@ -212,7 +254,7 @@ class Simulation(contextlib.ExitStack):
             statistic_bound=self.algorithm.mechanism.statistic_bound,
             facts=[task.objective.sentence, *[_TUNED] * (self._is_tuned and is_public)],
         )
-        return RunRecord(label, summary, rounds, folder)
+        return RunRecord(label, summary, rounds)
 
     def trained_model(self) -> TrainedModel:
         data, keras, objective = (
@@ -318,7 +360,7 @@ class Simulation(contextlib.ExitStack):
             return None
         data, mends_bias = self._data, self.run_spec.settings.test_tuning == "bias-and-scale"
         scale, *shift = learn_calibration(
-            self._tensors, data.surveyed, data.baseline, sums, mends_bias
+            self._tensors, data.for_statistics, data.baseline, sums, mends_bias
         )
         # Only clipping leaves the weights short of where they belong.
         return [scale if self.run_spec.plan.clipping.bounds_updates else min(scale, 1), *shift]
@@ -367,7 +409,7 @@ class Simulation(contextlib.ExitStack):
 def _algorithm(run_spec: RunSpec, layers: int, size: int) -> Algorithm:
     plan, settings = run_spec.plan, run_spec.settings
     return Algorithm(
-        mechanism_for(plan.noise)(
+        plan.noise.mechanism(
             plan.clipping, plan.noise_multipliers, plan.clients_per_round, layers, plan.noise, size
         ),
         ServerOptimizer(

@@ -11,7 +11,7 @@ import zipfile
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias, get_type_hints
+from typing import Any, TypeAlias, TypedDict
 
 import numpy as np
 import pandas as pd
@@ -19,14 +19,15 @@ import tree
 from scipy import special
 
 from tff_clientdp.data.arrays import as_features
-from tff_clientdp.data.tables.encoding import encode_rows, from_json, with_encoder_at
-from tff_clientdp.data.text.corpus import windows
-from tff_clientdp.data.text.vocabulary import BREAK, PADDING, Vocabulary
+from tff_clientdp.data.schemas import windows
+from tff_clientdp.data.text import BREAK, PADDING, Vocabulary
 from tff_clientdp.errors import InputError, check_count, check_number
 from tff_clientdp.evaluation.scores import as_probabilities, two_sided
 from tff_clientdp.runs.storage import folder as storage
 from tff_clientdp.runs.storage import records
-from tff_clientdp.runs.storage.ownership import MARK
+from tff_clientdp.runs.storage.folder import MARK
+from tff_clientdp.runs.storage.stored_tables import encode_rows, stored_encoding
+from tff_clientdp.tables.encoding import with_encoder_at
 
 _LENGTH = 48  # for a model that doesn't fix its input's
 _TEXTS_AT_ONCE = 256
@@ -51,7 +52,7 @@ def labels(outputs: np.ndarray, kind: str | None, are_probabilities: bool) -> np
 def continuation(
     model: Any, vocabulary: Vocabulary, prompt: str, count: int, temperature: float, seed: Any
 ) -> str:
-    from tff_clientdp.learning.features import compiled
+    from tff_clientdp.backends.keras.task import compiled
 
     temperature = check_number("temperature", temperature, at_least=0)
     window = np.zeros((1, _length(model)), np.float32)
@@ -69,7 +70,7 @@ def continuation(
 
 def log_likelihoods(model: Any, vocabulary: Vocabulary, texts: Iterable[str]) -> np.ndarray:
     """Each text is cut into windows, as a client's only text would be in training."""
-    from tff_clientdp.learning.features import outputs_of
+    from tff_clientdp.backends.keras.task import outputs_of
 
     if isinstance(texts, str):
         raise InputError("Give a list of texts, not one text.")
@@ -89,7 +90,14 @@ def _length(model: Any) -> int:
 
 
 Examples: TypeAlias = str | Path | pd.DataFrame | np.ndarray
-_FITTED = {"classes": list[str] | None, "encoding": dict | None, "target_scale": list[float]}
+_FITTED = ("classes", "encoding", "target_scale")
+
+
+class _Description(TypedDict):
+    classes: list[str] | None
+    encoding: dict[str, Any] | None
+    target_scale: tuple[float, float]
+    rounds: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,7 +190,7 @@ class TrainedModel:
         )
 
     def _outputs(self, examples: Any, encoding: str | None = None) -> Any:
-        from tff_clientdp.learning.features import outputs_of
+        from tff_clientdp.backends.keras.task import outputs_of
 
         if self.encoding is not None:
             return outputs_of(self.keras, encode_rows(self.encoding, examples, encoding))
@@ -269,14 +277,14 @@ def load_model(
     folder = records.as_path("folder", folder)
     if not (folder / records.DESCRIPTION_FILE).exists():
         raise InputError(f"{folder} holds no trained model. Give the folder of a finished run.")
-    description = shared = _read_description(folder / records.DESCRIPTION_FILE)
+    description = shared = records.read_json(folder / records.DESCRIPTION_FILE, _Description)
     if os.access(folder / storage.FULL_DESCRIPTION_FILE, os.R_OK):
-        description = _read_description(folder / storage.FULL_DESCRIPTION_FILE)
-    from tff_clientdp.learning.model_file import load_keras
+        description = records.read_json(folder / storage.FULL_DESCRIPTION_FILE, _Description)
+    from tff_clientdp.backends.keras.model_file import load_keras
 
     model = load_keras(folder / records.MODEL_FILE, custom_objects or {})
     classes, encoding, scale = (description[name] for name in _FITTED)
-    width = encoding and from_json(encoding).width
+    width = encoding and stored_encoding(encoding).width
     if width and getattr(model, "input_shape", [width])[-1] != width:
         raise records.damaged(folder / records.DESCRIPTION_FILE, "its encoding is another model's")
     if text_encoder is not None:
@@ -293,13 +301,3 @@ def load_model(
         shared.get("heads", []),
         words and Vocabulary(words["unit"], tuple(words["tokens"])),
     )
-
-
-def _read_description(path: Path) -> dict[str, Any]:
-    description = records.read_json(path, rounds=int, **_FITTED)
-    if len(description["target_scale"]) != 2:
-        raise records.damaged(path, "its target_scale is not two numbers")
-    if description["encoding"]:
-        for column in from_json(description["encoding"]).columns:
-            records.check_kinds(path, vars(column), get_type_hints(type(column)))
-    return description

@@ -24,12 +24,13 @@ from namespaces import Cluster, until
 from parts.pausing import Pausing
 
 import tff_clientdp as cdp
-from tff_clientdp.cluster import connection
+from tff_clientdp.backends.ray_trainer import RayTrainer
+from tff_clientdp.cluster import actor_pool
 from tff_clientdp.data.population import FederatedData, Partition
-from tff_clientdp.learning.fast.ray_pool import RayPool
+from tff_clientdp.runs import loop
 from tff_clientdp.runs.loop import run
 from tff_clientdp.runs.storage import folder as storage
-from tff_clientdp.studies import batch, designs, ray_runs
+from tff_clientdp.studies import sweeps
 
 NODES = ("a", "b")
 HERE = cdp.Execution(progress=False)
@@ -101,9 +102,9 @@ def a_port_that_is_not_rays_is_refused(cluster):
     with (
         socket.create_server((cluster.host, 0)) as silent,
         mock.patch("ray.is_initialized", lambda: False),
-        mock.patch.object(connection, "_SECONDS_TO_JOIN", 1),
+        mock.patch.object(actor_pool, "SECONDS_TO_JOIN", 1),
         pytest.raises(cdp.InputError, match="no cluster let this machine join"),
-        connection.connected(f"{cluster.host}:{silent.getsockname()[1]}"),
+        actor_pool.connected(f"{cluster.host}:{silent.getsockname()[1]}"),
     ):
         pass
 
@@ -121,7 +122,7 @@ def a_node_with_other_code_is_refused(cluster):
 
 
 def train_survives_a_lost_node(cluster):
-    data, totals, received = population(8000), RayPool.totals, []
+    data, totals, received = population(8000), RayTrainer.totals, []
     settings = cdp.Settings(
         model=scripted, clipping="network.py:Halving", rounds=3, batch_size=4, seed=0
     )
@@ -137,7 +138,10 @@ def train_survives_a_lost_node(cluster):
             arm()
         return found
 
-    with losing_a_node(cluster) as arm, mock.patch.object(RayPool, "totals", armed_after_a_round):
+    with (
+        losing_a_node(cluster) as arm,
+        mock.patch.object(RayTrainer, "totals", armed_after_a_round),
+    ):
         before = traffic()
         split, split_model = run(data, settings, None, spread(cluster), "run")
     for ours, theirs in zip(*(m.keras.weights for m in (alone_model, split_model)), strict=True):
@@ -151,14 +155,14 @@ def sweep_survives_a_lost_node(cluster):
     data, save_run, saves = population(6), storage.save_run, {}
     settings = cdp.Settings(model="network.py:build", rounds=4, noise_multiplier=1, seed=0)
     jobs = [
-        batch.Job("file", settings),
-        batch.Job("script", replace(settings, model=scripted, clipping="network.py:Halving")),
-        batch.Job("diverged", replace(settings, model="linear", server_learning_rate=1e30)),
-        *designs.grid(settings, {"model": ["cnn", "gone.py:build"]}),
+        sweeps.Job("file", settings),
+        sweeps.Job("script", replace(settings, model=scripted, clipping="network.py:Halving")),
+        sweeps.Job("diverged", replace(settings, model="linear", server_learning_rate=1e30)),
+        *sweeps.grid(settings, {"model": ["cnn", "gone.py:build"]}),
     ]
 
     def study(jobs, out, execution):
-        return batch.run_jobs("sweep", lambda _: data, jobs, Path(out), execution)
+        return sweeps.run_jobs("sweep", lambda _: data, jobs, Path(out), execution)
 
     def armed_after_a_save(folder, checkpoint, record):
         save_run(folder, checkpoint, record)
@@ -166,14 +170,14 @@ def sweep_survives_a_lost_node(cluster):
         if not record.summary["diverged"] and checkpoint.rounds_done < 4:
             arm()
 
-    study([batch.Job("file", replace(settings, rounds=1))], "alone", HERE)
+    study([sweeps.Job("file", replace(settings, rounds=1))], "alone", HERE)
     shutil.copytree("alone", "spread")
     Path("spread/file_1/notes.txt").write_text("mine")
     alone = study(jobs, "alone", HERE)
     with (
         losing_a_node(cluster) as arm,
         mock.patch.object(storage, "save_run", armed_after_a_save),
-        mock.patch.object(ray_runs, "pause_after", lambda _: 0),
+        mock.patch.object(loop, "pause_after", lambda _: 0),
     ):
         split = study(jobs, "spread", replace(spread(cluster), tensorboard=True))
 
@@ -227,7 +231,7 @@ if __name__ == "__main__":
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     # It joins before the nodes do, or on loopback it might attach to one that is then lost.
-    with Cluster(Path.cwd().parent) as cluster, connection.connected(cluster.address):
+    with Cluster(Path.cwd().parent) as cluster, actor_pool.connected(cluster.address):
         for line in sys.stdin:
             for name in {*NODES} - {*cluster.nodes}:
                 cluster.add(name)

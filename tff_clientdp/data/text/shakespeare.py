@@ -6,17 +6,19 @@ from pathlib import Path
 
 import pandas as pd
 
-from tff_clientdp.data.clients import Examples, group_rows
+from tff_clientdp.data.clients import group_rows
 from tff_clientdp.data.downloads import Download
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.data.records import Records
-from tff_clientdp.data.tables.table import Table
-from tff_clientdp.data.text.corpus import TextSchema
-from tff_clientdp.data.text.vocabulary import UNITS
+from tff_clientdp.data.schemas import TextSchema
+from tff_clientdp.data.text import TOKEN_UNITS
 from tff_clientdp.errors import InputError
+from tff_clientdp.tables.table import Table
 
 NAME = "shakespeare"
+
 _LISTED = resources.files(__package__).joinpath("plays.txt").read_text().split()
+
 PLAYS = Download(
     NAME,
     (
@@ -26,8 +28,11 @@ PLAYS = Download(
     checksums=tuple(_LISTED[1::2]),
     files=tuple(_LISTED[::2]),
 )
+
 _SPEAKER = re.compile(r"<a name=speech\d+><b>(.*?)</b>", re.I)
+
 _LINE = re.compile(r"<a name=[\d.]+>(.*?)</a>", re.I)
+
 _HELD_OUT = 0.2
 
 
@@ -51,8 +56,8 @@ def speeches(paths: list[Path]) -> pd.DataFrame:
 def by_role(paths: list[Path], tokens: str | None, validation: bool) -> FederatedData:
     """Tests on a fifth of the roles. For `validation`, the next fifth takes their place."""
     table = Table(NAME, speeches(paths))
-    train, test, origin = Examples(table, *group_rows(table, "role")).split(_HELD_OUT)
+    train, test, origin = group_rows(table, "role").split(_HELD_OUT)
     if validation:
         train, test, origin = train.split(2 * _HELD_OUT)
-    schema = TextSchema("text", tokens or UNITS[0])
+    schema = TextSchema("text", tokens or TOKEN_UNITS[0])
     return Records(NAME, train, schema, None, hides_count=False).beside(test, origin, lenient=False)

@@ -1,16 +1,18 @@
-"""Turns what a user asks for (two of rounds, noise and ε) into a plan."""
+"""Turns two of rounds, noise and ε into a plan. The search for the third never overshoots."""
 
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from decimal import Context, Decimal
 from typing import Unpack
 
+from scipy.optimize import brentq
+
 from tff_clientdp.errors import InputError, check_count, check_number
-from tff_clientdp.privacy.accounting.search import most_rounds, with_least_noise
 from tff_clientdp.privacy.accounting.spending import check_accountant, spent
-from tff_clientdp.privacy.choices import USUAL_SAMPLING, Choices, parts_of
 from tff_clientdp.privacy.clipping import AdaptiveClipping, Clipping
-from tff_clientdp.privacy.noise import IndependentNoise
+from tff_clientdp.privacy.mechanisms import USUAL_SAMPLING, Choices, parts_of
+from tff_clientdp.privacy.mechanisms.gaussian import IndependentNoise
 from tff_clientdp.privacy.participation import Participation
 from tff_clientdp.privacy.plan import Allowance, Plan
 from tff_clientdp.privacy.schedules import MAX_ROUNDS, Schedule, as_schedule
@@ -275,3 +277,53 @@ def _longest_with_own_matrix(whole: Plan, epsilon: float, guess: int) -> Plan:
         if not within < guess < beyond:
             guess = (within + beyond) // 2
     return fitted_for(max(within, 1))
+
+
+_LEAST_NOISE, _MOST_NOISE = 0.01, 1e5
+_FOUR_DIGITS = Context(prec=4)
+
+
+def most_rounds(plan: Plan, epsilon: float) -> int:
+    """Returns how many of the plan's rounds stay within `epsilon`, which may be none."""
+
+    def cost(rounds: float) -> float:
+        return spent(plan.first(round(rounds))).epsilon
+
+    rounds = min(math.ceil(_crossing(cost, epsilon, 1, plan.rounds)), plan.rounds)
+    while rounds and cost(rounds) > epsilon:
+        rounds -= 1
+    return rounds
+
+
+def with_least_noise(plan: Plan, epsilon: float, kept_rounds: int = 0) -> Plan:
+    """Gives the rounds after `kept_rounds` the least noise at which all of them meet `epsilon`."""
+
+    def noised(noise: float | Decimal) -> Plan:
+        new = (float(f"{noise:.4g}"),) * (plan.rounds - kept_rounds)
+        return replace(plan, noise_multipliers=plan.noise_multipliers[:kept_rounds] + new)
+
+    def cost(noise: float | Decimal) -> float:
+        return spent(noised(noise)).epsilon
+
+    if cost(_MOST_NOISE) > epsilon:
+        raise InputError(
+            f"No noise multiplier up to {_MOST_NOISE:,.0f} reaches epsilon = {epsilon:g} by the "
+            f"{plan.accountant} accountant. Raise epsilon or delta."
+        )
+    noise = Decimal(f"{_crossing(cost, epsilon, _MOST_NOISE, _LEAST_NOISE):.4g}")
+    while cost(noise) > epsilon:
+        noise = _FOUR_DIGITS.next_plus(noise)
+    return noised(noise)
+
+
+def _crossing(cost: Callable[[float], float], budget: float, cheap: float, dear: float) -> float:
+    """Returns where `cost` passes `budget`, or the nearer end. On log axes it is nearly a line."""
+
+    def excess(logarithm: float) -> float:
+        return math.log(min(max(cost(math.exp(logarithm)) / budget, 1e-3), 1e3))
+
+    if cost(cheap) >= budget:
+        return cheap
+    if cost(dear) <= budget:
+        return dear
+    return math.exp(brentq(excess, math.log(cheap), math.log(dear), xtol=4e-6))

@@ -11,7 +11,6 @@ from dp_accounting import DpEvent, NeighboringRelation
 from dp_accounting.rdp.rdp_privacy_accountant import DEFAULT_RDP_ORDERS
 
 from tff_clientdp.privacy.accounting.events import Events
-from tff_clientdp.privacy.noise.distributed import SkellamEvent
 
 ALL_ORDERS = tuple(DEFAULT_RDP_ORDERS)
 # Far cheaper, since a fractional order is a long series and a large one a long sum.
@@ -81,7 +80,7 @@ def _charged(events: Events, by_kind: np.ndarray) -> np.ndarray:
 @lru_cache(maxsize=1024)
 def divergences(event: DpEvent, orders: tuple[float, ...]) -> np.ndarray:
     """Returns one round's Rényi divergence at each order."""
-    if isinstance(event, SkellamEvent):
+    if hasattr(event, "divergences"):  # An event that dp-accounting lacks has its own.
         return event.divergences(np.array(orders))
     is_sampled = not isinstance(event, dp_accounting.GaussianDpEvent)
     noise = (event.event if is_sampled else event).noise_multiplier

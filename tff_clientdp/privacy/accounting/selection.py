@@ -13,6 +13,7 @@ from scipy.optimize import brentq
 from tff_clientdp.errors import InputError, check_number
 from tff_clientdp.privacy.accounting.events import events_of
 from tff_clientdp.privacy.accounting.rdp import ALL_ORDERS, RenyiBound
+from tff_clientdp.privacy.mechanisms.gaussian import Noise
 from tff_clientdp.privacy.plan import HELD_OUT, TRAINING, Plan
 
 USUAL_EXPECTED_RUNS, MOST_EXPECTED_RUNS = 10, 1000
@@ -96,18 +97,23 @@ class Selection:
         return brentq(lambda spread: math.expm1(spread) / spread - self.expected_runs, 1e-3, 20)
 
 
+def check_selectable(noise: Noise, no_guarantee: str | None) -> None:
+    """Refuses a run that the proof doesn't cover. A search asks before it spends anything."""
+    if no_guarantee:
+        raise InputError(
+            f"select needs a guarantee for every setting. {no_guarantee} Use fixed or adaptive "
+            "clipping with noise, or sweep without select."
+        )
+    if noise.by_clients:
+        raise InputError(
+            f"With {noise.title} the server sees every run, so publishing only the best saves "
+            "nothing. Use trust central, or sweep without select."
+        )
+
+
 def _check_proof(plans: Sequence[Plan]) -> None:
     for plan in plans:
-        if plan.no_guarantee:
-            raise InputError(
-                f"select needs a guarantee for every setting. {plan.no_guarantee} Use fixed or "
-                "adaptive clipping with noise, or sweep without select."
-            )
-        if plan.noise.by_clients:
-            raise InputError(
-                f"With {plan.noise.title} the server sees every run, so publishing only the best "
-                "saves nothing. Use trust central, or sweep without select."
-            )
+        check_selectable(plan.noise, plan.no_guarantee)
     if len({(plan.clients, plan.delta) for plan in plans}) > 1:
         raise InputError("A search has one population and one delta. Take them out of the grid.")
     if len({plan.participation.hides for plan in plans}) > 1:

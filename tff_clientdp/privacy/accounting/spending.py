@@ -1,26 +1,103 @@
-"""What a plan spends. There is no accountant to keep in step: ε is a function of the plan."""
+"""What a plan spends. There is no accountant to keep in step: ε is a function of the plan.
+
+Every event bounds one client's records against none, those of fixed cohorts too. So they compose
+for that change, against any observer who is outside what each of them trusts.
+"""
 
 import math
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from types import ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
-from dp_accounting import DpEvent
+from dp_accounting import DpEvent, GaussianDpEvent, PoissonSampledDpEvent
 from scipy.optimize import brentq
 
 from tff_clientdp.errors import InputError, PrivacyWarning, check_count, check_number
-from tff_clientdp.privacy.accounting import gaussian, pld, rdp, tf_privacy
-from tff_clientdp.privacy.accounting.composition import Spent, composed
-from tff_clientdp.privacy.accounting.events import Events, events_of
+from tff_clientdp.privacy.accounting import gaussian, pld, rdp
+from tff_clientdp.privacy.accounting.events import (
+    MAX_KINDS,
+    Events,
+    events_of,
+    stated_epsilon,
+    tf_privacy_obstacle,
+)
 from tff_clientdp.privacy.accounting.selection import Selection
 from tff_clientdp.privacy.plan import HELD_OUT, TRAINING, Plan
+from tff_clientdp.privacy.schedules import compact
+
+_MAX_KINDS_AT_ALL_ORDERS = 16
+# Beyond this, PLD's grid is costly and the figure means nothing anyway.
+_MOST_FOR_PLD = 200
+
+
+class Spent(NamedTuple):
+    """An upper bound on ε, and the accountant that really gave it."""
+
+    epsilon: float
+    accountant: str
+
+
+class _Pooled(Events):
+    """One entry stands for all the rounds of its kind."""
+
+    @property
+    def rounds(self) -> int:
+        return math.ceil(sum(self.totals))
+
+
+def composed(counts: Mapping[DpEvent, float], cost: float, accountant: str, delta: float) -> Spent:
+    """Returns the ε of each event as often as `counts` has it, and of Gaussian releases.
+
+    `cost` is the sum of 1/z² over those releases, for their noise multipliers z.
+    """
+    accountant = accountant if accountant in ("pld", "moments") else "rdp"
+    if cost:
+        counts = {**counts, GaussianDpEvent(1.0): counts.get(GaussianDpEvent(1.0), 0) + cost}
+    return _composed_bound(_pooled(counts), accountant, delta) if counts else Spent(0.0, accountant)
+
+
+def _pooled(counts: Mapping[DpEvent, float]) -> Events:
+    totals = tuple(counts.values())
+    return _Pooled(tuple(counts), totals, np.arange(len(counts)), np.array(totals))
+
+
+@lru_cache(maxsize=8)
+def _composed_bound(events: Events, accountant: str, delta: float) -> Spent:
+    if accountant == "moments":
+        return Spent(rdp.RenyiBound(rdp.MOMENT_ORDERS, True).epsilon(events, delta), accountant)
+    is_cheap = accountant == "rdp" and len(events.kinds) <= _MAX_KINDS_AT_ALL_ORDERS
+    orders = rdp.ALL_ORDERS if is_cheap else rdp.FEW_ORDERS
+    loose = Spent(rdp.RenyiBound(orders).epsilon(events, delta), "rdp")
+    if accountant == "rdp" or loose.epsilon > _MOST_FOR_PLD or len(events.kinds) > MAX_KINDS:
+        return loose
+    return min(loose, Spent(_by_pld(events, delta), "pld"))
+
+
+def _by_pld(events: Events, delta: float) -> float:
+    """All that is not sampled is one Gaussian release, which every client joins."""
+    counts = dict(zip(events.kinds, events.totals, strict=True))
+    plain = [kind for kind in counts if isinstance(kind, GaussianDpEvent)]
+    separation = math.sqrt(sum(counts.pop(kind) / kind.noise_multiplier**2 for kind in plain))
+    # A round that every client joins is not sampled either.
+    for kind in [each for each in counts if getattr(each, "sampling_probability", None) == 1]:
+        cost = counts.pop(kind) / kind.event.noise_multiplier**2
+        separation = math.sqrt(separation**2 + cost)
+    if not counts:
+        return float(gaussian.epsilon_between(separation, delta))
+    if not all(isinstance(kind, PoissonSampledDpEvent) for kind in counts):
+        return math.inf
+    if separation:
+        whole = PoissonSampledDpEvent(1.0, GaussianDpEvent(1 / separation))
+        counts[whole] = counts.get(whole, 0) + 1
+    return pld.epsilon(_pooled({kind: round(count) for kind, count in counts.items()}), delta)
+
 
 LARGE_EPSILON = 20
-_MAX_KINDS_AT_ALL_ORDERS = 16
 # It covers the error of a search for a capacity, and the rounding of sums of costs.
 _MARGIN = 1e-6
 
@@ -45,7 +122,7 @@ def spent(plan: Plan) -> Spent:
     bound = _bound(events_of(plan), plan.accountant, plan.delta)
     if plan.accountant == "tf-privacy":
         # Its statement may round the same bound down.
-        return Spent(max(bound.epsilon, tf_privacy.stated_epsilon(plan)), plan.accountant)
+        return Spent(max(bound.epsilon, stated_epsilon(plan)), plan.accountant)
     return bound
 
 
@@ -169,9 +246,9 @@ def delta_at(plan: Plan, epsilon: float) -> float:
 
 def tf_privacy_epsilon(plan: Plan) -> float | None:
     """Returns TensorFlow Privacy's figure, or None where it doesn't apply or isn't installed."""
-    if plan.no_guarantee or plan.is_more_than_training or tf_privacy.obstacle(plan):
+    if plan.no_guarantee or plan.is_more_than_training or tf_privacy_obstacle(plan):
         return None
-    return tf_privacy.stated_epsilon(plan) if plan.rounds > 0 else 0.0
+    return stated_epsilon(plan) if plan.rounds > 0 else 0.0
 
 
 def check_accountant(plan: Plan) -> None:
@@ -179,8 +256,8 @@ def check_accountant(plan: Plan) -> None:
     if not (plan.is_noised and plan.rounds):
         return
     events_of(plan)
-    if plan.accountant == "tf-privacy" and (obstacle := tf_privacy.obstacle(plan)):
-        raise InputError(obstacle)
+    if plan.accountant == "tf-privacy" and (why := tf_privacy_obstacle(plan)):
+        raise InputError(why)
 
 
 def default_delta(clients: int) -> float:
@@ -251,3 +328,73 @@ def _renyi(accountant: str, events: Events) -> rdp.RenyiBound:
         return rdp.RenyiBound(rdp.WHOLE_ORDERS)
     many = len(events.kinds) > _MAX_KINDS_AT_ALL_ORDERS
     return rdp.RenyiBound(rdp.FEW_ORDERS if many else rdp.ALL_ORDERS)
+
+
+def describe_privacy(plan: Plan, rounds: int, has_diverged: bool = False) -> dict[str, Any]:
+    """Returns what the plan's first `rounds` spend, as `--json` prints it.
+
+    Where a run diverges depends on the clients, so such a run pays for its whole plan.
+    """
+    whole = spent(plan)
+    so_far = _after(plan, plan.rounds if has_diverged else rounds)
+    return {
+        "epsilon": None if plan.no_guarantee else finite_or_none(so_far),
+        "no_guarantee": plan.no_guarantee,
+        "nominal_epsilon": finite_or_none(so_far) if plan.no_guarantee else None,
+        "delta": plan.delta,
+        "accountant": whole.accountant,
+        "noise_multiplier": compact(plan.noise_multipliers[: rounds or 1]),
+        "rounds": rounds,
+        "sampling": plan.participation.name,
+        **plan.participation.facts(rounds),
+        **plan.noise.facts(),
+        **(_ledger(plan, rounds) if plan.is_more_than_training and not plan.no_guarantee else {}),
+    }
+
+
+def _after(plan: Plan, rounds: int) -> float:
+    if rounds == plan.rounds or plan.is_more_than_training:
+        return spent(plan).epsilon
+    return [0.0, *epsilon_by_round(plan)][rounds]
+
+
+def _ledger(plan: Plan, rounds: int) -> dict[str, Any]:
+    """Lists each release, with the ε that it would have on its own."""
+    described: dict[str, Any] = {"training_epsilon": _after(plan.training, rounds)}
+    if not plan.allowances:
+        return described
+    lines = [
+        {
+            "release": each.name,
+            "clients": each.clients,
+            "epsilon": each.epsilon + composed({}, each.cost, "pld", plan.delta).epsilon,
+            "delta": plan.delta if each.cost else 0.0,
+            "noise_multiplier": each.cost**-0.5 if each.cost else None,
+        }
+        for each in plan.allowances
+    ]
+    costs: dict[str, float] = {}
+    for each in filter(lambda each: each.cost, plan.allowances):
+        costs[each.name] = costs.get(each.name, 0.0) + each.cost
+    training = {
+        "release": "training",
+        "clients": TRAINING,
+        "epsilon": spent(plan.training).epsilon,
+        "delta": plan.delta,
+        "noise_multiplier": _as_one_release(plan),
+    }
+    lines.insert(sum(each.is_shared for each in plan.allowances), training)
+    return described | {"ledger": lines, "ledger_noise": {n: c**-0.5 for n, c in costs.items()}}
+
+
+def _as_one_release(plan: Plan) -> float | None:
+    """Returns the noise multiplier of one Gaussian release that costs as much as all the rounds."""
+    events = events_of(plan)
+    if not plan.rounds or is_sampled(plan) or not (events.are_gaussian or events.are_poisson):
+        return None
+    rounds = ((getattr(kind, "event", kind), count) for kind, count in events.counts())
+    return float(sum(count / event.noise_multiplier**2 for event, count in rounds) ** -0.5)
+
+
+def finite_or_none(value: float | None) -> float | None:
+    return float(value) if value is not None and math.isfinite(value) else None

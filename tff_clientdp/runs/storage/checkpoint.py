@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from tff_clientdp.data.statistics import Statistics
+from tff_clientdp.data.records import Statistics
 from tff_clientdp.errors import InputError
+from tff_clientdp.jsonable import as_json, of_json
 from tff_clientdp.privacy.plan import Plan
 from tff_clientdp.runs.storage.migrations import migrate
 
@@ -66,7 +67,7 @@ class Checkpoint:
         header = {"format": FORMAT, **vars(self)}
         del header["state"], header["frozen"]
         header["plan"] = self.plan.to_json()
-        header["statistics"] = self.statistics and self.statistics.to_json()
+        header["statistics"] = as_json(self.statistics)
         text = np.frombuffer(json.dumps(header).encode(), np.uint8)
         np.savez(file := io.BytesIO(), header=text, **self.state)
         return file.getvalue()
@@ -85,7 +86,7 @@ class Checkpoint:
             if (version := header.pop("format")) <= FORMAT:
                 found = migrate(version, header | {"state": arrays, "frozen": ()})
                 stored = found["statistics"]
-                found["statistics"] = stored and Statistics.from_json(stored)
+                found["statistics"] = stored and of_json(Statistics, stored)
                 found["plan"] = Plan.from_json(found["plan"])
         except _DAMAGE as error:
             raise DamagedCheckpointError(f"The checkpoint {path} is damaged.") from error

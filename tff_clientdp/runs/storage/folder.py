@@ -1,4 +1,4 @@
-"""A run's folder on disk: one writer at a time, and no file ever half written."""
+"""A run's folder on disk: one writer at a time, no file half written, and no user's replaced."""
 
 from __future__ import annotations
 
@@ -6,18 +6,19 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import filelock
 
-from tff_clientdp.data.statistics import Statistics
+from tff_clientdp.data.records import Statistics
 from tff_clientdp.errors import InputError
+from tff_clientdp.jsonable import as_json
 from tff_clientdp.runs.storage.checkpoint import Checkpoint, DamagedCheckpointError
-from tff_clientdp.runs.storage.ownership import is_ours, refuse_foreign
 from tff_clientdp.runs.storage.records import (
     DESCRIPTION_FILE,
     FIGURE_FILE,
@@ -29,9 +30,71 @@ from tff_clientdp.runs.storage.records import (
     STUDY_FILE,
     SUMMARY_FILE,
     RunRecord,
-    damaged,
     read_json,
 )
+
+# Models and figures carry it, since nothing else in them is particular to this package.
+MARK = "Written by tff_clientdp"
+_PAGE = rb"\A<!doctype html>.{,200}\"default-src 'none'; img-src data:; style-src 'unsafe-inline'\""
+_SIGNS = {
+    "summary.json": (b'"format"', b'"no_guarantee"'),
+    "study.json": (b'"format"', b'"kind"', b'"labels"'),
+    "search.json": (b'"format"', b'"asked"'),
+    "audit.json": (b'"format"', b'"canaries_in"'),
+    "model.json": (b'"format"', b'"classes"', b'"encoding"'),
+    "rounds.csv": (rb"\A\W*round\W+epsilon\W+nominal_epsilon",),
+    "predictions": (rb'\Aprediction(,probability_[^,\n]*|,"probability_([^"]|"")*")*\n',),
+}
+# Release 0.1.0 marked nothing: the widths of its figures, and the files that stood beside them.
+_UNMARKED = {
+    "figure.png": (1320, ["summary.json", "study.json"]),
+    "audit.png": (900, ["audit.json"]),
+}
+_PRIVATE = re.compile(r"\.gitignore|\..*\.partial|(model|statistics)\.json|frozen-\w+\.npz")
+_ENOUGH = 2**22
+
+
+def refuse_foreign(folder: Path, *names: str, kind: str | None = None) -> None:
+    """`kind` says what the files should hold, where their names don't."""
+    for path in (folder / name for name in names):
+        if path.exists() and not is_ours(path, kind):
+            raise InputError(
+                f"{path} is in the way: tff_clientdp didn't write it, or it was edited since. "
+                "Move it, or choose another place."
+            )
+
+
+def is_ours(path: Path, kind: str | None = None) -> bool:
+    """An empty file counts too, as it holds nothing to lose. One of any other name is a page."""
+    if path.name == "private" and path.is_dir():
+        names = {each.name for each in path.iterdir()}
+        is_search = "search.json" in names and is_ours(path / "search.json")
+        is_run = bool(names & {"checkpoint.npz", "backup.npz"})
+        return is_search or is_run or all(map(_PRIVATE.fullmatch, names))
+    if not path.is_file():
+        return False
+    if not (head := _read(path)):
+        return True
+    kind = kind or path.name
+    if kind == "model.keras":
+        if _read(path, start=path.stat().st_size - len(MARK)) == MARK.encode():
+            return True
+        old = path.with_name("model.json")
+        return is_ours(old) and b'"format": 1,' in _read(old)
+    if kind in _UNMARKED:
+        width, beside = _UNMARKED[kind]
+        looks_old = int.from_bytes(head[16:20]) == width and b"Matplotlib" in head
+        return MARK.encode() in head or (
+            looks_old and any(map(is_ours, map(path.with_name, beside)))
+        )
+    return all(re.search(sign, head, re.DOTALL) for sign in _SIGNS.get(kind, [_PAGE]))
+
+
+def _read(path: Path, start: int = 0) -> bytes:
+    with path.open("rb") as file:
+        file.seek(max(start, 0))
+        return file.read(_ENOUGH)
+
 
 CHECKPOINT = "private/checkpoint.npz"
 BACKUP = "private/backup.npz"
@@ -43,10 +106,16 @@ REPORT_FILES = (REPORT_FILE, FIGURE_FILE)
 MODEL_FILES = (MODEL_FILE, DESCRIPTION_FILE, FULL_DESCRIPTION_FILE)
 RUN_FILES = (SUMMARY_FILE, ROUNDS_FILE, "private", *MODEL_FILES, *REPORT_FILES)
 
+_Pages = TypedDict("_Pages", {"pages": dict[str, str]})  # noqa: UP013
+_Shown = TypedDict("_Shown", {"rounds": int})  # noqa: UP013
+
 
 @contextlib.contextmanager
-def locked(folder: Path, *names: str) -> Iterator[None]:
+def locked(folder: Path | None, *names: str) -> Iterator[None]:
     """Makes `folder` and holds it, to write `names`. A process that dies frees the lock."""
+    if folder is None:
+        yield
+        return
     refuse_foreign(folder, ".lock", *names)
     is_new = not folder.exists()
     make_folder(folder)
@@ -101,20 +170,13 @@ def json_bytes(content: Mapping[str, Any]) -> bytes:
 
 
 def read_statistics(folder: Path) -> Statistics | None:
-    if not (path := folder / _STATISTICS).exists():
-        return None
-    stored = read_json(path)
-    del stored["format"]
-    try:
-        return Statistics.from_json(stored)
-    except (KeyError, TypeError, ValueError) as error:
-        raise damaged(path, repr(error)) from None
+    return read_json(folder / _STATISTICS, Statistics) if (folder / _STATISTICS).exists() else None
 
 
 def write_statistics(folder: Path, statistics: Statistics) -> None:
     refuse_foreign(folder, "private")
     make_private_folder(folder)
-    write_json(folder / _STATISTICS, {"format": FORMAT, **statistics.to_json()}, 0o600)
+    write_json(folder / _STATISTICS, {"format": FORMAT, **as_json(statistics)}, 0o600)
 
 
 def write_template(folder: Path, template: Mapping[str, Any]) -> Path:
@@ -144,7 +206,7 @@ def note_page(folder: Path, page: Path) -> None:
 
 def _pages(folder: Path) -> dict[str, str]:
     path = folder / _PAGES
-    return read_json(path, pages=dict[str, str])["pages"] if path.exists() else {}
+    return read_json(path, _Pages)["pages"] if path.exists() else {}
 
 
 def _digest(file: Path) -> str:
@@ -168,7 +230,7 @@ def has_started(folder: Path) -> bool:
 
 def rounds_shown(folder: Path) -> int:
     path = folder / SUMMARY_FILE
-    return read_json(path, rounds=int)["rounds"] if path.exists() else 0
+    return read_json(path, _Shown)["rounds"] if path.exists() else 0
 
 
 def make_private_folder(folder: Path) -> None:
@@ -187,7 +249,7 @@ def save_run(folder: Path, checkpoint: Checkpoint, record: RunRecord) -> None:
     if checkpoint.rounds_done > rounds_shown(folder):
         _discard_pages(folder)
     make_private_folder(folder)
-    if checkpoint.frozen_file:
+    if checkpoint.frozen_file and checkpoint.frozen:
         frozen = (folder / CHECKPOINT).with_name(checkpoint.frozen_file)
         if not frozen.exists():
             write_atomically(frozen, checkpoint.frozen_bytes(), mode=0o600)

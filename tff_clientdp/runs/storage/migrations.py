@@ -1,5 +1,7 @@
 """Brings what an earlier release stored up to today's formats. Only a stored run reaches this."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
@@ -8,18 +10,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from tff_clientdp.backends.protocol import Network, image_input
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.data.records import STAND_INS
-from tff_clientdp.data.tables.encoding import from_json
-from tff_clientdp.data.tables.table import Table
 from tff_clientdp.errors import InputError
-from tff_clientdp.evaluation.estimates import SCORES
-from tff_clientdp.privacy.allocation import CALIBRATION
-from tff_clientdp.privacy.choices import CHOICES, parts_of
+from tff_clientdp.evaluation.scores import SCORES
+from tff_clientdp.jsonable import as_json
+from tff_clientdp.models.scatter import COARSE_FEATURES, FINE_FEATURES
+from tff_clientdp.privacy.mechanisms import CHOICES, parts_of
 from tff_clientdp.privacy.participation import participation_named
 from tff_clientdp.privacy.plan import EVERYONE, HELD_OUT, Allowance, Plan
-from tff_clientdp.runs.declaration import declared
-from tff_clientdp.runs.settings import Settings
+from tff_clientdp.privacy.sums import CALIBRATION
+from tff_clientdp.runs.settings import Settings, declared
+from tff_clientdp.runtime import Shape, tf
+from tff_clientdp.tables.encoding import Encoding
+from tff_clientdp.tables.table import Table
 
 _HISTORY_1 = (
     *("clip_norm", "signal_to_noise", "accuracy", "rmse", "not_private_cohort_size"),
@@ -40,6 +45,9 @@ def migrate(version: int, fields: dict[str, Any]) -> dict[str, Any]:
     # A setting that is newer than the run has the value that changes nothing.
     defaults = {name: each.default for name, each in declared(Settings).items()}
     fields |= {"settings": defaults | fields["settings"]}
+    if (is_coarse := fields["settings"].pop("coarse_features", None)) is not None:
+        widths = {"hidden": [COARSE_FEATURES if is_coarse else FINE_FEATURES]}
+        fields["settings"] |= widths if fields["settings"]["model"] == "scatter" else {}
     return _from_format_3(fields) if version < 4 else fields
 
 
@@ -70,7 +78,7 @@ def plan_of_summary(summary: Mapping[str, Any]) -> Plan:
 def fingerprint_of_format_3(data: FederatedData) -> str:
     """That format hashed blank rows as the test data of a run that protects everyone."""
     assert data.encoding is not None
-    encoding = from_json(data.encoding)
+    encoding = Encoding.from_json(data.encoding)
     blanks = pd.DataFrame("", range(STAND_INS), [column.name for column in encoding.columns])
     with warnings.catch_warnings(action="ignore"):
         features = encoding.encode(Table(data.name, blanks))
@@ -137,7 +145,7 @@ def _from_ledger(books: dict[str, Any], plan: Plan, eval_every: int) -> tuple[Pl
     statistics = {
         "terms": budget | {"accountant": "pld", "population": None, "is_gaussian": True},
         "clients": plan.clients,
-        "allowances": [each._asdict() for each in shared],
+        "allowances": as_json(shared),
         "names_delta": ledger["delta"] / 10,
         "salt": books["salt"],
         "asked": asked,
@@ -176,3 +184,25 @@ def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:
             **{f"history/{name}": arrays["history"][:, n] for n, name in enumerate(_HISTORY_1)},
         },
     }
+
+
+def stored_network(model: dict[str, Any], name: object) -> Network | None:
+    """Returns the network of a stored run whose built-in model has changed since."""
+    is_plain_cnn = name == "cnn" and "Standardised()" not in model["layers"]
+    return Network(_plain_cnn) if is_plain_cnn else None
+
+
+def _plain_cnn(input_shape: Shape, outputs: int) -> tf.keras.Model:
+    layers = tf.keras.layers
+    return tf.keras.Sequential(
+        [
+            *image_input(input_shape),
+            layers.Conv2D(16, 5, strides=2, padding="same", activation="relu"),
+            layers.MaxPooling2D(padding="same"),
+            layers.Conv2D(32, 3, padding="same", activation="relu"),
+            layers.MaxPooling2D(padding="same"),
+            layers.Flatten(),
+            layers.Dense(32, activation="relu"),
+            layers.Dense(outputs),
+        ]
+    )

@@ -6,14 +6,16 @@ import json
 import math
 import os
 import re
-import types
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypedDict, get_args, get_origin, get_type_hints
+from typing import Any, TypedDict
 
+import msgspec
+import numpy as np
 import pandas as pd
 
 from tff_clientdp.errors import InputError
+from tff_clientdp.jsonable import of_json
 from tff_clientdp.privacy.clipping import CLIPPINGS, CustomClipping, kind_named
 from tff_clientdp.privacy.participation import PARTICIPATIONS
 
@@ -28,6 +30,7 @@ REPORT_FILE = "report.html"
 FIGURE_FILE = "figure.png"
 MODEL_FILE = "model.keras"
 DESCRIPTION_FILE = "model.json"
+_FORMATS = {DESCRIPTION_FILE: MODEL_FORMAT}
 _COLUMNS = {
     "round",
     "epsilon",
@@ -48,7 +51,7 @@ DIAGNOSTICS = (
 
 
 class Scores(TypedDict, total=False):
-    """The keys that a run of version 0.1.0 lacks. Most come only once a run is finished."""
+    """Most of these keys come only once a run is finished."""
 
     log_loss: float | None
     auc: float | None  # for two classes
@@ -100,7 +103,7 @@ class Extras(Scores, total=False):
     ledger_noise: dict[str, float]  # all but training, as Gaussian noise multipliers
     protects_everyone: bool
     scores_note: str
-    selection: dict[str, Any]  # the search that this run won, as `Chosen` has it
+    selection: Chosen  # the search that this run won
     plan: dict[str, Any]  # all that decides ε, as `Plan.to_json` gives it
     subject: dict[str, Any]  # for a user's data: who a client is, the label, and what was declared
     version: str  # the package's
@@ -180,51 +183,31 @@ def damaged(path: Path, cause: object) -> InputError:
     return InputError(f"{path} is damaged, or not a file of tff_clientdp: {cause}. Restore it.")
 
 
-def read_json(path: Path, **kinds: Any) -> dict[str, Any]:
-    """Reads one of the package's versioned JSON files, which must hold keys of these types."""
+def read_json(path: Path, kind: Any = dict) -> Any:
+    """Reads one of the package's versioned JSON files, whose keys must have the types of `kind`."""
     try:
-        content = json.loads(path.read_bytes())
-        version = int(content["format"])
-    except (ValueError, KeyError, TypeError, OverflowError) as error:
-        raise damaged(path, repr(error)) from None
-    if version > (MODEL_FORMAT if path.name == DESCRIPTION_FILE else FORMAT):
-        raise InputError(f"{path} has format {version}; upgrade tff_clientdp to read it.")
-    check_kinds(path, content, kinds)
-    return content
-
-
-def check_kinds(path: Path, content: dict[str, Any], kinds: dict[str, Any]) -> None:
-    for name, kind in kinds.items():
-        if not _is_a(content.get(name, ...), kind):
-            raise damaged(path, f"its {name} is missing, or of the wrong type")
-
-
-def _is_a(value: Any, kind: Any) -> bool:
-    origin, parts = get_origin(kind), get_args(kind)
-    if origin is types.UnionType:
-        return any(_is_a(value, part) for part in parts)
-    if origin in (list, dict):
-        items = value.values() if isinstance(value, dict) else value
-        return isinstance(value, origin) and all(_is_a(item, parts[-1]) for item in items)
-    if kind in (int, float):
-        return type(value) in (int, kind) and abs(value) < 1e308
-    return kind is Any or isinstance(value, kind)
+        content = json.loads(path.read_bytes(), parse_constant=str)
+        if (version := int(content["format"])) <= _FORMATS.get(path.name, FORMAT):
+            checked = of_json(kind, content)
+            return content if isinstance(checked, dict) else checked
+    except (ValueError, KeyError, TypeError, OverflowError, msgspec.ValidationError) as error:
+        raise damaged(path, error) from None
+    raise InputError(f"{path} has format {version}; upgrade tff_clientdp to read it.")
 
 
 def read_run(folder: Path, label: str | None = None) -> RunRecord:
-    summary: Any = read_json(path := folder / SUMMARY_FILE)
-    expected = {*Summary.__annotations__} - {*Extras.__annotations__} | {*summary}
-    check_kinds(path, summary, {n: k for n, k in get_type_hints(Summary).items() if n in expected})
+    summary = read_json(path := folder / SUMMARY_FILE, Summary)
     known = {"sampling": PARTICIPATIONS, "clipping": [*CLIPPINGS, CustomClipping.name]}
     for name, value in summary.items():
-        is_low = _is_a(value, float) and value < (name == "clients") and "mean" not in name
+        is_low = (
+            isinstance(value, int | float) and value < (name == "clients") and "mean" not in name
+        )
         is_empty = value == [] and name not in ("public_facts", "groups")
         if is_low or is_empty or (name in known and value not in known[name]):
             raise damaged(path, f"its {name} can't be {value!r}")
-    if "selection" in summary:
-        check_kinds(path, summary["selection"], get_type_hints(Chosen))
-    if kind_named(summary["clipping"]).is_constant:
-        check_kinds(path, summary["settings"], {"clip_norm": float | list[float]})
+    norms = np.array(summary["settings"].get("clip_norm"))
+    if kind_named(summary["clipping"]).is_constant and norms.dtype.kind not in "if":
+        raise damaged(path, "its clip_norm is no number")
     try:
         rounds = pd.read_csv(folder / ROUNDS_FILE, float_precision="round_trip").astype(float)
     except (ValueError, OSError) as error:
@@ -239,15 +222,19 @@ def _as_extended(label: str, settings: dict[str, Any]) -> str:
     """A label names the limit that a sweep set, which `train` may have raised since."""
     for name, limit in re.findall(r"\b(epsilon|rounds)=(\d+(?:\.\d+)?(?:e[+-]\d+)?)", label):
         now: Any = settings.get(name)
-        if not _is_a(now, float):
+        if not isinstance(now, int | float):
             return f"{label} (extended past it)"
         if not math.isclose(now, float(limit), rel_tol=1e-5):
             return f"{label} (extended to {name}={now:g})"
     return label
 
 
-def read_listing(folder: Path) -> dict[str, Any]:
-    return read_json(folder / STUDY_FILE, kind=str, labels=dict[str, str], failures=dict[str, str])
+class Listing(TypedDict):
+    """A comparison's or a sweep's `study.json`, with labels and failures by the run's folder."""
+
+    kind: str
+    labels: dict[str, str]
+    failures: dict[str, str]
 
 
 def read_study(folder: Path) -> Study:
@@ -264,8 +251,8 @@ def read_study(folder: Path) -> Study:
             f"{folder} holds no {SUMMARY_FILE} or {STUDY_FILE}. "
             "Give the --out folder of train, compare or sweep."
         )
-    study = read_listing(folder)
-    # Release 0.1.0 listed only the last grid's runs.
+    study = read_json(folder / STUDY_FILE, Listing)
+    # A run that the listing lacks has spent privacy all the same.
     for checkpoint in sorted(folder.glob("*_[0-9]*/private/checkpoint.npz")):
         study["labels"].setdefault(checkpoint.parts[-3], checkpoint.parts[-3])
     runs = tuple(

@@ -1,0 +1,83 @@
+"""The layers of the built-in networks, and the probe that an audit's canaries train."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+_PRIME = 2**31 - 1
+
+
+@tf.keras.utils.register_keras_serializable("tff_clientdp")
+class RecentTokens(tf.keras.layers.Layer):
+    """Joins each token to the three before it. That gives their order, with nothing to learn."""
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        padded, length = tf.pad(inputs, [[0, 0], [3, 0], [0, 0]]), inputs.shape[1]
+        return tf.concat([padded[:, start : start + length] for start in range(4)], -1)
+
+
+@tf.keras.utils.register_keras_serializable("tff_clientdp")
+class HashedContext(tf.keras.layers.Layer):
+    """Gives each place one of `rows` numbers, from its last `length` tokens."""
+
+    def __init__(self, length: int, rows: int, **options: Any) -> None:
+        super().__init__(**options)
+        self.length, self.rows = length, rows
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        padded = tf.pad(tf.cast(inputs, tf.int64), [[0, 0], [self.length - 1, 0]])
+        code = tf.zeros_like(inputs, tf.int64)
+        for start in range(self.length):
+            code = (
+                code * code + padded[:, start : start + inputs.shape[1]] + 48271 * code
+            ) % _PRIME
+        return tf.cast(code % self.rows, tf.int32)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"length": self.length, "rows": self.rows}
+
+
+@tf.keras.utils.register_keras_serializable("tff_clientdp")
+class Standardised(tf.keras.layers.Layer):
+    """Gives each example a mean of 0 and a variance of 1, without Keras 2's fused kernel."""
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        axes = list(range(1, len(inputs.shape)))
+        centred = inputs - tf.reduce_mean(inputs, axes, keepdims=True)
+        return centred * tf.math.rsqrt(
+            tf.reduce_mean(centred * centred, axes, keepdims=True) + 1e-3
+        )
+
+
+def probed(
+    build: Callable[[], tf.keras.Model], shape: tuple[int, ...], basis: np.ndarray, blocks: int
+) -> Callable[[], tf.keras.Model]:
+    def model() -> tf.keras.Model:
+        inputs = tf.keras.Input([math.prod(shape) + 1])
+        outputs = build()(tf.keras.layers.Reshape(shape)(inputs[:, :-1]))
+        return tf.keras.Model(inputs, _Probe(basis, blocks)([outputs, inputs[:, -1]]))
+
+    return model
+
+
+class _Probe(tf.keras.layers.Layer):
+    """Passes real examples' outputs on. A canary's are constant, but slope along its direction."""
+
+    def __init__(self, basis: np.ndarray, blocks: int) -> None:
+        super().__init__()
+        self._basis = basis
+        shape = (blocks, len(basis))
+        self._forwards = self.add_weight(name="forwards", shape=shape, initializer="zeros")
+        self._backwards = self.add_weight(name="backwards", shape=shape, initializer="zeros")
+
+    def call(self, inputs: list[tf.Tensor]) -> tf.Tensor:
+        outputs, marks = inputs
+        canary, width = tf.cast(tf.maximum(marks, 0), tf.int32), outputs.shape[-1]
+        block, row = canary // len(self._basis), canary % len(self._basis)
+        weights = tf.gather(self._backwards, block) - tf.gather(self._forwards, block)
+        reach = tf.reduce_sum(weights * tf.gather(self._basis, row), axis=1, keepdims=True)
+        planted = 1 / width + (reach - tf.stop_gradient(reach)) * tf.one_hot(0, width)
+        return tf.where(marks[:, tf.newaxis] < 0, outputs, planted)

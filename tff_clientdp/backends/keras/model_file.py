@@ -1,0 +1,132 @@
+"""Checks a model file before Keras opens it, since Keras's safe mode can still run code.
+
+Keras 2 loads HDF5 or a SavedModel under any name, unpickles .npz weights, and imports and calls
+whatever a configuration names. So only layers, arithmetic and the user's own objects may be named.
+"""
+
+import builtins
+import functools
+import importlib
+import json
+import re
+import sys
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from tff_clientdp.errors import InputError
+
+_MEMBER = re.compile(r"metadata\.json|config\.json|model\.weights\.h5|assets/.*")
+_KERAS = re.compile(r"(tf_)?keras(\.\w+)*")
+_ARITHMETIC = re.compile(
+    r"(tf_)?keras\.src\.(activations|ops|losses|metrics)\b.*|tensorflow\.python\.ops\.(\w+\.)?"
+    r"(gen_|special_)?(math|array|nn|clip|linalg|sort|image|fft|random|manip)_\w+"
+)
+_PLAIN_DATA = {
+    f"__{kind}__"
+    for kind in ("tensor", "keras_tensor", "numpy", "bytes", "tuple", "slice", "ellipsis")
+}
+_RUN_WHAT_THEY_NAME = {
+    *("__lambda__", "TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer"),
+    *("TensorFlowOpLayer", "ClassMethod", "InstanceMethod"),
+}
+_REPEAT = (
+    "If the run is yours, repeat its train call here, with this folder as out. That spends "
+    "nothing, saves the model anew, and returns it as .model."
+)
+
+
+def load_keras(path: Path, custom_objects: dict[str, Any]) -> tf.keras.Model:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members, config = archive.namelist(), json.loads(archive.read("config.json"))
+            saved_by = str(json.loads(archive.read("metadata.json"))["keras_version"])
+        # Keras skips this one, as the model is loaded uncompiled.
+        config.pop("compile_config", None)
+        found = [f"the file {name!r}" for name in members if not _MEMBER.fullmatch(name)]
+        found += filter(None, (_code_in(entry, custom_objects) for entry in _entries(config)))
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, zipfile.error) as error:
+        raise InputError(
+            f"Keras can't load {path} safely: it is not a whole .keras archive ({error}). HDF5 "
+            "files and SavedModels are refused, as they can run code. Restore the run's own file."
+        ) from None
+    problem = None
+    if not found:
+        try:
+            return tf.keras.models.load_model(path, custom_objects, compile=False)
+        except Exception as error:
+            problem = error
+    if saved_by.startswith("3") != hasattr(tf.keras, "ops"):
+        raise InputError(
+            f"{path} was saved by Keras {saved_by}, and Keras 2 and 3 can't read each other's "
+            "files. This package has Keras 2 on Python 3.11, and Keras 3 from 3.12 on, so load it "
+            f"on the other. {_REPEAT}"
+        ) from problem
+    cause = f" safely: it holds {found[0]}, which could run code" if found else f": {problem}"
+    raise InputError(
+        f"Keras can't load {path}{cause}. Pass your own layers and functions in "
+        f"custom_objects; a Lambda layer can't be passed. {_REPEAT}"
+    ) from problem
+
+
+def _entries(config: Any) -> Iterator[dict[str, Any]]:
+    waiting = [config]
+    while waiting:
+        if isinstance(item := waiting.pop(), dict):
+            yield item
+            waiting += item.values()
+        elif isinstance(item, list):
+            waiting += item
+
+
+def _code_in(entry: dict[str, Any], custom_objects: dict[str, Any]) -> str | None:
+    """Names what one mapping of the configuration would run, if anything."""
+    if any(key.endswith("_type") and value == "lambda" for key, value in entry.items()):
+        return "a Lambda's Python code"
+    if "class_name" not in entry or entry["class_name"] in _PLAIN_DATA:
+        return None
+    kind, module = entry["class_name"], entry.get("module")
+    name: Any = {"function": entry.get("config"), "__typespec__": entry.get("spec_name")}.get(
+        kind, kind
+    )
+    key = name if kind == "function" else entry.get("registered_name", kind)
+    target = _resolve(module, name)
+    names = {kind, getattr(target, "__name__", None)}
+    if names & _RUN_WHAT_THEY_NAME:
+        return f"a {kind}"
+    if names & {"TFOpLambda", "SlicingOpLambda"}:
+        operation = entry["config"]["function"]
+        function = functools.reduce(lambda at, n: getattr(at, n, None), operation.split("."), tf)
+        return None if _is_arithmetic(function) else f"the operation tf.{operation}"
+    # Without a module, Keras looks only among its own objects and the registered ones.
+    if not module or tf.keras.utils.get_registered_object(key, custom_objects) is not None:
+        return None
+    if module == "builtins" and kind == "function":
+        spellings = {name.split(".")[0], entry.get("registered_name")}
+        return f"the function {name}" if spellings & vars(builtins).keys() else None
+    keras = tf.keras
+    parts = keras.layers.Layer, keras.initializers.Initializer, keras.regularizers.Regularizer
+    is_part = isinstance(target, type) and (
+        _KERAS.fullmatch(target.__module__)
+        or issubclass(target, (*parts, keras.constraints.Constraint, tf.TypeSpec))
+    )
+    return None if is_part or _is_arithmetic(target) else f"{module}.{name}"
+
+
+def _resolve(module: str | None, name: str) -> Any:
+    """Finds what Keras would, but imports nothing besides Keras itself."""
+    try:
+        is_keras = module and _KERAS.fullmatch(module)
+        found = (
+            importlib.import_module(module) if module and is_keras else sys.modules[module or ""]
+        )
+    except (ImportError, KeyError):
+        return None
+    return vars(found).get(name)
+
+
+def _is_arithmetic(function: Any) -> bool:
+    return callable(function) and bool(_ARITHMETIC.fullmatch(function.__module__ or ""))

@@ -1,0 +1,317 @@
+"""Builds and checks a run's model, tells it from others, and keeps the server's copy."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tff_clientdp.backends.keras.isolation import TracedStep, all_layers, refuse_leaky_layers
+from tff_clientdp.backends.keras.objective import objective_for, own_loss
+from tff_clientdp.backends.keras.scoring import Scoring
+from tff_clientdp.backends.keras.task import Task, as_tensors, compiled, fixed_features, in_batches
+from tff_clientdp.backends.protocol import Network, check_weight_count, image_input
+from tff_clientdp.data.arrays import shape_of
+from tff_clientdp.data.population import FederatedData, Partition
+from tff_clientdp.errors import InputError
+from tff_clientdp.runtime import Cores, digest, flatten
+from tff_clientdp.tables.sparse_rows import subset
+from tff_clientdp.tables.table import not_private, warn
+
+layers = tf.keras.layers
+
+
+def architecture(model: tf.keras.Model) -> list[str]:
+    """Describes each layer in a line that is the same in every process and Keras version."""
+    return [
+        _describe(layer)
+        for layer in all_layers(model)
+        if not isinstance(layer, tf.keras.Model | layers.InputLayer)
+    ] + [f"weights of shapes {[tuple(weight.shape) for weight in model.trainable_weights]}"]
+
+
+def _describe(layer: tf.keras.layers.Layer) -> str:
+    names = ("units", "filters", "kernel_size", "pool_size", "strides", "activation", "rate")
+    values = {name: getattr(layer, name) for name in names if hasattr(layer, name)}
+    plain = {name: getattr(value, "__name__", value) for name, value in values.items()}
+    shown = [f"{n}={v}" for n, v in plain.items() if isinstance(v, str | int | float | tuple)]
+    return f"{type(layer).__name__}({', '.join(shown)})"
+
+
+def given_weights(model: tf.keras.Model, twin: tf.keras.Model) -> dict[str, str]:
+    """Returns a digest of each weight that isn't random, as two builds agree on it."""
+    # An unseeded initialiser that the builds share repeats its draw, but only in this process.
+    shared = set(_unseeded_initialisers(all_layers(twin)))
+    drawn = {
+        id(weight)
+        for layer in all_layers(model)
+        if shared.intersection(_unseeded_initialisers([layer]))
+        for weight in layer.weights
+    }
+    return {
+        f"{role} weight {index + 1}, of shape {tuple(ours.shape)}": digest([ours.numpy()])
+        for role, pairs in {
+            "trainable": zip(model.trainable_weights, twin.trainable_weights, strict=False),
+            "frozen": zip(model.non_trainable_weights, twin.non_trainable_weights, strict=False),
+        }.items()
+        for index, (ours, theirs) in enumerate(pairs)
+        if id(ours) not in drawn and np.array_equal(ours.numpy(), theirs.numpy())
+    }
+
+
+def probe_weights(size: int) -> np.ndarray:
+    return (0.1 * np.sin(np.arange(size) ** 2.0 % 1009)).astype(np.float32)
+
+
+def responses(model: tf.keras.Model, examples: tf.Tensor, step: TracedStep) -> dict[str, list]:
+    """Returns what the model computes, which shows an edit that its layers' names don't."""
+    outputs = model(examples, training=False)
+    found = {
+        "outputs": np.concatenate([np.ravel(each)[:64] for each in tf.nest.flatten(outputs)]),
+        "penalties": [sum(map(float, model.losses))],
+        # Each version of Keras has random layers draw in its own way.
+        f"losses in training, on TensorFlow {tf.__version__}": [step.loss()],
+    }
+    return {name: np.nan_to_num(np.array(values, float)).tolist() for name, values in found.items()}
+
+
+def _unseeded_initialisers(some: list[tf.keras.layers.Layer]) -> list[int]:
+    return [
+        id(part)
+        for layer in some
+        for part in vars(layer).values()
+        if isinstance(part, tf.keras.initializers.Initializer) and hasattr(part, "seed")
+        if getattr(part, "_init_seed", part.seed) is None
+    ]
+
+
+_LARGE_FEATURES = 20
+
+
+def twin_of(
+    build: Callable[[], tf.keras.Model], model: tf.keras.Model, examples: tf.Tensor
+) -> tf.keras.Model:
+    twin, _ = try_out(build, examples)
+    if set(map(id, model.weights)) & set(map(id, twin.weights)):
+        # Clients train side by side, and would then see each other's steps.
+        raise InputError(
+            "The model function returns the same weights at every call. Build all the layers "
+            "inside it; tf.keras.models.clone_model and set_weights copy an existing model."
+        )
+    return twin
+
+
+def try_out(build: Callable[[], tf.keras.Model], examples: tf.Tensor) -> tuple[tf.keras.Model, Any]:
+    try:
+        model = build()
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"The model function failed: {error!r}") from error
+    if not isinstance(model, tf.keras.Model):
+        raise InputError(f"The model function must return a Keras model, not {model!r}.")
+    try:
+        return model, tf.nest.map_structure(np.asarray, model(examples, training=False))
+    except Exception as error:
+        shapes = tf.nest.map_structure(lambda part: str(tuple(part.shape[1:])), examples)
+        # A sweep keeps our messages, and this one's text may quote the test data.
+        warnings.warn(f"The model failed with: {error}", stacklevel=2)
+        raise InputError(
+            f"The model must take examples of shape {shapes} and return "
+            f"tensors. It raised {type(error).__name__}, whose text was shown as a warning."
+        ) from error
+
+
+def warn_of_large_features(data: FederatedData) -> None:
+    with not_private():
+        if not (data.encoding or data.vocabulary) and data.features[:1000].std() > _LARGE_FEATURES:
+            warn(
+                f"The features are as large as {np.abs(data.features).max():g}, but the built-in "
+                "models are tuned for ones near 1. Scale them: divide bytes by 255."
+            )
+
+
+def check_inputs(model: tf.keras.Model, examples: Any) -> None:
+    """Keras would cast the examples, or drop some of them, with no error."""
+    declared, given = getattr(model, "inputs", None) or [], tf.nest.flatten(examples)
+    if declared and len(declared) < len(given):
+        raise InputError(f"The model takes {len(declared)} inputs, but the data has {len(given)}.")
+    exact = sum(tf.as_dtype(each.dtype) in (tf.int32, tf.int64, tf.float64) for each in declared)
+    if declared and exact < sum(each.dtype == tf.int64 for each in given):
+        raise InputError(
+            "The features are integers that float32 would round. Declare their Input with "
+            'dtype="int64".'
+        )
+
+
+def probed(model: tf.keras.Model, examples: Any) -> Any:
+    """Returns the outputs under large weights of both signs. Only probabilities stay in [0, 1]."""
+    found, first = [], model.get_weights()
+    for scale in (30, -30):
+        for weight in model.trainable_weights:
+            weight.assign(
+                scale * probe_weights(math.prod(weight.shape) + 1)[1:].reshape(weight.shape)
+            )
+        found.append(model(examples, training=False))
+    model.set_weights(first)
+    return tf.nest.map_structure(lambda *parts: np.concatenate(parts), *found)
+
+
+def check_weights(model: tf.keras.Model) -> None:
+    if not model.trainable_weights:
+        raise InputError("The model has no trainable weights.")
+    for weight in model.trainable_weights:
+        if tf.as_dtype(weight.dtype) != tf.float32:
+            raise InputError(f"The model's weight {weight.name} must be float32.")
+    check_weight_count(sum(int(np.prod(weight.shape)) for weight in model.trainable_weights))
+
+
+def check_loss(trial_loss: Callable[[], tf.Tensor]) -> None:
+    try:
+        trial_loss()
+    except Exception as error:
+        warnings.warn(f"The loss failed with: {error}", stacklevel=2)
+        raise InputError(
+            "The model's compiled loss fails on these labels; its error was shown as a warning. "
+            "Compile with a loss that takes them as they are, or pass --loss standard."
+        ) from error
+
+
+_TRIAL_EXAMPLES = 16
+_CLIENTS_A_TRY = 256
+
+
+class PreparedModel:
+    """A model that fits its data.
+
+    Args:
+        isolated: Whether to refuse a model that lets one client change another's update.
+
+    Attributes:
+        first_weights: Freshly drawn, as one vector.
+        test_features: The test examples as the model takes them.
+        twin: A second build, whose weights mean nothing.
+    """
+
+    def __init__(
+        self,
+        data: FederatedData,
+        network: Network,
+        cores: Cores,
+        isolated: bool = True,
+        sums_losses: bool = False,
+        takes_compiled_loss: bool = False,
+    ) -> None:
+        self._data, self._network, self._cores = data, network, cores
+        if network.is_built_in:
+            warn_of_large_features(data)
+        features, self.test_features, partition = data.features, data.test_features, data.partition
+        if network.fixed_features:
+            features, self.test_features, partition = fixed_features(
+                data, network.fixed_features(), cores
+            )
+        build = network.builder(shape_of(features), data.outputs)
+        self._trial = as_tensors(self.test_features[:_TRIAL_EXAMPLES])
+        model, sample = try_out(build, self._trial)
+        check_weights(model)
+        check_inputs(model, self._trial)
+        self.twin = twin = twin_of(build, model, self._trial)
+        self._model, self._given = model, given_weights(model, twin)
+        refuse_leaky_layers(twin, self._trial)
+        own = own_loss(model, sample, data.target_scale) if takes_compiled_loss else None
+        objective = objective_for(data, model, probed(twin, self._trial), own)
+        self.task = Task(
+            features=features,
+            labels=data.labels,
+            partition=partition,
+            build=build,
+            objective=objective,
+            shapes=tuple(tuple(weight.shape) for weight in model.trainable_weights),
+            frozen=tuple(weight.numpy() for weight in model.non_trainable_weights),
+            trial=self.test_features[:_TRIAL_EXAMPLES],
+            is_linear=network.is_linear,
+            sums_losses=sums_losses,
+        )
+        self.first_weights: np.ndarray = flatten(model.trainable_weights).numpy()
+        if own is not None:
+            check_loss(lambda: self._trial_loss(twin))
+        self._step = None if network.is_built_in else TracedStep(model, self._trial_loss)
+        if not network.is_dense:
+            self.task = replace(self.task, traits=TracedStep(model, self._trial_loss).traits)
+        if self._step is not None:
+            self.task = replace(self.task, traits=self._step.traits)
+            if isolated:
+                self._step.refuse_shared_state()
+                # Zeros among the first weights would hide what comes before them.
+                self.task.assign(model, probe_weights(self.task.size))
+                self._step.refuse_unlike(TracedStep(twin, self._trial_loss))
+            if data.client_ids is not None or data.protected:
+                self.task = replace(self.task, partition=self._without_failing_clients())
+
+    def use_frozen(self, frozen: tuple[np.ndarray, ...]) -> None:
+        """Takes a stored run's frozen weights, which may have been drawn at random."""
+        if [value.shape for value in frozen] == [value.shape for value in self.task.frozen]:
+            self.task = replace(self.task, frozen=frozen)
+            self.task.restore_frozen(self._model)
+
+    def fingerprint(self) -> dict[str, Any]:
+        """Returns, as JSON values, what tells this model from any other."""
+        found = {"layers": architecture(self._model), "given weights": self._given}
+        if self._step is not None:
+            self.task.assign(self._model, probe_weights(self.task.size))
+            found["responses"] = responses(self._model, self._trial, self._step)
+        return found
+
+    @functools.cached_property
+    def scoring(self) -> Scoring:
+        data, apart = self._data, self._data.protected is not None
+        features = self.task.features if apart else self.test_features
+        return Scoring(self._model, self.twin, self.task, data.scored, features, apart, self._cores)
+
+    def keras(self, weights: np.ndarray) -> tf.keras.Model:
+        """Returns the model that takes the data's own features."""
+        self.task.assign(self._model, weights)
+        if self._network.fixed_features is None:
+            return self._model
+        images = image_input(self._data.features.shape[1:])
+        return tf.keras.Sequential([*images, self._network.fixed_features(), self._model])
+
+    def _without_failing_clients(self) -> Partition:
+        """Empties each client on whose examples the model fails, so that none can stop the run."""
+        task, partition = self.task, self.task.partition
+
+        def loss(features: Any, labels: Any) -> tf.Tensor:
+            outputs = self.twin(features, training=False)
+            return task.objective.batch_loss(labels, outputs)[tf.newaxis]
+
+        traced, failure = compiled(loss, task.trial, task.labels), None
+
+        def fails(clients: np.ndarray) -> bool:
+            nonlocal failure
+            try:
+                if len(rows := partition.rows(clients)):
+                    in_batches(traced, self._cores, subset(task.features, rows), task.labels[rows])
+            except tf.errors.OpError as error:
+                failure = error.message[-300:]
+                return True
+            return False
+
+        everyone, lengths = np.arange(len(partition)), partition.lengths.copy()
+        for some in filter(fails, np.array_split(everyone, len(everyone) // _CLIENTS_A_TRY + 1)):
+            lengths[[client for client in some if fails(np.array([client]))]] = 0
+        if failure:
+            with not_private():
+                warn(
+                    f"The model fails on the examples of {(lengths != partition.lengths).sum():,} "
+                    f"clients, who therefore count as empty. TensorFlow says: {failure}"
+                )
+        return replace(partition, lengths=lengths)
+
+    def _trial_loss(self, model: tf.keras.Model) -> tf.Tensor:
+        return self.task.batch_loss(
+            model, self._trial, as_tensors(self._data.test_labels[:_TRIAL_EXAMPLES])
+        )

@@ -1,0 +1,207 @@
+"""A Keras model joined to its examples, and ways to run it over them."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tff_clientdp.backends.keras.objective import Objective
+from tff_clientdp.backends.protocol import Algorithm, Trainer, Workload
+from tff_clientdp.data.arrays import unpacked
+from tff_clientdp.data.population import FederatedData, Partition
+from tff_clientdp.runtime import Cores, graph, unflatten
+from tff_clientdp.tables.sparse_rows import Features, SparseRows
+
+
+class DenseLayer(NamedTuple):
+    use_bias: bool
+    activation: Callable[[tf.Tensor], tf.Tensor]
+
+
+def dense_layers(model: tf.keras.Model) -> list[DenseLayer] | None:
+    """Returns the model's layers if it is no more than a stack of Dense ones, else None."""
+    if type(model) is not tf.keras.Sequential or model.non_trainable_weights:
+        return None
+    layers = list(model.layers)
+    if type(layers[0]) is tf.keras.layers.Flatten and layers[0].data_format == "channels_last":
+        layers.pop(0)
+    elif len(model.input_shape) != 2:
+        return None
+    if len(set(map(id, layers))) == len(layers) and all(map(_is_plain_dense, layers)):
+        return [DenseLayer(layer.use_bias, layer.activation) for layer in layers]
+    return None
+
+
+def _is_plain_dense(layer: tf.keras.layers.Layer) -> bool:
+    return (
+        type(layer) is tf.keras.layers.Dense
+        and layer.compute_dtype == "float32"
+        and not (layer.kernel_regularizer or layer.bias_regularizer or layer.activity_regularizer)
+        and is_keras_activation(layer.activation)
+    )
+
+
+def is_keras_activation(function: Callable[[tf.Tensor], tf.Tensor]) -> bool:
+    """A user's own might mix examples, and so, in a batch of clients, mix clients."""
+    return getattr(tf.keras.activations, getattr(function, "__name__", ""), None) is function
+
+
+# Sparse rows are made dense all at once up to this size, and beyond it a batch at a time.
+_MOST_DENSE_VALUES = 2**26
+
+
+class Traits(NamedTuple):
+    """What tracing a training step showed. The defaults are those of the built-in models.
+
+    Attributes:
+        is_random: Whether it draws random numbers, as dropout does.
+        writes_variables: Whether it assigns to any, as a counter does.
+        tables: The numbers of the large trainable weights of which it reads only some rows.
+    """
+
+    is_random: bool = False
+    writes_variables: bool = False
+    tables: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Task(Workload):
+    """A Keras model joined to the examples that it learns from.
+
+    Attributes:
+        trial: Some unprotected examples. A model may keep what it first sees, so it sees these.
+        is_linear: Whether the model is no more than a kernel and a bias.
+        sums_losses: Whether a step follows the sum of its batch's losses, and not their mean.
+    """
+
+    build: Callable[[], tf.keras.Model]
+    objective: Objective
+    trial: np.ndarray
+    traits: Traits = field(default_factory=Traits)
+    is_linear: bool = False
+    sums_losses: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether each example is one array with one label and one loss, as shortcuts assume."""
+        return self.objective.is_plain and self.labels.ndim == 1 and not self.trial.dtype.names
+
+    def trainer(self, algorithm: Algorithm, cores: Cores, diagnostics: bool) -> Trainer:
+        from tff_clientdp.backends.keras.trainers import KerasTrainer, LinearTrainer
+
+        kind = LinearTrainer if LinearTrainer.suits(self, algorithm) else KerasTrainer
+        return kind(self, algorithm, cores, diagnostics)
+
+    def new_model(self) -> tf.keras.Model:
+        model = self.build()
+        model(as_tensors(self.trial), training=False)
+        self.restore_frozen(model)
+        return model
+
+    def restore_frozen(self, model: tf.keras.Model) -> None:
+        for variable, value in zip(model.non_trainable_weights, self.frozen, strict=True):
+            variable.assign(value)
+
+    def assign(self, model: tf.keras.Model, weights: tf.Tensor) -> None:
+        values = unflatten(weights, self.shapes)
+        for variable, value in zip(model.trainable_weights, values, strict=True):
+            variable.assign(value)
+
+    def batch_loss(self, model: tf.keras.Model, features: Any, labels: Any) -> tf.Tensor:
+        loss = self.objective.batch_loss(labels, model(features, training=True), self.sums_losses)
+        return tf.add_n([loss, *model.losses])
+
+
+def as_tensors(examples: Features) -> Any:
+    return tf.nest.map_structure(tf.constant, unpacked(examples[:]))
+
+
+def spec_of(examples: Features) -> Any:
+    """Describes a batch of any size."""
+    parts = unpacked(examples[:0])
+    return tf.nest.map_structure(lambda x: tf.TensorSpec([None, *x.shape[1:]], x.dtype), parts)
+
+
+def gatherer(examples: Features) -> Callable[[tf.Tensor], Any]:
+    """Returns a function for graphs, from row numbers to dense features or labels."""
+    if not isinstance(examples, SparseRows) or math.prod(examples.shape) <= _MOST_DENSE_VALUES:
+        tensors = as_tensors(examples)
+        return lambda rows: tf.nest.map_structure(lambda part: tf.gather(part, rows), tensors)
+
+    def gather(rows: tf.Tensor) -> tf.Tensor:
+        dense = tf.numpy_function(examples.__getitem__, [rows], tf.float32, stateful=False)
+        return tf.ensure_shape(dense, [*rows.shape, examples.shape[1]])
+
+    return gather
+
+
+_BATCH = 256
+_BATCH_VALUES = 2**26
+
+# Studies train many models on the same data, which pays for its features once.
+_transformed: weakref.WeakKeyDictionary[FederatedData, dict] = weakref.WeakKeyDictionary()
+
+
+def in_batches(function: Callable[..., Any], cores: Cores, *examples: Features) -> Any:
+    """Applies `function` to `examples`, a batch at a time on each core."""
+    size = batch_size(examples[0])
+
+    def apply(start: int) -> Any:
+        return function(*(as_tensors(each[start : start + size]) for each in examples))
+
+    found = cores.map(apply, range(0, len(examples[0]), size))
+    return tf.nest.map_structure(lambda *parts: np.concatenate(parts), *found)
+
+
+def outputs_of(model: tf.keras.Model, examples: Features) -> Any:
+    if not isinstance(examples, SparseRows):
+        return model.predict(unpacked(examples), batch_size=_BATCH, verbose=0)
+    layers = dense_layers(model) or []
+    if len(layers) == 1 and layers[0] == (True, tf.keras.activations.linear):
+        kernel, bias = model.get_weights()
+        return examples.times(kernel) + bias
+    with Cores() as cores:
+        return in_batches(compiled(lambda x: model(x, training=False), examples), cores, examples)
+
+
+def batch_size(examples: Features) -> int:
+    return min(_BATCH, max(1, _BATCH_VALUES // math.prod(examples.shape[1:])))
+
+
+def compiled(function: Callable[..., Any], *examples: Features) -> Callable[..., Any]:
+    """Returns `function` as a graph for batches of any size."""
+    return graph(function, *map(spec_of, examples), users_code=True)
+
+
+def fixed_features(
+    data: FederatedData, layer: tf.keras.layers.Layer, cores: Cores
+) -> tuple[np.ndarray, np.ndarray, Partition]:
+    """Returns the images' features. A client with an image that overflows them is emptied."""
+    known, key = _transformed.setdefault(data, {}), repr(layer.get_config() | {"name": type(layer)})
+    if key not in known:
+        sides = [np.reshape(x, (*x.shape[:3], -1)) for x in (data.features, data.test_features)]
+        transform, size = compiled(layer, sides[0]), batch_size(sides[0])
+
+        def padded(images: tf.Tensor) -> tf.Tensor:
+            # In batches of one shape, an image's rounding doesn't depend on the others' number.
+            whole = np.resize(images, (size, *images.shape[1:]))
+            return transform(whole)[: len(images)]
+
+        features, tests = (in_batches(padded, cores, side) for side in sides)
+        broken = ~np.isfinite(features.sum(axis=1))
+        features[broken] = 0
+        known[key] = features, np.nan_to_num(tests), _without_holders(data.partition, broken)
+    return known[key]
+
+
+def _without_holders(partition: Partition, rows: np.ndarray) -> Partition:
+    """Empties each client that holds one of the flagged rows."""
+    before = np.cumsum(np.insert(rows[partition.order], 0, False))
+    holds = before[partition.starts + partition.lengths] > before[partition.starts]
+    return replace(partition, lengths=np.where(holds.any(1, keepdims=True), 0, partition.lengths))

@@ -1,1 +1,0 @@
-"""Public image data sets: fetched, read, and dealt to simulated clients."""

@@ -1,1 +1,0 @@
-"""Tables: read from files or a DataFrame, and encoded as features."""

@@ -1,1 +1,0 @@
-"""The fast engine: whole cohorts trained inside TensorFlow graphs, without TFF."""

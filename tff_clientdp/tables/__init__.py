@@ -1,0 +1,1 @@
+"""Tables: read from files or a DataFrame, fitted from sums, and encoded as features."""

@@ -1,0 +1,153 @@
+"""Turns a table's rows into features, by an encoding that is kept as plain JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy import linalg, sparse
+
+from tff_clientdp.errors import InputError
+from tff_clientdp.jsonable import of_json
+from tff_clientdp.tables.features import (
+    STEPS,
+    Lookup,
+    NumericFeatures,
+    TokenFeatures,
+    id_tokens,
+    on_grid,
+    read_tokens,
+)
+from tff_clientdp.tables.sparse_rows import Features, SparseRows
+from tff_clientdp.tables.table import Table
+from tff_clientdp.tables.text_encoder import Embedded, Encoder, Pin
+
+VERSION = 2
+MAX_DENSE_WIDTH = 64
+_ROWS_PER_BLOCK = 8192
+
+Column = NumericFeatures | TokenFeatures | Embedded
+
+
+def with_encoder_at(encoding: dict[str, Any] | None, source: str | Path) -> dict[str, Any]:
+    """Returns the encoding, with its text encoder to be found at `source`."""
+    if not (encoding and encoding.get("encoder")):
+        raise InputError(
+            "This model was trained without a text encoder. Leave out --text-encoder "
+            "(text_encoder=)."
+        )
+    return encoding | {"encoder": asdict(Pin(**encoding["encoder"]).at(source))}
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """Version 2. A row is its embedded texts, its listed tokens, its quantities, then its buckets.
+
+    Attributes:
+        centre: What is taken from each of the first features after the embedded texts, in units
+            of 1 / STEPS.
+        whitening: What those are then multiplied by, in the same units.
+        encoder: That of the embedded texts, if there are any.
+    """
+
+    columns: Sequence[Column]
+    centre: list[int]
+    whitening: list[list[int]]
+    encoder: Encoder | None = None
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Encoding:
+        columns = list(map(_column, stored["columns"]))
+        needs_encoder = any(isinstance(column, Embedded) for column in columns)
+        encoder = Encoder(Pin(**stored["encoder"])) if needs_encoder else None
+        return cls(columns, stored["centre"], stored["whitening"], encoder)
+
+    def to_json(self) -> dict[str, Any]:
+        stored = {"version": VERSION, **vars(self), "columns": list(map(asdict, self.columns))}
+        del stored["encoder"]
+        return stored | ({"encoder": asdict(self.encoder.pin)} if self.encoder else {})
+
+    @property
+    def width(self) -> int:
+        ids = [c.ids for c in self.columns if isinstance(c, NumericFeatures) and c.ids]
+        return sum(column.width for column in (*self.columns, *ids))
+
+    def encode(self, table: Table) -> Features:
+        raw, head = RawRows(self.columns, table, self.encoder), self._head()
+        if raw.buckets or raw.width > MAX_DENSE_WIDTH:
+            return SparseRows(raw.joined(), *head)
+        features = np.empty((len(table), raw.width), np.float32)
+        for rows, block in raw.blocks():
+            features[rows] = SparseRows(block, *head)[:]
+        features += 0  # Whether a sum is 0 or -0 can depend on its order.
+        return features
+
+    def _head(self) -> tuple[np.ndarray, np.ndarray]:
+        texts = [column for column in self.columns if isinstance(column, Embedded)]
+        centre = np.concatenate([*(text.centre for text in texts), self.centre]) / STEPS
+        scales = on_grid(np.array([text.scale for text in texts for _ in text.centre]))
+        whitening = np.reshape(self.whitening, (len(self.centre),) * 2) / STEPS
+        return centre, linalg.block_diag(np.diag(scales), whitening)
+
+
+class RawRows:
+    """A table's features before they are centred and whitened, held column by column."""
+
+    def __init__(
+        self, columns: Sequence[Column], table: Table, encoder: Encoder | None = None
+    ) -> None:
+        """Without an encoder, the embedded texts are left out."""
+        edges = np.cumsum([0, *(c.width for c in columns if isinstance(c, NumericFeatures))])
+        self._quantities = np.empty((len(table), edges[-1]), np.float32, order="F")
+        places = map(slice, edges, edges[1:])
+        tokens: list[tuple[Lookup, Lookup]] = []
+        texts: list[Lookup] = []
+        for column in columns:
+            if isinstance(column, Embedded):
+                texts += [column.encode(table, encoder)] if encoder else []
+                continue
+            if isinstance(column, TokenFeatures):
+                tokens.append(column.encode(table, *read_tokens(table, column.name, column.kind)))
+                continue
+            values = column.read(table)
+            self._quantities[:, next(places)] = column.encode(table, values)
+            if column.ids:
+                tokens.append(column.ids.encode(table, *id_tokens(values)))
+        self._listed = texts + [listed for listed, _ in tokens if listed.distinct.shape[1]]
+        self._hashed = [hashed for _, hashed in tokens if hashed.distinct.shape[1]]
+        self.buckets = sum(part.distinct.shape[1] for part in self._hashed)
+        listed = sum(part.distinct.shape[1] for part in self._listed)
+        self.width = listed + int(edges[-1]) + self.buckets
+
+    def blocks(self) -> Iterator[tuple[slice, sparse.csr_matrix]]:
+        for start in range(0, len(self._quantities), _ROWS_PER_BLOCK):
+            rows = slice(start, start + _ROWS_PER_BLOCK)
+            parts = [
+                *(part.distinct[part.codes[rows]] for part in self._listed),
+                sparse.csr_matrix(self._quantities[rows]),
+                *(part.distinct[part.codes[rows]] for part in self._hashed),
+            ]
+            yield rows, sparse.hstack(parts, "csr").sorted_indices()
+
+    def joined(self) -> sparse.csr_matrix:
+        """Returns the blocks stacked, without ever holding them all beside the result."""
+        size = np.count_nonzero(self._quantities) + sum(p.size for p in self._listed + self._hashed)
+        index = np.int32 if max(size, self.width) < 2**31 else np.int64
+        values, indices = np.empty(size, np.float32), np.empty(size, index)
+        ends = np.zeros(len(self._quantities) + 1, index)
+        for rows, block in self.blocks():
+            start = ends[rows.start]
+            ends[1:][rows] = start + block.indptr[1:].astype(index)
+            stretch = slice(start, start + block.nnz)
+            values[stretch], indices[stretch] = block.data, block.indices
+        return sparse.csr_matrix((values, indices, ends), (len(self._quantities), self.width))
+
+
+def _column(entry: dict[str, Any]) -> Column:
+    kind: Any = (
+        TokenFeatures if "listed" in entry else Embedded if "centre" in entry else NumericFeatures
+    )
+    return of_json(kind, entry)
