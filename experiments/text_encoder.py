@@ -118,7 +118,7 @@ def main() -> None:
 
 def embedding_each_text_once():
     """A vector depends on its text alone, so the seeds can share it."""
-    vectors, embed = {}, text_encoder.Network.__call__
+    vectors, embed = {}, text_encoder.Session.__call__
 
     @functools.wraps(embed)
     def remembering(network, text):
@@ -126,7 +126,7 @@ def embedding_each_text_once():
             vectors[text] = embed(network, text)
         return vectors[text]
 
-    return mock.patch.object(text_encoder.Network, "__call__", remembering)
+    return mock.patch.object(text_encoder.Session, "__call__", remembering)
 
 
 if __name__ == "__main__":

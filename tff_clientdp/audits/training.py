@@ -80,7 +80,8 @@ def _attack(simulation: Simulation, canaries: Canaries, visible: bool) -> np.nda
     weights = plan.noise.weighed(due)
     for index in trange(plan.rounds, desc="audit", unit="round", disable=not visible):
         release = simulation.run_round()
-        mean = np.nan_to_num(release.mean[-2 * len(scores) :])
+        trainable = release.mean[: len(release.mean) - simulation.model.tracked]
+        mean = np.nan_to_num(trainable[-2 * len(scores) :])
         clip_norm = np.nan_to_num(release.measurements["clip_norm"], posinf=1)
         cohort, noise = plan.clients_per_round[index], plan.noise_multipliers[index] or 1.0
         # If the mechanism is as planned, this is 1 for a canary that joined, plus the noise.
@@ -154,6 +155,8 @@ def _with_canaries(data: FederatedData, model: PreparedModel, canaries: Canaries
         test_owners=None,
         client_ids=None,
         protected=None,
+        weights=None,
+        test_weights=None,
     )
 
 
@@ -236,4 +239,6 @@ def _planted(data: FederatedData, records: Features, bystanders: list[np.ndarray
         test_owners=None,
         client_ids=None,
         protected=None,
+        weights=None,
+        test_weights=None,
     )

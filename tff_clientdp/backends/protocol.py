@@ -163,12 +163,14 @@ class Workload:
     """The clients' examples, and a backend's way to train on them. It can be pickled for Ray.
 
     Attributes:
+        weights: The factor on each example's loss, or on each of its tokens'. None stands for 1.
         shapes: Those of the trainable weights, which travel as one float32 vector.
         frozen: The other weights. Every client starts from these, and none can change them.
     """
 
     features: Features
     labels: np.ndarray
+    weights: np.ndarray | None
     partition: Partition
     shapes: tuple[Shape, ...]
     frozen: tuple[np.ndarray, ...]

@@ -64,7 +64,9 @@ class Shard:
         rows, order = np.unique(whole.order[held], return_inverse=True)
         partition = Partition(order, np.searchsorted(held, starts), lengths)
         features, labels = subset(task.features, rows), task.labels[rows]
-        return cls(replace(task, features=features, labels=labels, partition=partition), rows)
+        weights = None if task.weights is None else task.weights[rows]
+        own = replace(task, features=features, labels=labels, weights=weights, partition=partition)
+        return cls(own, rows)
 
     def renumbered(self, cohort: Cohort) -> Cohort:
         places = np.searchsorted(self.rows, cohort.rows)

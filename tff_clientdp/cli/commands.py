@@ -7,6 +7,7 @@ import sys
 import time
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -120,7 +121,9 @@ def predict(arguments: argparse.Namespace) -> Outcome:
             f"{arguments.run} was not trained on a table. Predict in Python, with "
             "load_model(folder).predict(examples)."
         )
-    table = model.predict_table(arguments.data, encoding=arguments.encoding)
+    table = replace(model, labels_are_text=True).predict_table(
+        arguments.data, encoding=arguments.encoding
+    )
     if model.classes:
         as_text = {name: _FORMULA.sub("'", name) for name in model.classes}
         table["prediction"] = table["prediction"].map(as_text)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,7 +14,9 @@ from tff_clientdp.data.arrays import (
     MAX_EXACT_INTEGER,
     as_column,
     as_labelled,
+    as_weights,
     given_parts,
+    holds_text,
     parts_of,
 )
 from tff_clientdp.data.clients import (
@@ -34,6 +36,7 @@ from tff_clientdp.tables.features import given_classes
 from tff_clientdp.tables.table import listing
 
 _USUAL_LABEL_KEYS = ("y", "label", "labels", "target")
+_WEIGHT_KEYS = ("sample_weight", "sample_weights")
 _READ_BATCH = 4096
 _INFINITE = -1
 _UNLIKE = "Every client's elements must have the same fields."
@@ -47,15 +50,20 @@ class ClientData(Protocol):
     def create_tf_dataset_for_client(self, client_id: Any) -> Iterable[Any]: ...
 
 
-def datasets_of(client_data: ClientData) -> dict[str, Callable[[], Any]]:
+def datasets_of(clients: Any) -> dict[str, Callable[[], Any]]:
     """Returns a function that gives each client's dataset, by the text of its id, sorted."""
-    if not hasattr(client_data, "create_tf_dataset_for_client"):
-        raise InputError(f"Expected a TFF ClientData, not {type(client_data).__name__}.")
-    ids = {as_text(client_id): client_id for client_id in client_data.client_ids}
-    if not ids or len(ids) < len(client_data.client_ids):
+    if hasattr(clients, "create_tf_dataset_for_client"):
+        given, create = clients.client_ids, clients.create_tf_dataset_for_client
+    elif isinstance(clients, Mapping | list | tuple):
+        given = list(clients if isinstance(clients, Mapping) else range(len(clients)))
+        create = clients.__getitem__
+    else:
+        kind = type(clients).__name__
+        raise InputError(f"Expected a TFF ClientData, or a list or a dict of datasets, not {kind}.")
+    ids = {as_text(client_id): client_id for client_id in given}
+    if not ids or len(ids) < len(given):
         raise InputError("A ClientData needs at least one client, and no id twice.")
-    check_ids(client_data.client_ids, "the client data")
-    create = client_data.create_tf_dataset_for_client
+    check_ids(given, "the client data")
     return {text: functools.partial(create, ids[text]) for text in sorted(ids)}
 
 
@@ -79,28 +87,32 @@ class ClientDataReader:
         ]
         if not batches:
             raise InputError(f"No client in {name} has an example.")
-        ids, (positions, features, labels) = list(datasets), zip(*batches, strict=True)
+        ids, (positions, features, labels, weights) = list(datasets), zip(*batches, strict=True)
         owners = np.repeat(positions, [len(tree.flatten(batch)[0]) for batch in labels])
-        features, labels = (
-            _joined(each, [ids[n] for n in positions]) for each in (features, labels)
+        features, labels, weights = (
+            _joined(each, [ids[n] for n in positions]) for each in (features, labels, weights)
         )
+        given = as_weights(next(iter(weights), None), len(owners), name)
         table, checked, targets = as_labelled(features, labels, name)
         places = np.arange(len(owners)) - np.searchsorted(owners, owners)
         table.frame.index = [
             f"{row} of client {ids[n]!r}" for row, n in zip(places, owners, strict=True)
         ]
-        return Examples(table, ids, owners, checked, targets)
+        return Examples(table, ids, owners, checked, targets, given)
 
-    def _batches(self, dataset: Any, whose: str) -> Iterator[tuple[Any, Any]]:
+    def _batches(self, dataset: Any, whose: str) -> Iterator[tuple[Any, ...]]:
         if hasattr(dataset, "cardinality") and dataset.cardinality() == _INFINITE:
             raise InputError(f"The dataset of {whose} never ends. Take its repeat() away.")
+        if not hasattr(dataset, "__iter__"):
+            raise InputError(f"The data of {whose} is a {type(dataset).__name__}, and no dataset.")
         batched, count = self.batched, 0
-        if hasattr(dataset, "element_spec") and self._can_batch(dataset.element_spec):
+        if hasattr(dataset, "element_spec") and self._can_batch(dataset):
             # Many times faster than one example at a time.
             dataset, batched = dataset.batch(_READ_BATCH), True
         for element in dataset:
-            pair = tuple(map(_as_arrays, self._pick(element)))
-            if not (_is_batch(*pair) if batched is None else batched):
+            features, labels, weights = self._pick(element)
+            pair = _as_arrays(features), _as_arrays(labels), tuple(map(_to_numpy, weights))
+            if not (self._is_batch(dataset, pair) if batched is None else batched):
                 pair = tree.map_structure(lambda part: part[np.newaxis], pair)
             count += max(size := len(tree.flatten(pair)[0]), 1)
             if count > MAX_EXAMPLES:
@@ -111,14 +123,32 @@ class ClientDataReader:
             if size:
                 yield pair
 
-    def _can_batch(self, spec: Any) -> bool:
+    def _can_batch(self, dataset: Any) -> bool:
+        spec = dataset.element_spec
         shapes = [getattr(field, "shape", None) for field in tree.flatten(spec)]
         if not all(shape is not None and shape.is_fully_defined() for shape in shapes):
             return False
-        return not (_is_batch(*self._pick(spec)) if self.batched is None else self.batched)
+        return not (
+            self._is_batch(dataset, self._pick(spec)) if self.batched is None else self.batched
+        )
 
-    def _pick(self, element: Any) -> tuple[Any, Any]:
-        fields = _fields(element)
+    def _is_batch(self, dataset: Any, parts: tuple[Any, ...]) -> bool:
+        if (could_be := _could_be_batch(*parts[:2])) and not _was_batched(dataset):
+            raise InputError(
+                "An element could be a batch of examples, or one sequence with a label for each "
+                "step. Say which, with batched=True or batched=False."
+            )
+        return could_be
+
+    def _pick(self, element: Any) -> tuple[Any, Any, tuple[Any, ...]]:
+        """Returns the features, the labels, and a tuple of any weights."""
+        fields = dict(_fields(element))
+        named = {*_listed(self.feature_key), *_listed(self.label_key)}
+        is_triple = fields.keys() == {0, 1, 2} and named <= {None, 0, 1}
+        weighing = [
+            key for key in (*_WEIGHT_KEYS, *[2] * is_triple) if key in fields.keys() - named
+        ]
+        weights = tuple(map(fields.pop, weighing[:1]))
         label_key: Any = self.label_key
         feature_key: Any = self.feature_key
         if label_key is None:
@@ -139,7 +169,7 @@ class ClientDataReader:
             {each: fields[each] for each in key} if isinstance(key, list | tuple) else fields[key]
             for key in (feature_key, label_key)
         )
-        return features, labels
+        return features, labels, weights
 
 
 def _fields(element: Any) -> Mapping[Any, Any]:
@@ -173,7 +203,7 @@ def _to_numpy(tensor: Any) -> np.ndarray:
     return np.asarray(tensor.numpy() if hasattr(tensor, "numpy") else tensor)
 
 
-def _is_batch(features: Any, labels: Any) -> bool:
+def _could_be_batch(features: Any, labels: Any) -> bool:
     """Flat features beside flat labels could as well be one sequence, so they are no batch."""
     shapes = [tuple(part.shape) for part in tree.flatten((features, labels))]
     is_deep = any(len(part.shape) > 1 for part in tree.flatten(features))
@@ -210,7 +240,8 @@ def from_arrays(
     labels: Any,
     client_ids: ArrayLike,
     *,
-    test: tuple[Any, Any] | None = None,
+    sample_weight: ArrayLike | None = None,
+    test: tuple[Any, ...] | None = None,
     test_fraction: float = 0.2,
     task: str | None = None,
     classes: Iterable[object] | None = None,
@@ -219,36 +250,44 @@ def from_arrays(
 ) -> FederatedData | ProtectedData:
     """Makes a client of each id. The features keep their shape, and are not scaled.
 
-    Several inputs, or several outputs' labels, are a dict or a tuple of arrays. `test` is a pair
-    of features and labels. Among labels for each token, `padding` is one that doesn't count. The
-    other options are those of `from_table`.
+    Several inputs, or several outputs' labels, are a dict or a tuple of arrays. An input may be
+    text, for a model that looks it up itself. The other options are those of `from_table`.
+
+    Args:
+        sample_weight: As in Keras, a factor on each example's or each token's loss. A client's
+            update is clipped all the same.
+        test: Public features and labels, and any weights.
+        padding: Among labels for each token, one that doesn't count.
 
     >>> data = from_arrays([[0], [1], [2]], [0, 1, 1], ["a", "b", "a"], test=([[0], [2]], [0, 1]))
     >>> data.partition.sizes().tolist(), data.classes
     ([2, 1], ('0', '1'))
     """
-    if test is not None and not (isinstance(test, tuple | list) and len(test) == 2):
-        raise InputError("test must be a pair: (features, labels).")
+    if test is not None and not (isinstance(test, tuple | list) and len(test) in (2, 3)):
+        raise InputError("test must be a pair (features, labels), or those and their weights.")
     if _are_rows(features, labels):
         features, labels = list(features), list(labels)
-    if test is not None and _are_rows(*test):
-        test = list(test[0]), list(test[1])
+    if test is not None and _are_rows(*test[:2]):
+        test = list(test[0]), list(test[1]), *test[2:]
     rows, *arrays = as_labelled(features, labels, "the arrays")
     if protect_everyone:
         _check_lists(features, labels)
     ids = as_column(client_ids, "client id", len(rows), "the arrays")
     grouped = group_rows(ids, "client id")
     examples = Examples(rows, grouped.ids, grouped.owners, *arrays)
+    examples = replace(examples, weights=as_weights(sample_weight, len(rows), "the arrays"))
     tested = None
     if test is not None:
         tested = Examples.without_ids(*as_labelled(test[0], test[1], "the test data"))
+        weights = as_weights(test[2] if len(test) > 2 else None, len(tested.rows), "the test data")
+        tested = replace(tested, weights=weights)
     schema = _schema(examples, task, classes, padding)
     who = "all the examples that share one of the client_ids"
     return _population("arrays", who, examples, tested, schema, test_fraction, protect_everyone)
 
 
 def from_client_data(
-    client_data: ClientData,
+    client_data: ClientData | Sequence[Any] | Mapping[Any, Any],
     *,
     test: Any = None,
     feature_key: Keys = None,
@@ -260,27 +299,32 @@ def from_client_data(
     padding: int | None = None,
     protect_everyone: bool = True,
 ) -> FederatedData | ProtectedData:
-    """Reads a `tff.simulation.datasets.ClientData` into memory. Empty clients count as clients.
+    """Reads clients' `tf.data.Dataset`s into memory. Empty clients count as clients.
 
-    Elements are (features, label) pairs or mappings. The other options are those of `from_arrays`.
+    Elements are (features, label) pairs or mappings. A third part, or a field `sample_weight`, is
+    the example's weight. The other options are those of `from_arrays`.
 
     Args:
-        test: Another `ClientData`, or one `tf.data.Dataset`.
+        client_data: A `tff.simulation.datasets.ClientData`, or a list or a dict of datasets.
+        test: Another such, or one `tf.data.Dataset`.
         feature_key: Where a mapping leaves doubt, the name of the input, or a list of several.
         label_key: Likewise.
-        batched: Whether an element is a batch. By default, it is if its parts' first axes agree.
+        batched: Whether an element is a batch. You are asked if it could be one, and the dataset
+            wasn't made by `batch`.
     """
     datasets, reader = datasets_of(client_data), ClientDataReader(feature_key, label_key, batched)
     tested = None
     if hasattr(test, "element_spec"):
         pooled = reader.read({"test": lambda: test}, "the test data")
-        tested = Examples.without_ids(pooled.rows, pooled.features, pooled.targets)
+        tested = Examples.without_ids(pooled.rows, pooled.features, pooled.targets, pooled.weights)
     elif test is not None:
-        warn_of_overlap(datasets, tests := datasets_of(test))
+        tests = datasets_of(test)
+        if not isinstance(test, Sequence):  # A list's places name nobody.
+            warn_of_overlap(datasets, tests)
         tested = reader.read(tests, "the test data")
     examples = reader.read(datasets, "the client data")
     schema = _schema(examples, task, classes, padding)
-    who = "all the examples of one id in the ClientData"
+    who = "all the examples of one dataset"
     return _population(
         "client data", who, examples, tested, schema, test_fraction, protect_everyone
     )
@@ -344,13 +388,23 @@ def _population(
     declared = read_declared(None, options).in_words(options, test is not None)
     declared += [f"that there are {schema.width:,} classes"] if schema.width else []
     subject, origin = Subject(who, "the labels that were given", declared), TestOrigin()
+    as_text = examples.targets is None and holds_text(examples.rows, LABEL, protect_everyone)
     if test is None and protect_everyone:
-        return ProtectedData(name, examples, schema, subject, True, test_fraction=test_fraction)
+        given = name, examples, schema, subject, True, (), as_text
+        return ProtectedData(*given, test_fraction=test_fraction)
     if test is None:
         examples, test, origin = examples.split(test_fraction)
     if (examples.targets is None) != (test.targets is None):
         raise InputError(
             "Only one of the clients' data and the test data has one label an example."
         )
-    records = Records(name, examples, schema, subject, protect_everyone)
+    records = Records(name, examples, schema, subject, protect_everyone, (), as_text)
     return records.beside(test, origin, lenient=protect_everyone)
+
+
+def _was_batched(dataset: Any) -> bool:
+    """Whether `batch` or its like made it, and no `unbatch` came later."""
+    name = type(dataset).__name__
+    if "Batch" in name or "Unbatch" in name or "GroupByWindow" in name:
+        return "Unbatch" not in name
+    return any(map(_was_batched, getattr(dataset, "_inputs", list)()))

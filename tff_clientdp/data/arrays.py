@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from tff_clientdp.errors import InputError
 from tff_clientdp.privacy.statistics import ClientIndex, bins_of, poll
 from tff_clientdp.privacy.sums import FORMS, Allocation, Noised
+from tff_clientdp.tables.cells import is_missing
 from tff_clientdp.tables.table import Table
 
 
@@ -83,21 +84,27 @@ def as_labelled(
 def as_features(features: Any, name: str, keeps_integers: bool = False) -> np.ndarray:
     """Returns finite features with at least two axes, or names the row that isn't.
 
-    They are float32, but for integers that are too large for it. With `keeps_integers`, any whose
+    Text becomes UTF-8 bytes, for a model that looks it up itself. Numbers are float32, but for
+    integers that are too large for it. With `keeps_integers`, any whose
     type could be so large stay int64, so that no value decides the type.
     """
     if (parts := given_parts(features)) is not None:
         checked = {k: as_features(v, f"{name}, {k!r}", keeps_integers) for k, v in parts.items()}
         return packed(_flat(checked, name), f"The inputs of {name}")
     values = _as_array(features, f"The features of {name}")
-    if values.dtype.kind not in "biuf":
+    is_text = values.dtype.kind in "USO" and all(
+        isinstance(cell, str | bytes) for cell in np.asarray(features, object).flat
+    )
+    if values.dtype.kind not in "biuf" and not is_text:
         raise InputError(
-            f"The features of {name} must be numbers, not {values.dtype}. "
-            "from_table encodes text, dates and missing values."
+            f"The features of {name} must be all numbers or all text, not {values.dtype}. Give "
+            "several inputs as a dict. from_table encodes mixed columns, dates and missing values."
         )
     if values.ndim == 0 or values.size == 0:
         raise InputError(f"The features of {name} hold no examples.")
     values = values[:, np.newaxis] if values.ndim == 1 else values
+    if is_text:
+        return _as_bytes(values.astype(object))
     limit = float(np.finfo(np.float32).max) if values.dtype.kind == "f" else MAX_EXACT_INTEGER
     fits = -limit <= float(values.min()) <= float(values.max()) <= limit
     # A list has no type of its own to keep.
@@ -112,6 +119,27 @@ def as_features(features: Any, name: str, keeps_integers: bool = False) -> np.nd
             f"{MAX_EXACT_INTEGER:,} as int64."
         )
     return values.astype(np.float32, copy=False)
+
+
+_as_bytes = np.frompyfunc(
+    lambda text: bytes(text) if isinstance(text, bytes) else text.encode(errors="replace"), 1, 1
+)
+
+
+def as_weights(weights: Any, rows: int, name: str) -> np.ndarray | None:
+    """Returns one float32 weight for each example, or for each of its tokens."""
+    if weights is None:
+        return None
+    values = _as_array(weights, f"The weights of {name}")
+    if values.dtype.kind not in "biuf" or values.shape[:1] != (rows,):
+        raise InputError(
+            f"sample_weight must be one array of numbers, with a row for each of the {rows:,} "
+            f"examples of {name}."
+        )
+    if not (fits := (values >= 0) & (values < 1e38)).all():
+        row = np.argwhere(~fits)[0, 0]
+        raise InputError(f"In {name}, the weight of row {row} is negative or isn't finite.")
+    return (values[..., 0] if values.shape[1:][-1:] == (1,) else values).astype(np.float32)
 
 
 def as_targets(labels: Any, name: str) -> np.ndarray:
@@ -173,6 +201,7 @@ def learn_forms(
     targets: dict[str, np.ndarray],
     index: ClientIndex,
     allocation: Allocation,
+    padding: int | None,
 ) -> dict[str, Any]:
     """Takes the inputs that are int64 and the labels that aren't one value an example, by name.
 
@@ -182,7 +211,9 @@ def learn_forms(
     """
     codes = {f"large {name}": _are_large(part) for name, part in integers.items()}
     for name, labels in targets.items():
-        codes |= {f"{question} {name}": each for question, each in _answers(labels).items()}
+        codes |= {
+            f"{question} {name}": each for question, each in _answers(labels, padding).items()
+        }
     if not codes:
         return {"large": [], "targets": {}}
     votes = {name: index.shares(each, len(_WIDTHS)).sign() for name, each in codes.items()}
@@ -202,18 +233,21 @@ def _are_large(part: np.ndarray) -> np.ndarray:
     return ((rows > MAX_EXACT_INTEGER) | (rows < -MAX_EXACT_INTEGER)).any(axis=1).astype(int)
 
 
-def _answers(labels: np.ndarray) -> dict[str, np.ndarray]:
+def _answers(labels: np.ndarray, padding: int | None) -> dict[str, np.ndarray]:
     """Returns each example's answers. 1 is yes, 0 is no, and -1 abstains."""
     rows = labels.reshape(len(labels), -1)
     totals = labels.sum(axis=-1) if labels.ndim > 1 else np.zeros(len(labels))
-    adds_up = np.abs(totals.reshape(len(labels), -1) - 1) < 1e-4
+    is_padding = labels == (None if padding in (0, 1) else padding)
+    is_skipped = is_padding.all(axis=-1) if labels.ndim > 1 else False
+    adds_up = ((np.abs(totals - 1) < 1e-4) | is_skipped).reshape(len(labels), -1)
+    real = np.where(is_padding, 0, labels).reshape(rows.shape)
     zeros = rows == 0
     # 1 is a run of zeros at the end alone, 2 is one at the start alone, and 0 any other zeros.
     is_run = np.diff(zeros, axis=1).sum(axis=1) == 1
     ends = np.select([~zeros.any(axis=1), is_run & zeros[:, -1], is_run], [-1, 1, 2], 0)
     return {
-        "flags": np.isin(rows, (0, 1)).all(axis=1).astype(int),
-        "shares": (adds_up.all(axis=1) & (rows >= 0).all(axis=1)).astype(int),
+        "flags": np.isin(real, (0, 1)).all(axis=1).astype(int),
+        "shares": (adds_up.all(axis=1) & (real >= 0).all(axis=1)).astype(int),
         "whole": (rows % 1 == 0).all(axis=1).astype(int),
         "zeros": np.where((rows < 0).any(axis=1), 0, ends),
         "width": bins_of(rows.max(axis=1).astype(float), np.append(0, _WIDTHS)),
@@ -239,3 +273,15 @@ def _form(found: dict[str, Noised], name: str, labels: np.ndarray) -> dict[str, 
     pads = are_tokens and ends in ([False, True, False], [False, False, True])
     # Public labels show their width themselves, with no need to round it up.
     return {"kinds": agreed, "width": width if deviation else 0, "pads_with_zero": pads}
+
+
+def holds_text(table: Table, column: str, refuses_mixture: bool = False) -> bool:
+    """Whether labels that are held in memory are text, so that predictions should be too."""
+    if table.frame[column].dtype.kind in "biuf":
+        return False
+    given = set(table.frame[column].dropna().to_numpy(object))
+    kinds = {isinstance(cell, str | bytes) for cell in given if not is_missing(cell)}
+    if len(kinds) > 1 and refuses_mixture:
+        # Or one client could change the type of the predictions.
+        raise InputError("Some of the labels are text, and others numbers. Give them in one type.")
+    return True in kinds

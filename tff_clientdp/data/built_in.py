@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tff_clientdp.data.array_loaders import from_client_data
 from tff_clientdp.data.downloads import (
     DOWNLOADS,
     WRITERS,
@@ -268,7 +269,7 @@ class Source(NamedTuple):
     options: dict[str, Any]
 
 
-Data = FederatedData | ProtectedData | str | Path | Source
+Data = FederatedData | ProtectedData | str | Path | Source | list[Any]
 Loaded = FederatedData | ProtectedData
 
 
@@ -277,6 +278,8 @@ def loaded(data: Data, dealing: tuple[tuple[str, Any], ...] = ()) -> Loaded:
     data = Source(data, {}) if isinstance(data, str | Path) else data
     if isinstance(data, Source):
         return load_data(data.name, **data.options | dict(dealing))
+    if isinstance(data, list) and data and hasattr(data[0], "element_spec"):
+        data = from_client_data(data)
     if not isinstance(data, FederatedData | ProtectedData):
         raise InputError(
             "data must come from load_data, from_table, from_arrays or from_client_data, "

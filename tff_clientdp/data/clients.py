@@ -51,6 +51,7 @@ class Examples:
     owners: np.ndarray
     features: np.ndarray | None = None
     targets: np.ndarray | None = None
+    weights: np.ndarray | None = None
 
     @classmethod
     def without_ids(cls, rows: Table, *arrays: Any) -> Examples:
@@ -74,7 +75,8 @@ class Examples:
 
     def of_clients(self, clients: np.ndarray) -> Examples:
         ids, kept = list(itertools.compress(self.ids, clients)), clients[self.owners]
-        arrays = (None if each is None else each[kept] for each in (self.features, self.targets))
+        given = self.features, self.targets, self.weights
+        arrays = (None if each is None else each[kept] for each in given)
         owners = (clients.cumsum() - 1)[self.owners[kept]]
         return Examples(self.rows.take(kept), ids, owners, *arrays)
 

@@ -6,10 +6,12 @@ import functools
 import hashlib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import msgspec
 import numpy as np
+from scipy import special
 
 from tff_clientdp.data.arrays import parts_of
 from tff_clientdp.data.baseline import (
@@ -22,7 +24,9 @@ from tff_clientdp.data.baseline import (
 from tff_clientdp.data.text import Vocabulary
 from tff_clientdp.errors import InputError
 from tff_clientdp.privacy.sums import Allocation
+from tff_clientdp.tables.cells import category
 from tff_clientdp.tables.sparse_rows import Features, stored_arrays
+from tff_clientdp.tables.table import listing
 
 if TYPE_CHECKING:
     from tff_clientdp.data.records import BesideTestData, ProtectedData, Statistics
@@ -98,6 +102,8 @@ class FederatedData:
         public_facts: Plain sentences on what is taken as public, for the privacy statement.
         encoding: For a table, how its rows became features, as JSON values.
         target_scale: For regression, the mean and deviation that the targets were scaled by.
+        weights: Each example's, or each token's, if they were given. `test_weights` likewise.
+        labels_are_text: Whether the labels came as text, even if they spell numbers.
         test_owners: The number of each test example's client, where the test data has clients.
         padding: Among labels for each token, one that doesn't count. No negative one does.
         class_counts: For several labels an example, the number of classes among each output's.
@@ -137,12 +143,16 @@ class FederatedData:
     records: ProtectedData | None = None
     fitted: dict[str, Any] | None = None
     source: BesideTestData | None = None
+    weights: np.ndarray | None = None
+    test_weights: np.ndarray | None = None
+    labels_are_text: bool = False
 
     def __post_init__(self) -> None:
         for name in ("features", "labels", "test_features", "test_labels"):
             for values in parts_of(stored_arrays(getattr(self, name))[0]).values():
                 # The extremes carry any NaN, and need no array of flags.
-                if values.size and not np.isfinite([values.min(), values.max()]).all():
+                is_numeric = values.size and values.dtype != object
+                if is_numeric and not np.isfinite([values.min(), values.max()]).all():
                     raise InputError(f"The {name} of {self.name} hold NaN or infinity.")
 
     def __repr__(self) -> str:
@@ -201,6 +211,44 @@ class FederatedData:
         allocation = Allocation.exact(len(self.scored.index))
         return learn_gradient_statistics(self.scored, allocation, self.baseline, None)
 
+    def renumbered(self, numbers: np.ndarray, width: int) -> FederatedData:
+        """Returns the data with each class in the place that `numbers` gives it among `width`."""
+        places = numbers.astype(np.int32)
+        outputs = np.full(width, min(self.baseline.outputs) - math.log(width))
+        outputs[places] = self.baseline.outputs
+        classes = tuple(map(str, range(width)))
+        return self._relabelled(places, special.log_softmax(outputs).tolist(), classes=classes)
+
+    def as_regression(self, values: np.ndarray) -> FederatedData:
+        """Returns the data with each class's value as its target."""
+        mean = float(self.baseline.shares @ values)
+        scale = math.sqrt(self.baseline.shares @ np.square(values - mean))
+        scaled = ((values - mean) / scale).astype(np.float32)
+        return self._relabelled(scaled, [0.0], classes=None, target_scale=(mean, scale))
+
+    def _relabelled(self, table: np.ndarray, constant: list[float], **fields: Any) -> FederatedData:
+        """It reads only the classes and their released or public shares."""
+        if self.protected and self.statistics:
+            baseline = msgspec.structs.replace(self.baseline, outputs=constant)
+            fields["statistics"] = msgspec.structs.replace(self.statistics, baseline=baseline)
+        shareable = {name: each for name, each in self.shareable.items() if name != "classes"}
+        labels, tested = table[self.labels], table[self.test_labels]
+        return replace(self, labels=labels, test_labels=tested, shareable=shareable, **fields)
+
+    def class_weights(self, given: str | dict[str, float]) -> np.ndarray:
+        """Returns each class's weight. One that isn't named has 1."""
+        is_one_hot = self.labels.ndim == 2 and np.allclose(self.test_labels.sum(axis=1), 1)
+        if self.classes is None and (not is_one_hot or isinstance(given, str)):
+            raise InputError("class_weight needs one class an example. Give sample_weight instead.")
+        if isinstance(given, str):
+            return 1 / len(self.baseline.outputs) / self.baseline.shares
+        classes = self.classes or range(self.labels.shape[1])
+        weights = {category(name): weight for name, weight in given.items()}
+        if unknown := sorted(weights.keys() - set(map(category, classes))):
+            known = listing(self.shareable.get("classes", classes))
+            raise InputError(f"class_weight names {listing(unknown)}, but the classes are {known}.")
+        return np.array([weights.get(category(name), 1.0) for name in classes])
+
     def fingerprint(self) -> str:
         """Returns a hash of everything here that can change a run's result."""
         digest = hashlib.sha256(repr((self.classes, self.encoding, self.target_scale)).encode())
@@ -211,9 +259,14 @@ class FederatedData:
             *(*stored_arrays(self.features), self.labels),
             *(*stored_arrays(self.test_features), self.test_labels),
             *(partition.order, partition.starts, partition.lengths),
+            *(each for each in (self.weights, self.test_weights) if each is not None),
         ):
             digest.update(repr(values.shape).encode())
-            digest.update(np.ascontiguousarray(values).ravel().view(np.uint8).data)
+            if values.dtype.hasobject:
+                for part in parts_of(values).values():
+                    digest.update(repr(part.tolist()).encode())
+            else:
+                digest.update(np.ascontiguousarray(values).ravel().view(np.uint8).data)
         if self.protected is None:
             return digest.hexdigest()
         return hashlib.sha256(

@@ -88,6 +88,7 @@ class Records:
     subject: Subject | None = field(repr=False)
     hides_count: bool = field(repr=False)
     facts: tuple[str, ...] = field(default=(), repr=False)
+    labels_are_text: bool = field(default=False, repr=False)
 
     def beside(self, test: Examples, origin: TestOrigin, lenient: bool) -> FederatedData:
         """Fits the public test data, and encodes both sides."""
@@ -126,6 +127,8 @@ class Records:
             client_ids=self.examples.ids if self.hides_count else None,
             shareable=shareable,
             fitted=fitted,
+            weights=train.weights,
+            labels_are_text=self.labels_are_text,
         )
 
 
@@ -157,6 +160,7 @@ class BesideTestData:
             ids_are_public=self.origin.ids_are_public,
             shareable=shareable,
             source=self,
+            test_weights=tested.weights,
         )
 
     def masked(self, column: str, names: Sequence[str], public: Collection[str]) -> list[str]:
@@ -259,7 +263,7 @@ def _check_alike(train: Encoded, test: Encoded) -> None:
 
 
 def _stand_in_features(like: Features) -> Features:
-    """Zeros and ones pass for pixels, numbers and tokens alike."""
+    """Zeros and ones pass for pixels, numbers, tokens and text alike."""
     rng = np.random.default_rng(0)
     if isinstance(like, SparseRows):
         raw = SparseRows.of(rng.integers(2, size=(STAND_INS, min(like.shape[1], 64)))).raw
@@ -267,7 +271,8 @@ def _stand_in_features(like: Features) -> Features:
         return replace(like, raw=raw)
     features = np.zeros((STAND_INS, *like.shape[1:]), like.dtype)
     for part in parts_of(features).values():
-        part[...] = rng.integers(2, size=part.shape)
+        flags = rng.integers(2, size=part.shape)
+        part[...] = np.array([b"0", b"1"], object)[flags] if part.dtype == object else flags
     return features
 
 

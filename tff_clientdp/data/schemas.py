@@ -54,6 +54,7 @@ class Encoded(NamedTuple):
     features: Features
     labels: np.ndarray
     owners: np.ndarray
+    weights: np.ndarray | None = None
 
 
 class Schema(Protocol):
@@ -202,7 +203,7 @@ class ArraySchema:
         index, options = ClientIndex(examples.owners), self.options
         integers = {n: v for n, v in parts_of(examples.features).items() if v.dtype == np.int64}
         targets = {} if options else parts_of(examples.targets)
-        fitted = learn_forms(integers, targets, index, allocation)
+        fitted = learn_forms(integers, targets, index, allocation, self.padding)
         if options is None:
             return fitted
         asked = examples.rows, index, allocation
@@ -217,7 +218,9 @@ class ArraySchema:
         }
         features = parts[""] if "" in parts else packed(parts, examples.rows.name)
         if self.options is None:
-            return Encoded(features, np.asarray(examples.targets), examples.owners)
+            return Encoded(
+                features, np.asarray(examples.targets), examples.owners, examples.weights
+            )
         return _labelled(features, examples, fitted, lenient)
 
     def fields(self, fitted: Fitted) -> dict[str, Any]:
@@ -246,9 +249,9 @@ class ArraySchema:
 
 def _labelled(features: Features, examples: Examples, fitted: Fitted, lenient: bool) -> Encoded:
     values, kept = of_json(Labels, fitted["labels"]).encode(examples.rows, lenient)
-    return Encoded(
-        features if kept.all() else subset(features, kept), values, examples.owners[kept]
-    )
+    features = features if kept.all() else subset(features, kept)
+    weights = None if examples.weights is None else examples.weights[kept]
+    return Encoded(features, values, examples.owners[kept], weights)
 
 
 def _label_fields(fitted: Fitted) -> dict[str, Any]:

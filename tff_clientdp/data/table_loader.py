@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from tff_clientdp.data import schemas
+from tff_clientdp.data.arrays import holds_text
 from tff_clientdp.data.clients import (
     DEALT,
     Examples,
@@ -151,13 +152,21 @@ def from_table(
     del rows  # Splitting copies them.
     # Dealt clients are as many as the user said.
     hides_count, facts = protect_everyone and clients is None, (DEALT,) * (clients is not None)
+    as_text = isinstance(table, pd.DataFrame) and holds_text(examples.rows, label)
     if not has_test:
         if shared:
             unused = "public_columns is not used, as there is no test data. Declare them in public."
             warnings.warn(unused, stacklevel=2)
         _check_classes(examples, label, None if is_text else declared.classes)
         return ProtectedData(
-            name, examples, schema, subject, hides_count, facts, test_fraction=test_fraction
+            name,
+            examples,
+            schema,
+            subject,
+            hides_count,
+            facts,
+            as_text,
+            test_fraction=test_fraction,
         )
     if test is not None:
         wanted = [label] if is_text else [*names, label]
@@ -172,7 +181,7 @@ def from_table(
     if client is None and tested.has_ids and isinstance(schema, TableSchema):
         kept = [name for name in names if not _repeats_ids(tested, name)]
         schema = replace(schema, options=replace(options, features=kept))
-    records = Records(name, examples, schema, subject, hides_count, facts)
+    records = Records(name, examples, schema, subject, hides_count, facts, as_text)
     return records.beside(tested, origin, lenient=protect_everyone)
 
 

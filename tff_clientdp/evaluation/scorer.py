@@ -167,11 +167,10 @@ class Scorer:
         """Returns each example's probabilities, or its value as the labels are scaled."""
         head, outputs = self._heads[""], self._model.scoring.outputs(weights)
         if head.kind == "values":
-            mean, scale = self._data.target_scale if self._objective.own else (0, 1)
-            return (outputs.astype(float) - mean) / scale
-        if head.kind == "flags":
-            return two_sided(outputs, head.has_probabilities)
-        return as_probabilities(outputs, head.has_probabilities)
+            return self._objective.in_target_units(outputs)
+        return (
+            two_sided(outputs, False) if head.kind == "flags" else as_probabilities(outputs, False)
+        )
 
     def _guesses(self, means: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Returns the constant guess as each output would give it."""

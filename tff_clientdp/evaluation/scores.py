@@ -196,8 +196,9 @@ def as_probabilities(outputs: np.ndarray, are_so: bool | None = None) -> np.ndar
 
 def two_sided(outputs: np.ndarray, are_probabilities: bool) -> np.ndarray:
     """Returns both classes' probabilities, from the one sigmoid unit for the second."""
-    second = outputs if are_probabilities else special.expit(outputs.astype(float))
-    return np.hstack([1 - second, second])
+    if are_probabilities:
+        return np.hstack([1 - outputs, outputs])
+    return special.expit(np.hstack([-outputs, outputs]).astype(float))
 
 
 # How the cost is shared among the figures that an output has.

@@ -67,7 +67,7 @@ class Linear(ModelSpec):
     def fill_plan(self, values: Values, outlook: Outlook) -> None:
         if outlook.is_table:
             tuning = "bias-and-scale" if outlook.rule.is_constant else "scale"
-            values.fill(sampling_rate=1.0, test_tuning=tuning)
+            values.fill(sampling_rate=1.0, test_tuning="none" if values["class_weight"] else tuning)
 
     def fill_steps(
         self, values: Values, outlook: Outlook, data: FederatedData, plan: Callable[[], Plan]
@@ -104,8 +104,15 @@ def _fill_for_table(
     rounds, outputs = plan.rounds, len(data.classes or [0])
     # Of the loss's Hessian in the outputs, at the constant: the largest eigenvalue, and the trace.
     curvature, total_curvature, constant_loss = 1.0, 1.0, 0.5
+    mean_weight = stretch = 1.0
     if outputs > 1:
         shares = data.baseline.shares
+        if values["class_weight"]:
+            # The weights act like other shares of the classes, and lengthen every gradient.
+            weights = data.class_weights(values["class_weight"])
+            mean_weight = max(float(shares @ weights), 1e-9)
+            shares = np.maximum(shares * weights / mean_weight, 1e-9)
+            stretch = float(weights @ shares) / mean_weight / 2 + 0.5
         curvature = float(min(2 * np.max(shares * (1 - shares)), shares.max()))
         total_curvature, constant_loss = float(1 - shares @ shares), float(-shares @ np.log(shares))
     training = float(plan.clients)
@@ -119,10 +126,10 @@ def _fill_for_table(
     quantile = max(1 - clipped * plan.clients / training, _LEAST_QUANTILE)
     bound = max(float(2 ** seen.norms.quantile(quantile)) / mean_size, 1e-3)
     # Without test clients to size them by, clients send their mean, which is shorter than a row's.
-    bound = bound if has_clients else bound / 2
+    bound = stretch * (bound if has_clients else bound / 2)
     values.fill(batch_size=WHOLE_CLIENT, client_loss="sum" if has_clients else "mean")
     # The slope of a squared error is twice the error.
-    unit_rate = 1 / mean_size / (1 if outputs > 1 else 2)
+    unit_rate = 1 / mean_size / mean_weight / (1 if outputs > 1 else 2)
     length = _fill_client_rate(values, seen, unit_rate, curvature, bound, outputs)
     if "clip_norm" in plan.clipping.fields:
         values.fill(clip_norm=rounded(bound * length))

@@ -110,7 +110,8 @@ class ModelSpec:
             raise InputError("The task next-token goes with the models ngram, rnn and transformer.")
         if data.features.dtype != "float32" or isinstance(data.outputs, dict):
             raise InputError(
-                "Several inputs or outputs, and integers beyond float32, need a model of your own."
+                "Several inputs or outputs, text, and integers beyond float32 need a model of your "
+                "own. from_table encodes text for the built-in models."
             )
         if self.reads_images and len(shape_of(data.features)) not in (2, 3):
             raise InputError(

@@ -52,7 +52,7 @@ class RunnerOnNode(Runner):
     _caught: Sequence[warnings.WarningMessage] = ()
 
     def receive(self, data: FederatedData, payload: Payload) -> None:
-        self._caught = self.enter_context(warnings.catch_warnings(record=True))
+        self._caught = self._resources.enter_context(warnings.catch_warnings(record=True))
         run_spec, execution, saved, model_file = payload.open()
         if model_file is not None:
             model = self._model_here(run_spec.settings.model, model_file)
@@ -78,7 +78,7 @@ class RunnerOnNode(Runner):
         with contextlib.suppress(OSError):
             if Path(path).read_bytes() == content:
                 return reference
-        copy = Path(self.enter_context(tempfile.TemporaryDirectory()), Path(path).name)
+        copy = Path(self._resources.enter_context(tempfile.TemporaryDirectory()), Path(path).name)
         copy.write_bytes(content)
         return f"{copy}:{name}"
 

@@ -87,10 +87,11 @@ class Stage(NamedTuple):
     is_over: bool
 
 
-class Runner(contextlib.ExitStack):
+class Runner:
     """Trains one run, and reports on it."""
 
-    has_advanced = False
+    def __init__(self) -> None:
+        self.has_advanced, self._resources = False, contextlib.ExitStack()
 
     def start(
         self, data: FederatedData, run_spec: RunSpec, execution: Execution, saved: Checkpoint | None
@@ -98,10 +99,15 @@ class Runner(contextlib.ExitStack):
         # Only now is TensorFlow imported, so that bad settings are refused at once.
         from tff_clientdp.runs.simulation import Simulation
 
+        self._simulation = Simulation(data, run_spec, execution, saved)
+        self._resources.enter_context(self._simulation)
+
+    def close(self) -> None:
+        self._resources.close()
+        for name in ("_simulation", "model"):
+            vars(self).pop(name, None)
         # A run's graphs hold its copy of the examples in cycles, which would pile up.
-        self.callback(gc.collect)
-        self.callback(lambda: [vars(self).pop(name, None) for name in ("_simulation", "model")])
-        self._simulation = self.enter_context(Simulation(data, run_spec, execution, saved))
+        gc.collect()
 
     def advance(self, seconds: float | None, label: str, is_saved: bool) -> Stage:
         """With no `seconds`, it only reports."""
@@ -123,7 +129,9 @@ class Runner(contextlib.ExitStack):
 
 def run(data: Loaded, job: Job, out: Path | None, execution: Execution) -> Trained:
     """Trains in this process, or resumes the run in `out`. A run that diverges stops there."""
-    with Runner() as runner, contextlib.closing(steps(data, job, out, execution, runner)) as loop:
+    runner = Runner()
+    loop = steps(data, job, out, execution, runner)
+    with contextlib.closing(runner), contextlib.closing(loop):
         try:
             answer = next(loop)
             while True:
@@ -198,7 +206,7 @@ def _is_finished(data: FederatedData, run_spec: RunSpec, out: Path) -> bool:
     # The model is written last. One that lists what is now withheld is written again.
     expected = {"rounds": run_spec.plan.rounds, **data.shareable}
     if run_spec.settings.loss == "compiled":
-        expected.pop("target_scale", None)
+        expected.pop("classes", None)  # Such a model may number them otherwise.
     return has_model(out) and expected.items() <= read_json(out / DESCRIPTION_FILE).items()
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -21,6 +21,7 @@ from tff_clientdp.privacy.mechanisms.banded import MAX_BANDS
 from tff_clientdp.privacy.participation import MAX_CLIENTS, PARTICIPATIONS
 from tff_clientdp.privacy.plan import ACCOUNTANTS
 from tff_clientdp.privacy.schedules import Schedule, as_schedule
+from tff_clientdp.tables.cells import as_text
 
 
 class Form(NamedTuple):
@@ -163,6 +164,20 @@ Unset = TypeVar("Unset")
 
 def _check_clipping(name: str, value: Any) -> Any:
     return value if isinstance(value, Clipping) else _RULE_NAMES.check(name, value)
+
+
+def _named_numbers(text: str) -> str | dict[str, float]:
+    pairs = (part.rpartition("=") for part in text.split(","))
+    return {name: float(value) for name, _, value in pairs} if "=" in text else text
+
+
+def _check_class_weight(name: str, value: Any) -> str | dict[str, float]:
+    if isinstance(value, Mapping):
+        weights = {as_text(key): value[key] for key in value}
+        return {key: check_number(name, w, at_least=0, at_most=1e9) for key, w in weights.items()}
+    if not isinstance(value, str) or value != "balanced":
+        raise InputError(f"{name} is balanced, or a weight for each class, as in no=1,yes=5.")
+    return value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -310,6 +325,10 @@ class _Fields(Generic[Unset]):
     client_loss: str | Unset = setting(
         choice(("mean", "sum")), "How a batch's losses are combined for its step", "mean"
     )
+    class_weight: str | Mapping[Any, float] | None = setting(
+        Form(_named_numbers, "CLASS=W,...|balanced", _check_class_weight),
+        "A factor on the loss of each class's examples. `balanced` makes all classes count alike",
+    )
     max_examples: int | None = setting(count(), "Each round, a client draws at most this many")
     max_steps: int | None = setting(count(), "A client stops after this many steps")
     client_optimizer: str | Unset = setting(
@@ -424,6 +443,8 @@ class Settings(_Fields[None]):
             raise InputError("diagnostics read the clients' updates, so they need trust central.")
         if self.test_tuning not in (None, "none") and not spec_of(self.model).has_dense_head:
             raise InputError("test_tuning is for the models linear and mlp. Leave it out.")
+        if self.class_weight is not None and self.test_tuning not in (None, "none"):
+            raise InputError("test_tuning would undo class_weight. Leave one of them out.")
         spec_of(self.model).check_widths(self.hidden)
 
     def _take(self, rule: Clipping) -> None:

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 import tree
 
+from tff_clientdp.backends.keras.compiled import client_settings
 from tff_clientdp.backends.keras.isolation import names_kept, restart_names
-from tff_clientdp.backends.keras.objective import client_settings
 from tff_clientdp.backends.keras.preparation import PreparedModel
 from tff_clientdp.backends.optimizers import ClientOptimizer, ServerOptimizer
 from tff_clientdp.backends.protocol import Algorithm, Cohort, State, Workload
@@ -26,7 +26,7 @@ from tff_clientdp.errors import ClientFailure, InputError
 from tff_clientdp.evaluation.calibration import calibrated, constant_start, learn_calibration
 from tff_clientdp.evaluation.scorer import Scorer
 from tff_clientdp.evaluation.scores import SCORES
-from tff_clientdp.models import spec_of
+from tff_clientdp.models import MODELS, spec_of
 from tff_clientdp.privacy.mechanisms.gaussian import Release
 from tff_clientdp.privacy.participation import Order
 from tff_clientdp.privacy.secret import coins_of
@@ -92,6 +92,13 @@ _TUNED = (
     "that data. This costs no privacy, but makes the scores slightly hopeful."
 )
 
+_OWN_MODEL = (
+    "The model's code and first weights are taken as public, with any vocabulary and whatever "
+    "adapt() learnt. One that was made from the clients' records is outside the guarantee."
+)
+_TRACKED = "Batch normalisation's moving statistics are part of each clipped and noised update."
+_WEIGHTED = "Weights change only a client's own loss. Any class weights are taken as public."
+
 
 class Simulation(contextlib.ExitStack):
     """Use it in a `with` block, which ends its threads and its engine.
@@ -116,14 +123,8 @@ class Simulation(contextlib.ExitStack):
             tf.keras.utils.set_random_seed(int(run_spec.secret.generator("model").integers(2**31)))
         spec, is_compiled = spec_of(settings.model), settings.loss == "compiled"
         spec.check(data)
-        self.model = PreparedModel(
-            data,
-            (saved and stored_network(saved.model, settings.model)) or spec.network(settings),
-            self._cores,
-            isolated=run_spec.plan.clipping.bounds_updates,
-            sums_losses=settings.client_loss == "sum",
-            takes_compiled_loss=is_compiled,
-        )
+        network = (saved and stored_network(saved.model, settings.model)) or spec.network(settings)
+        self.model = PreparedModel(data, network, self._cores, settings, run_spec.plan)
         if saved is not None:
             self.model.use_frozen(saved.frozen)
         task, self._fingerprint = self.model.task, self.model.fingerprint()
@@ -139,8 +140,11 @@ class Simulation(contextlib.ExitStack):
                 if compiled.get("client_optimizer") == settings.client_optimizer:
                     run_spec = run_spec.with_gaps_filled(compiled)
         self.run_spec = run_spec.for_model(task.size)
-        self._scorer, self._is_tuned = Scorer(data, self.model), settings.test_tuning != "none"
-        self.algorithm = _algorithm(self.run_spec, len(task.shapes), task.size)
+        self._scorer, self._is_tuned = (
+            Scorer(self.model.data, self.model),
+            settings.test_tuning != "none",
+        )
+        self.algorithm = _algorithm(self.run_spec, len(task.shapes), task.size, self.model.tracked)
         self._prefetcher = NoisePrefetcher(run_spec.secret, self.algorithm.mechanism, self._cores)
         if saved is not None:
             # Clients who were renamed since must keep their turns.
@@ -201,10 +205,12 @@ class Simulation(contextlib.ExitStack):
         if index < self._rounds_sent:
             cohort = cohort.take(np.zeros(len(cohort), bool))
         draws = functools.cache(self._prefetcher.start(index, len(cohort)))
-        self._server, release = self._step(cohort, draws)
+        server, release = self._step(cohort, draws)
+        weights = self.model.settled(self._server.weights, server.weights, self._moves(release))
+        self._server = server._replace(weights=weights)
         # A moving average of the weights has less of their noise.
         share = (1 - settings.averaging) / (1 - settings.averaging ** (index + 1))
-        self._average = (1 - share) * self._average + share * self._server.weights
+        self._average = self.model.constrained((1 - share) * self._average + share * weights)
         eval_every = settings.eval_every or math.ceil(rounds / _DEFAULT_EVALUATIONS)
         is_scored = (index + 1) % eval_every == 0 or index + 1 == rounds
         is_scored |= not np.isfinite(self._server.weights).all()
@@ -245,6 +251,12 @@ class Simulation(contextlib.ExitStack):
             if self._final and self._is_concluded
             else self._scorer.before_the_end
         )
+        applies = {
+            _TUNED: self._is_tuned and is_public,
+            _OWN_MODEL: self.run_spec.settings.model not in MODELS,
+            _TRACKED: self.model.tracked,
+            _WEIGHTED: task.weights is not None,
+        }
         summary = summarise(
             self.run_spec,
             self._data,
@@ -252,31 +264,26 @@ class Simulation(contextlib.ExitStack):
             {"diverged": self.has_diverged, **scores},
             parameters=task.size,
             statistic_bound=self.algorithm.mechanism.statistic_bound,
-            facts=[task.objective.sentence, *[_TUNED] * (self._is_tuned and is_public)],
+            facts=[task.objective.sentence, *(fact for fact in applies if applies[fact])],
         )
         return RunRecord(label, summary, rounds)
 
     def trained_model(self) -> TrainedModel:
-        data, keras, objective = (
-            self._data,
-            self.model.keras(self.weights),
-            self.model.task.objective,
-        )
-        scale = (0.0, 1.0) if objective.own else data.target_scale
-        shareable = data.shareable | ({"target_scale": list(scale)} if objective.own else {})
+        data, objective = self.model.data, self.model.task.objective
         heads = [
             [name, head and head.kind, bool(head and head.has_probabilities)]
             for name, head in objective.heads.items()
         ]
         return TrainedModel(
-            keras,
+            self.model.keras(self.weights),
             data.classes,
             data.encoding,
-            scale,
+            objective.output_scale,
             self.rounds_done,
-            shareable,
+            data.shareable,
             heads,
             data.vocabulary,
+            data.labels_are_text,
         )
 
     @functools.cached_property
@@ -315,6 +322,16 @@ class Simulation(contextlib.ExitStack):
         sizes = cohort.sizes.copy()
         sizes[failing(np.arange(len(cohort)))] = 0
         return self._engine.step(self._server, cohort.capped(sizes), draws)
+
+    def _moves(self, release: Release) -> tuple[np.ndarray, float, int] | None:
+        """Returns what a round released of the moving statistics, its noise, and the round."""
+        if not self.model.tracked:
+            return None
+        measured = release.measurements
+        scale = float(self.algorithm.mechanism.tracking_scale(measured["clip_norm"]))
+        # Without privacy, an empty round has no mean.
+        moves, noise = np.nan_to_num(release.mean[-self.model.tracked :]), measured["noise_stddev"]
+        return moves / scale, float(np.nan_to_num(noise)) / scale, self.rounds_done + 1
 
     @property
     def _tensors(self) -> list[np.ndarray]:
@@ -406,11 +423,17 @@ class Simulation(contextlib.ExitStack):
                 self._history[path.removeprefix("history/")][: len(values)] = values
 
 
-def _algorithm(run_spec: RunSpec, layers: int, size: int) -> Algorithm:
+def _algorithm(run_spec: RunSpec, layers: int, size: int, tracked: int) -> Algorithm:
     plan, settings = run_spec.plan, run_spec.settings
     return Algorithm(
         plan.noise.mechanism(
-            plan.clipping, plan.noise_multipliers, plan.clients_per_round, layers, plan.noise, size
+            plan.clipping,
+            plan.noise_multipliers,
+            plan.clients_per_round,
+            layers,
+            plan.noise,
+            size,
+            tracked,
         ),
         ServerOptimizer(
             settings.server_optimizer, settings.server_learning_rate, settings.server_momentum or 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import json
 import os
@@ -27,6 +28,7 @@ from tff_clientdp.runs.storage import folder as storage
 from tff_clientdp.runs.storage import records
 from tff_clientdp.runs.storage.folder import MARK
 from tff_clientdp.runs.storage.stored_tables import encode_rows, stored_encoding
+from tff_clientdp.tables.cells import as_text
 from tff_clientdp.tables.encoding import with_encoder_at
 
 _LENGTH = 48  # for a model that doesn't fix its input's
@@ -113,6 +115,7 @@ class TrainedModel:
         shareable: What stands for the classes, encoding and target scale in `model.json`.
         heads: For each output: its labels' name, its kind, and whether it is a probability.
         vocabulary: A language model's.
+        labels_are_text: Whether the labels were given as text, even if they spell numbers.
     """
 
     keras: Any
@@ -123,11 +126,13 @@ class TrainedModel:
     shareable: dict[str, Any] = field(default_factory=dict, repr=False)
     heads: list[list[Any]] = field(default_factory=list, repr=False)
     vocabulary: Vocabulary | None = field(default=None, repr=False)
+    labels_are_text: bool = field(default=False, repr=False)
 
     def predict(self, examples: Examples, *, encoding: str | None = None) -> np.ndarray:
-        """Returns a label name, or a value for regression, for each row or image.
+        """Returns a label, or a value for regression, for each row or image.
 
-        Where an example has several labels, they come in the form that they were given in.
+        Labels come in the type and the form that they were given in. Those from a file are
+        numbers or truth values if all the classes spell such, as pandas would read them.
 
         Args:
             encoding: That of a text file. By default UTF-8.
@@ -135,7 +140,7 @@ class TrainedModel:
         if not self._has_one_label:
             return self._by_head(examples, labels)
         return self.predict_table(examples, encoding=encoding)["prediction"].to_numpy(
-            str if self.classes else None
+            self._labels.dtype if self.classes else None
         )
 
     def predict_proba(self, examples: Examples, *, encoding: str | None = None) -> np.ndarray:
@@ -161,7 +166,7 @@ class TrainedModel:
             return pd.DataFrame({"prediction": mean + deviation * outputs[:, 0]})
         table = pd.DataFrame(as_probabilities(outputs), columns=self.classes)
         table = table.add_prefix("probability_")
-        table.insert(0, "prediction", np.array(self.classes)[outputs.argmax(axis=1)])
+        table.insert(0, "prediction", self._labels[outputs.argmax(axis=1)])
         return table
 
     def continue_text(
@@ -181,7 +186,22 @@ class TrainedModel:
         return self.vocabulary
 
     @property
+    def _labels(self) -> np.ndarray:
+        names = list(self.classes or ())
+        if not self.labels_are_text:
+            if sorted(name.lower() for name in names) == ["false", "true"]:
+                return np.array([name.lower() == "true" for name in names])
+            for kind in (int, float):
+                with contextlib.suppress(ValueError):
+                    # A code such as 007 stays text.
+                    if [as_text(kind(name)) for name in names] == names:
+                        return np.array(list(map(kind, names)))
+        return np.array(names)
+
+    @property
     def _has_one_label(self) -> bool:
+        if self.heads and self.heads[0][1] is None:
+            return False
         return (
             not self.heads
             or self.classes is not None
@@ -217,6 +237,7 @@ class TrainedModel:
             "target_scale": list(self.target_scale),
             "rounds": self.rounds,
             "heads": self.heads,
+            "labels_are_text": self.labels_are_text,
             "vocabulary": self.vocabulary and asdict(self.vocabulary),
         }
         files = {
@@ -300,4 +321,5 @@ def load_model(
         shareable,
         shared.get("heads", []),
         words and Vocabulary(words["unit"], tuple(words["tokens"])),
+        shared.get("labels_are_text", False),
     )

@@ -291,3 +291,8 @@ def _year_month_day(
         raise ValueError(year)
     century = 0 if len(year) == 4 else 1900 if int(year) >= 69 else 2000
     return century + int(year), _MONTHS[month] if month.isalpha() else int(month), int(day)
+
+
+def is_missing(cell: object) -> bool:
+    """The one definition, for ids, labels and features."""
+    return fold(cell) in MISSING_NUMBERS

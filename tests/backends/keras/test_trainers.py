@@ -15,8 +15,9 @@ from tff_clientdp.backends.keras.trainers import KerasTrainer
 from tff_clientdp.backends.optimizers import ServerOptimizer
 from tff_clientdp.backends.protocol import Algorithm, Cohort, Work
 from tff_clientdp.models import spec_of
-from tff_clientdp.privacy.clipping import Released
+from tff_clientdp.privacy.clipping import NoClipping, Released
 from tff_clientdp.privacy.mechanisms.gaussian import Mechanism
+from tff_clientdp.privacy.plan import Plan
 from tff_clientdp.runs.run_spec import identify
 from tff_clientdp.runs.simulation import Simulation
 from tff_clientdp.runtime import Cores, flatten
@@ -27,8 +28,9 @@ layers = tf.keras.layers
 
 
 def set_up(data, model, cores, hidden=(), epochs=2, rate=0.05):
-    settings = SimpleNamespace(model=model, hidden=hidden, normalised_cnn=True)
-    prepared = PreparedModel(data, spec_of(model).network(settings), cores, isolated=False)
+    settings = SimpleNamespace(model=model, hidden=hidden, loss="standard", client_loss="mean")
+    settings.class_weight, plan = None, Plan(1, (1,), (0,), 0.1, clipping=NoClipping())
+    prepared = PreparedModel(data, spec_of(model).network(settings), cores, settings, plan)
     task = prepared.task
     mechanism = Mechanism(cdp.FixedClipping(), (0.0,), (1.0,), len(task.shapes))
     pool = KerasTrainer(task, Algorithm(mechanism, ServerOptimizer(), 16, epochs, rate), cores)

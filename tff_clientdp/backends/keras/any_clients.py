@@ -2,13 +2,13 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tff_clientdp.backends.keras.isolation import ClientStream, step_key
-from tff_clientdp.backends.keras.lean_layers import einsum_as_product, make_lean
+from tff_clientdp.backends.keras.lean_layers import einsum_as_product, forget_gradients, make_lean
 from tff_clientdp.backends.keras.task import Task
 from tff_clientdp.backends.keras.updates import Formed, TouchedRows, Updates
 from tff_clientdp.backends.protocol import Algorithm
@@ -26,15 +26,14 @@ class KerasClients:
         self,
         task: Task,
         algorithm: Algorithm,
-        features_at: Callable[[tf.Tensor], Any],
-        labels_at: Callable[[tf.Tensor], Any],
+        gatherers: Sequence[Callable[[tf.Tensor], Any]],
     ) -> None:
         self._task, self._algorithm = task, algorithm
-        self._features_at, self._labels_at = features_at, labels_at
+        self._gatherers = gatherers
         self._model = task.new_model()
         make_lean(self._model)
         self._variables, self._tables = self._model.trainable_weights, task.traits.tables
-        self._stream = ClientStream(self._model)
+        self._stream, self._moving = ClientStream(self._model), task.moving(self._model)
         # Keras then converts any `if` on a tensor in the user's layers.
         self._batch_loss = tf.autograph.to_graph(Task.batch_loss, recursive=False)
 
@@ -81,7 +80,7 @@ class KerasClients:
         """Does as `_update` for a client of one step, who needs no weights of its own."""
         if self._task.traits.is_random:
             self._stream.start(step_key(key, tf.constant(0)))
-        update = self._steps(self._features_at(rows), self._labels_at(rows), rate)
+        update = self._steps(rows, rate)
         for number in self._tables:
             places, groups = tf.unique(tf.cast(update[number].indices, tf.int32))
             values = tf.math.unsorted_segment_sum(update[number].values, groups, tf.size(places))
@@ -98,6 +97,8 @@ class KerasClients:
                 variable.assign(first[number])
         if self._task.traits.writes_variables:
             self._task.restore_frozen(self._model)
+        if self._moving.size:
+            self._moving.assign(first[-1])
         batch_size = self._algorithm.batch_size
         batches = (tf.size(rows) + batch_size - 1) // batch_size
         steps = self._algorithm.local_epochs * batches
@@ -112,7 +113,8 @@ class KerasClients:
             return step + 1, read, state
 
         optimizer = self._algorithm.client_optimizer
-        state = () if optimizer.is_plain else optimizer.initial_state(self._task.shapes)
+        shapes = self._task.shapes[: len(self._variables)]
+        state = () if optimizer.is_plain else optimizer.initial_state(shapes)
         start = 0, [_array(tf.int32) for _ in self._tables], state
         _, read, _ = tf.while_loop(lambda n, *_: n < steps, descend, start, parallel_iterations=1)
         update = {}
@@ -125,18 +127,17 @@ class KerasClients:
                 before - tf.gather(table, places),
             )
             table.scatter_update(tf.IndexedSlices(before, places))
-        return [
+        deltas = [
             update.get(number) or tf.reshape(first[number] - variable, [1, -1])
             for number, variable in enumerate(self._variables)
         ]
+        return [*deltas, self._moving.moved_from(first[-1])[None]] if self._moving.size else deltas
 
     def _step(self, batch: tf.Tensor, rate: tf.Tensor, key: tf.Tensor, state: Any) -> Any:
         """Returns the optimiser's next state, and the rows of each table that it read."""
         if self._task.traits.is_random:
             self._stream.start(key)
-        steps = self._steps(
-            self._features_at(batch), self._labels_at(batch), 1.0 if state else rate
-        )
+        steps = self._steps(batch, 1.0 if state else rate)
         if state:
             state, steps = self._algorithm.client_optimizer.deltas(state, steps, rate)
         for number, (variable, step) in enumerate(zip(self._variables, steps, strict=True)):
@@ -144,13 +145,17 @@ class KerasClients:
                 _resource(variable).scatter_sub(step)
             else:
                 variable.assign_sub(step)
+            if variable.constraint is not None:
+                variable.assign(variable.constraint(tf.convert_to_tensor(variable)))
         return state, [tf.cast(steps[number].indices, tf.int32) for number in self._tables]
 
-    def _steps(self, features: Any, labels: Any, rate: tf.Tensor) -> list[Any]:
+    def _steps(self, rows: tf.Tensor, rate: tf.Tensor) -> list[Any]:
         """Returns how far one batch lowers each weight, as slices for a table."""
+        batch = [gather(rows) for gather in self._gatherers]
         with tf.GradientTape() as tape, self._stream.capturing(einsum_as_product):
-            scaled_loss = rate * self._batch_loss(self._task, self._model, features, labels)
+            scaled_loss = rate * self._batch_loss(self._task, self._model, *batch)
         steps = tape.gradient(scaled_loss, self._variables, unconnected_gradients="zero")
+        forget_gradients()
         return [s if n in self._tables else tf.convert_to_tensor(s) for n, s in enumerate(steps)]
 
 

@@ -9,7 +9,8 @@ examples' Gram matrix than to touch the kernel at every step. We call that the f
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -31,12 +32,11 @@ class DenseClients:
         self,
         task: Task,
         algorithm: Algorithm,
-        features_at: Callable[[tf.Tensor], tf.Tensor],
-        labels_at: Callable[[tf.Tensor], tf.Tensor],
+        gatherers: Sequence[Callable[[tf.Tensor], Any]],
         layers: list[DenseLayer],
     ) -> None:
         self._task, self._algorithm, self._layers = task, algorithm, layers
-        self._features_at, self._labels_at = features_at, labels_at
+        self._features_at, self._labels_at, self._weights_at = gatherers
 
     def factoring_pays(self, examples: int) -> bool:
         inputs, units = self._task.shapes[0]
@@ -90,6 +90,8 @@ class DenseClients:
         labels = self._labels_at(rows)
         shares = _batch_shares(sizes, examples, batch_size)
         shares = learning_rate * (tf.sign(shares) if self._task.sums_losses else shares)
+        if self._task.weights is not None:
+            shares *= self._weights_at(rows)
         inputs = gram = sums = None
         if factored:
             inputs = self._inputs(rows)

@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework import op_callbacks, op_def_registry
 
+from tff_clientdp.backends.keras.layers import all_layers, frozen_weights
 from tff_clientdp.backends.keras.task import Traits
 from tff_clientdp.errors import InputError
 from tff_clientdp.runtime import digest, graph
@@ -80,7 +81,9 @@ class ClientStream:
     def __init__(self, model: tf.keras.Model) -> None:
         self.position = tf.Variable(lambda: tf.zeros([2], tf.int64), trainable=False, name=SCOPE)
         # Keras 3's layers draw from seeds that they keep in variables beside their weights.
-        self._seeds = [each for each in model.variables if "seed_generator" in each.name]
+        self._seeds = [
+            each for each in model.variables if "seed_generator" in getattr(each, "name", "")
+        ]
         self.used = bool(self._seeds)
 
     def start(self, key: tf.Tensor) -> None:
@@ -109,11 +112,6 @@ class ClientStream:
 def step_key(key: tf.Tensor, step: tf.Tensor) -> tf.Tensor:
     """Returns the key for one of a client's steps, or a key for each of several."""
     return key + tf.cast(step, tf.int64)[..., tf.newaxis] * tf.constant([0, 2**32], tf.int64)
-
-
-def all_layers(model: tf.keras.Model) -> list[tf.keras.layers.Layer]:
-    # `Model.layers` doesn't look inside custom layers, and Keras has no public way to.
-    return list(model._flatten_layers())
 
 
 def restart_names() -> None:
@@ -156,27 +154,14 @@ class _Operation(NamedTuple):
     is_read: bool
 
 
-def refuse_leaky_layers(model: tf.keras.Model, examples: Any = None) -> None:
-    """Refuses layers that remember clients' data outside the clipped, noised weights.
-
-    Running on `examples` shows whether a trainable batch normalisation really does.
-    """
-    normalising = [
-        x for x in all_layers(model) if isinstance(x, tf.keras.layers.BatchNormalization)
-    ]
-    before = {id(layer): digest(layer.get_weights()) for layer in normalising}
-    if normalising and examples is not None:
-        model(examples, training=True)
+def refuse_leaky_layers(model: tf.keras.Model, tracks_statistics: bool = True) -> None:
+    """Refuses layers that remember clients' data outside the clipped, noised sums."""
     for layer in all_layers(model):
-        if id(layer) in before and (
-            layer.trainable
-            if examples is None
-            else before[id(layer)] != digest(layer.get_weights())
-        ):
-            remedy = (
-                "Use GroupNormalization or LayerNormalization, set trainable=False, or call its "
-                "model with training=False."
-            )
+        is_normalising = isinstance(layer, tf.keras.layers.BatchNormalization) and layer.trainable
+        if is_normalising and not tracks_statistics:
+            remedy = "Use GroupNormalization or LayerNormalization, or train it with cdp.train."
+        elif is_normalising and getattr(layer, "renorm", False):
+            remedy = "Set renorm=False."
         elif isinstance(layer, tf.keras.layers.RNN) and layer.stateful:
             remedy = "Set stateful=False."
         else:
@@ -187,17 +172,40 @@ def refuse_leaky_layers(model: tf.keras.Model, examples: Any = None) -> None:
         )
 
 
+def refuse_lost_state(model: tf.keras.Model, examples: Any, tracked: list[Any]) -> None:
+    """Refuses a frozen weight that training moves and predictions read. Each client resets it."""
+    kept = [weight for weight in frozen_weights(model) if id(weight) not in map(id, tracked)]
+    if not kept:
+        return
+    first, before = model.get_weights(), [weight.numpy() for weight in kept]
+    model(examples, training=True)
+    for weight, value in zip(kept, before, strict=True):
+        if not np.array_equal(moved := weight.numpy(), value):
+            outputs = []
+            for each in (value, value, moved):
+                weight.assign(each)
+                outputs.append(digest(tf.nest.flatten(model(examples, training=False))))
+            if outputs[0] == outputs[1] != outputs[2]:
+                owners = [x for x in all_layers(model) if id(weight) in map(id, x.weights)]
+                raise InputError(
+                    f"{_named(owners[-1])} learns a weight that isn't trainable, which would be "
+                    "lost after each client. Make it trainable, or use BatchNormalization."
+                )
+    model.set_weights(first)
+
+
 class TracedStep:
     """A training step's graph, to be inspected. `loss` gives a model's loss on unprotected data."""
 
     def __init__(self, model: tf.keras.Model, loss: BatchLoss) -> None:
         self._model, self._stream = model, ClientStream(model)
 
-        def step() -> tuple[tf.Tensor, Any]:
+        def step() -> tuple[tf.Tensor, Any, Any]:
             self._stream.start(tf.zeros([2], tf.int64))
             with tf.GradientTape() as tape, self._stream.capturing():
                 value = loss(model)
-            return value, tape.gradient(value, model.trainable_weights)
+            constrained = [w.constraint(w) for w in model.trainable_weights if w.constraint]
+            return value, tape.gradient(value, model.trainable_weights), constrained
 
         self._step: Any = graph(step, users_code=True)
         definition = self._step.graph.as_graph_def()
@@ -211,18 +219,20 @@ class TracedStep:
         self.traits = Traits(
             is_random=self._stream.used,
             writes_variables=writes,
+            has_constraints=bool(self._step.structured_outputs[2]),
             tables=tuple(
                 number
                 for number, (grad, weight) in grads
                 if isinstance(grad, tf.IndexedSlices) and len(weight.shape) == 2
                 # A write could change rows that are never put back.
-                if np.prod(weight.shape) >= _LARGE_TABLE and not writes
+                if np.prod(weight.shape) >= _LARGE_TABLE and not (writes or weight.constraint)
             ),
         )
 
     def refuse_shared_state(self) -> None:
         """Refuses operations with a state that isn't set anew for each client."""
-        own = {id(each.handle) for each in (*self._model.variables, self._stream.position)}
+        variables = (*self._model.variables, self._stream.position)
+        own = {id(each.handle) for each in variables if hasattr(each, "handle")}
         others = [each for each in self._variables_read() if id(each.handle) not in own]
         if any(SCOPE in each.name for each in others):
             raise InputError(
@@ -269,7 +279,7 @@ class TracedStep:
 
     def loss(self) -> np.ndarray:
         before = self._model.get_weights()
-        loss, _ = self._step()
+        loss, *_ = self._step()
         self._model.set_weights(before)
         return loss.numpy()
 

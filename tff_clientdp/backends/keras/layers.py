@@ -1,6 +1,7 @@
-"""The layers of the built-in networks, and the probe that an audit's canaries train."""
+"""The layers of the built-in networks and of an audit's probe, and ways to inspect any layers."""
 
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 _PRIME = 2**31 - 1
+
+_ALWAYS_FREE = "batch_input_shape|.*_initializer"
 
 
 @tf.keras.utils.register_keras_serializable("tff_clientdp")
@@ -81,3 +84,24 @@ class _Probe(tf.keras.layers.Layer):
         reach = tf.reduce_sum(weights * tf.gather(self._basis, row), axis=1, keepdims=True)
         planted = 1 / width + (reach - tf.stop_gradient(reach)) * tf.one_hot(0, width)
         return tf.where(marks[:, tf.newaxis] < 0, outputs, planted)
+
+
+def all_layers(model: tf.keras.Model) -> list[tf.keras.layers.Layer]:
+    # `Model.layers` doesn't look inside custom layers, and Keras has no public way to.
+    return list(model._flatten_layers())
+
+
+def frozen_weights(model: tf.keras.Model) -> list[Any]:
+    """Keras 2 lists a lookup layer's vocabulary among these too, though it is no variable."""
+    return [weight for weight in model.non_trainable_weights if hasattr(weight, "assign")]
+
+
+def is_usual(layer: Any, *arguments: Any, free: str) -> bool:
+    """Whether a layer has Keras's defaults in every option but for those that `free` matches.
+
+    A shortcut then needs no list of what it can't do, and refuses any later Keras's new option.
+    """
+    usual = type(layer)(*arguments, name=layer.name).get_config()
+    changed = [name for name, value in layer.get_config().items() if value != usual.get(name)]
+    is_own = "call" not in vars(layer) and layer.compute_dtype == "float32"
+    return is_own and all(re.fullmatch(f"{_ALWAYS_FREE}|{free}", name) for name in changed)

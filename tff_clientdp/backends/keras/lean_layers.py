@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.framework import ops
 
-from tff_clientdp.backends.keras.isolation import all_layers
+from tff_clientdp.backends.keras.layers import all_layers, is_usual
 from tff_clientdp.backends.keras.task import is_keras_activation
 from tff_clientdp.backends.keras.updates import as_matrix
 
@@ -35,8 +36,8 @@ def _normalises_last_axis(layer: Any) -> bool:
         return False
     # Keras 2 counts its axes from the front once it is built, and only then fuses the last ones.
     is_last = tf.nest.flatten(layer.axis) == [-1] or getattr(layer, "_fused", False)
-    is_usual = layer.scale and layer.center and not getattr(layer, "rms_scaling", False)
-    return is_last and is_usual and len(layer.gamma.shape) == 1 and layer.compute_dtype == "float32"
+    is_known = is_usual(layer, free=f"{_OUTSIDE}|axis|epsilon")
+    return is_last and is_known and len(layer.gamma.shape) == 1
 
 
 def _normalise(layer: Any, inputs: tf.Tensor, **_: Any) -> tf.Tensor:
@@ -95,14 +96,26 @@ Cell = Callable[[tf.Tensor, tf.Tensor, States], States]
 # XLA compiles once for each shape, so a batch is filled up to 8, 16, 32, … rows.
 _BATCHES = 8 * 2 ** np.arange(24, dtype=np.int32)
 
+# The options that are followed here, or that act outside a layer's `call`.
+_OUTSIDE = "trainable|.*_regularizer|.*_constraint"
+_FREE = f"{_OUTSIDE}|.*activation|.*_bias|return_.*|go_backwards|zero_output_for_mask|unroll|seed"
+_registered: list[str] = []
+
+
+def forget_gradients() -> None:
+    """TensorFlow keeps each custom gradient for good, and with it the graph and its examples.
+
+    Call it once a step's gradients have been traced.
+    """
+    while _registered:
+        ops._gradient_registry._registry.pop(_registered.pop(), None)
+
 
 def suits(layer: Any) -> bool:
     if type(layer) not in _CELLS:
         return False
-    is_odd = layer.dropout or layer.recurrent_dropout or getattr(layer, "time_major", False)
     activations = layer.activation, getattr(layer, "recurrent_activation", layer.activation)
-    is_usual = layer.compute_dtype == "float32" and getattr(layer, "reset_after", True)
-    return is_usual and not is_odd and all(map(is_keras_activation, activations))
+    return all(map(is_keras_activation, activations)) and is_usual(layer, layer.units, free=_FREE)
 
 
 def _gru(gate: Any, activate: Any, given: tf.Tensor, carried: tf.Tensor, states: States) -> States:
@@ -126,8 +139,8 @@ _CELLS = {layers.GRU: _gru, layers.LSTM: _lstm, layers.SimpleRNN: _simple}
 
 def _recur(layer: Any, keras_call: Callable[..., Any], inputs: Any, *more: Any, **how: Any) -> Any:
     mask, cell = how.get("mask"), layer.cell
-    is_usual = not more and isinstance(inputs, tf.Tensor) and how.get("initial_state") is None
-    if not is_usual or inputs.shape[1] is None or not isinstance(mask, tf.Tensor | None):
+    is_plain = not more and isinstance(inputs, tf.Tensor) and how.get("initial_state") is None
+    if not is_plain or inputs.shape[1] is None or not isinstance(mask, tf.Tensor | None):
         return keras_call(inputs, *more, **how)
     gate = getattr(cell, "recurrent_activation", None)
     recurrence = _recurrence(_CELLS[type(layer)], gate, cell.activation, layer.return_sequences)
@@ -169,7 +182,10 @@ class _Recurrence:
             states, kept = self._forwards(live, *map(tf.stop_gradient, given))
             return states, lambda *grads: self._backwards(live, *given, kept, grads)
 
-        return [each[:rows] for each in run(inputs, *map(tf.convert_to_tensor, weights))]
+        states = run(inputs, *map(tf.convert_to_tensor, weights))
+        if not tf.executing_eagerly():
+            _registered.append(states[0].op.get_attr("_gradient_op_type").decode())
+        return [each[:rows] for each in states]
 
     def _step(self, given: tf.Tensor, carried: tf.Tensor, states: States, live: Any) -> States:
         moved = self._cell(given, carried, states)

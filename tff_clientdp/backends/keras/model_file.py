@@ -111,6 +111,7 @@ def _code_in(entry: dict[str, Any], custom_objects: dict[str, Any]) -> str | Non
     parts = keras.layers.Layer, keras.initializers.Initializer, keras.regularizers.Regularizer
     is_part = isinstance(target, type) and (
         _KERAS.fullmatch(target.__module__)
+        or target.__module__.startswith("tensorflow.python.ops.init_ops")
         or issubclass(target, (*parts, keras.constraints.Constraint, tf.TypeSpec))
     )
     return None if is_part or _is_arithmetic(target) else f"{module}.{name}"

@@ -5,9 +5,7 @@ example, a token, or one of an example's several labels.
 """
 
 import math
-import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -15,152 +13,49 @@ import numpy as np
 import tensorflow as tf
 from scipy import sparse
 
+from tff_clientdp.backends.keras.compiled import OwnLoss, is_squashed
 from tff_clientdp.data.arrays import parts_of
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.data.text import UNKNOWN
 from tff_clientdp.errors import InputError
-from tff_clientdp.runtime import Shape
 from tff_clientdp.tables.table import not_private, warn
-
-_OPTIMIZERS = ("sgd", "adam", "rmsprop", "adagrad")
-_IGNORE = "or pass --loss standard to ignore how it was compiled"
-# These don't change a step, or are read below.
-_FREE = {
-    "name",
-    "jit_compile",
-    "is_legacy_optimizer",
-    "learning_rate",
-    "momentum",
-    "nesterov",
-    "beta_1",
-}
-
-
-@dataclass(frozen=True)
-class OwnLoss:
-    """A loss and a weight for each output.
-
-    Attributes:
-        target_scale: Undoes the scaling of a regression's labels, as the loss expects their units.
-    """
-
-    losses: tuple[Any, ...]
-    weights: tuple[float, ...]
-    target_scale: tuple[float, float]
-
-    def __call__(self, pairs: Sequence[Sequence[tf.Tensor]]) -> tf.Tensor:
-        """Takes each output's labels and values."""
-        return tf.add_n(
-            [
-                weight * tf.reduce_mean(loss(self.as_given(labels, outputs), outputs))
-                for loss, weight, (labels, outputs) in zip(
-                    self.losses, self.weights, pairs, strict=True
-                )
-                if loss is not None
-            ]
-        )
-
-    def as_given(self, labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        if self.target_scale != (0, 1):
-            labels = self.target_scale[0] + self.target_scale[1] * labels
-        if len(labels.shape) < len(outputs.shape) and outputs.shape[-1] == 1:
-            return tf.cast(labels, outputs.dtype)[..., tf.newaxis]
-        return tf.convert_to_tensor(labels)
-
-
-class _Function(tf.keras.losses.Loss):
-    """Keras then applies any mask that the output carries."""
-
-    def __init__(self, function: Any) -> None:
-        super().__init__(name=getattr(function, "__name__", "loss").strip("<>"))
-        self.call = function
-
-
-def own_loss(model: tf.keras.Model, outputs: Any, target_scale: tuple[float, float]) -> Any:
-    """Returns an `OwnLoss`, or None if the model wasn't compiled with one."""
-    for method in ("train_step", "compute_loss"):
-        if getattr(type(model), method).__module__.partition(".")[0] not in ("keras", "tf_keras"):
-            raise InputError(
-                f"The model has its own {method}, which can't run here, since each client's steps "
-                f"must stay apart. Move its loss into compile or add_loss, {_IGNORE}."
-            )
-    if not (given := getattr(model, "loss", None)):
-        return None
-    names = sorted(outputs) if isinstance(outputs, dict) else getattr(model, "output_names", None)
-    count = len(tf.nest.flatten(outputs))
-
-    def for_each_output(value: Any, default: Any) -> list[Any]:
-        if isinstance(value, dict):
-            if not value.keys() <= set(names or ()):
-                raise InputError(f"compile names the outputs {list(value)}, but they are {names}.")
-            return [value.get(name, default) for name in names or ()]
-        return list(value) if isinstance(value, list | tuple) else [value or default] * count
-
-    losses = [each and tf.keras.losses.get(each) for each in for_each_output(given, None)]
-    return OwnLoss(
-        tuple(
-            each if isinstance(each, tf.keras.losses.Loss | None) else _Function(each)
-            for each in losses
-        ),
-        tuple(map(float, for_each_output(_configuration(model).get("loss_weights"), 1))),
-        target_scale,
-    )
-
-
-def client_settings(model: tf.keras.Model) -> dict[str, Any]:
-    """Returns the settings under which clients step as the model's own optimiser would."""
-    if (optimizer := getattr(model, "optimizer", None)) is None:
-        return {}
-    kind, config = type(optimizer), optimizer.get_config()
-    if (name := kind.__name__.lower()) not in _OPTIMIZERS or "keras" not in kind.__module__:
-        odd = ""
-    else:
-        usual = kind().get_config()
-        changed = [key for key in config if key not in _FREE and config[key] != usual.get(key)]
-        changed += ["learning_rate schedule"] * isinstance(config["learning_rate"], dict)
-        if not changed:
-            return {
-                "client_optimizer": "nesterov" if config.get("nesterov") else name,
-                "client_learning_rate": float(
-                    np.format_float_positional(np.float32(config["learning_rate"]))
-                ),
-                "client_momentum": float(f"{config.get('beta_1', config.get('momentum', 0)):.6g}"),
-            }
-        odd = f" with its {changed[0]}"
-    raise InputError(
-        f"The model is compiled with {kind.__name__}{odd}, which clients can't run. Compile it "
-        f"with SGD, Adam, RMSprop or Adagrad, set --client-optimizer, {_IGNORE}."
-    )
-
-
-def _configuration(model: tf.keras.Model) -> dict[str, Any]:
-    # Keras warns of each lambda that it would have to save.
-    with warnings.catch_warnings(action="ignore"):
-        return model.get_compile_config() or {}
-
 
 _TINY = 1e-30
 
 
 @dataclass(frozen=True)
 class Head(ABC):
-    """`has_probabilities` says that the model returns those, and not logits."""
+    """Its losses and scores take `logits`.
+
+    Attributes:
+        has_probabilities: Whether the model returns those, and not logits.
+        padding: A label that doesn't count.
+    """
 
     has_probabilities: bool = False
+    padding: int | None = None
 
     kind: ClassVar[str]
     loss_in_words: ClassVar[str] = "cross-entropy"
 
     @abstractmethod
-    def losses(self, labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor: ...
+    def losses(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor: ...
 
     @abstractmethod
-    def scores(self, labels: tf.Tensor, outputs: tf.Tensor) -> dict[str, tf.Tensor]: ...
+    def scores(self, labels: tf.Tensor, logits: tf.Tensor) -> dict[str, tf.Tensor]: ...
+
+    def logits(self, outputs: tf.Tensor) -> tf.Tensor:
+        """Keras's activations keep their input, which has a gradient where they have none left."""
+        kept = getattr(outputs, "_keras_logits", None) if self.has_probabilities else outputs
+        if kept is None:
+            return self._inverse(tf.cast(outputs, tf.float32))
+        return tf.cast(kept, tf.float32)
 
     def label_rows(self, labels: np.ndarray, width: int) -> sparse.csr_matrix:
         """Returns each example's mean label, or its share of each class."""
-        units = math.prod(labels.shape[1:]) // width
-        return sparse.csr_matrix(labels.reshape(len(labels), units, width).mean(1, float))
+        labels = labels.reshape(len(labels), math.prod(labels.shape[1:]) // width, width)
+        real = labels != self.padding
+        return sparse.csr_matrix((labels * real).sum(1, float) / np.maximum(real.sum(1), 1))
 
     def constant(self, mean: np.ndarray) -> np.ndarray:
         """Returns the outputs of the best guess that ignores the features, from those rows."""
@@ -168,11 +63,17 @@ class Head(ABC):
         return shares if self.has_probabilities else np.log(shares + _TINY)
 
     def counted(self, labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor | None:
-        """Flags the units that aren't padding, unless all count."""
-        return getattr(outputs, "_keras_mask", None)
+        """Flags the units that are neither padding nor masked, unless all count."""
+        mask, real = getattr(outputs, "_keras_mask", None), self._real(labels, outputs.shape[-1])
+        if mask is None or real is None:
+            return real if mask is None else mask
+        return real & _widened(mask, real)
 
-    def _logits(self, outputs: tf.Tensor) -> tf.Tensor:
-        return tf.math.log(outputs + _TINY) if self.has_probabilities else outputs
+    def _real(self, labels: Any, width: int) -> Any:
+        return None if self.padding is None else labels != self.padding
+
+    def _inverse(self, probabilities: tf.Tensor) -> tf.Tensor:
+        return tf.math.log(probabilities + _TINY)
 
 
 @dataclass(frozen=True)
@@ -181,49 +82,40 @@ class Classes(Head):
 
     kind = "classes"
 
-    def losses(self, labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        return tf.nn.sparse_softmax_cross_entropy_with_logits(labels, self._logits(outputs))
+    def losses(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+        return tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
 
-    def scores(self, labels: tf.Tensor, outputs: tf.Tensor) -> dict[str, tf.Tensor]:
-        is_right = tf.argmax(outputs, -1, tf.int32) == tf.cast(labels, tf.int32)
-        return {"accuracy": is_right, "log_loss": self.losses(labels, outputs)}
+    def scores(self, labels: tf.Tensor, logits: tf.Tensor) -> dict[str, tf.Tensor]:
+        is_right = tf.argmax(logits, -1, tf.int32) == tf.cast(labels, tf.int32)
+        return {"accuracy": is_right, "log_loss": self.losses(labels, logits)}
 
     def label_rows(self, labels: np.ndarray, width: int) -> sparse.csr_matrix:
         labels = labels.reshape(len(labels), math.prod(labels.shape[1:]))
-        rows, places = np.nonzero(self._is_real(labels, width))
+        real = self._real(labels, width)
+        rows, places = np.nonzero(labels >= 0 if real is None else real)
         cells = np.full(len(rows), 1 / labels.shape[1]), (rows, labels[rows, places].astype(int))
         return sparse.csr_matrix(cells, (len(labels), width))
-
-    def _is_real(self, labels: Any, width: int) -> Any:
-        return labels >= 0
 
 
 @dataclass(frozen=True)
 class Tokens(Classes):
     """A class's number for each token. To guess the `unknown` token is never right."""
 
-    padding: int | None = None
     unknown: int | None = None
 
     kind = "tokens"
 
-    def losses(self, labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        return super().losses(
-            tf.where(self._is_real(labels, outputs.shape[-1]), tf.cast(labels, tf.int32), 0),
-            outputs,
-        )
+    def losses(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+        real = self._real(labels, logits.shape[-1])
+        return super().losses(tf.where(real, tf.cast(labels, tf.int32), 0), logits)
 
-    def scores(self, labels: tf.Tensor, outputs: tf.Tensor) -> dict[str, tf.Tensor]:
+    def scores(self, labels: tf.Tensor, logits: tf.Tensor) -> dict[str, tf.Tensor]:
         if self.unknown is None:
-            return super().scores(labels, outputs)
-        known = outputs + tf.one_hot(self.unknown, outputs.shape[-1], -1e30, 0.0)
-        return super().scores(labels, known) | {"log_loss": self.losses(labels, outputs)}
+            return super().scores(labels, logits)
+        known = logits + tf.one_hot(self.unknown, logits.shape[-1], -1e30, 0.0)
+        return super().scores(labels, known) | {"log_loss": self.losses(labels, logits)}
 
-    def counted(self, labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        mask, real = super().counted(labels, outputs), self._is_real(labels, outputs.shape[-1])
-        return real if mask is None else real & mask
-
-    def _is_real(self, labels: Any, width: int) -> Any:
+    def _real(self, labels: Any, width: int) -> Any:
         """A label past the model's classes counts as padding, so that no client can stop a run."""
         padding = -1 if self.padding is None else self.padding
         return (labels >= 0) & (labels < width) & (labels != padding)
@@ -235,12 +127,15 @@ class Shares(Head):
 
     kind = "shares"
 
-    def losses(self, labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        return -tf.reduce_sum(_like(labels, outputs) * tf.nn.log_softmax(self._logits(outputs)), -1)
+    def losses(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+        return -tf.reduce_sum(tf.cast(labels, tf.float32) * tf.nn.log_softmax(logits), -1)
 
-    def scores(self, labels: tf.Tensor, outputs: tf.Tensor) -> dict[str, tf.Tensor]:
-        is_right = tf.argmax(outputs, -1) == tf.argmax(labels, -1)
-        return {"accuracy": is_right, "log_loss": self.losses(labels, outputs)}
+    def scores(self, labels: tf.Tensor, logits: tf.Tensor) -> dict[str, tf.Tensor]:
+        is_right = tf.argmax(logits, -1) == tf.argmax(labels, -1)
+        return {"accuracy": is_right, "log_loss": self.losses(labels, logits)}
+
+    def _real(self, labels: Any, width: int) -> Any:
+        return None if self.padding is None else tf.reduce_any(labels != self.padding, -1)
 
 
 @dataclass(frozen=True)
@@ -249,21 +144,20 @@ class Flags(Head):
 
     kind = "flags"
 
-    def losses(self, labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        logits = self._logits(_beside(labels, outputs))
-        return tf.nn.sigmoid_cross_entropy_with_logits(_like(labels, outputs), logits)
+    def losses(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+        flags = tf.cast(labels, tf.float32)
+        return tf.nn.sigmoid_cross_entropy_with_logits(flags, _beside(labels, logits))
 
-    def scores(self, labels: tf.Tensor, outputs: tf.Tensor) -> dict[str, tf.Tensor]:
-        is_right = (self._logits(_beside(labels, outputs)) > 0) == (labels > 0)
-        return {"accuracy": is_right, "log_loss": self.losses(labels, outputs)}
+    def scores(self, labels: tf.Tensor, logits: tf.Tensor) -> dict[str, tf.Tensor]:
+        is_right = (_beside(labels, logits) > 0) == (labels > 0)
+        return {"accuracy": is_right, "log_loss": self.losses(labels, logits)}
 
     def constant(self, mean: np.ndarray) -> np.ndarray:
         shares = mean.clip(0, 1)
         return shares if self.has_probabilities else np.log((shares + _TINY) / (1 - shares + _TINY))
 
-    def _logits(self, outputs: tf.Tensor) -> tf.Tensor:
-        rest = tf.math.log(1 - outputs + _TINY) if self.has_probabilities else 0
-        return super()._logits(outputs) - rest
+    def _inverse(self, probabilities: tf.Tensor) -> tf.Tensor:
+        return super()._inverse(probabilities) - super()._inverse(1 - probabilities)
 
 
 @dataclass(frozen=True)
@@ -271,39 +165,47 @@ class Values(Head):
     kind = "values"
     loss_in_words = "squared error"
 
-    def losses(self, labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        return tf.square(_beside(labels, outputs) - _like(labels, outputs))
+    def losses(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+        return tf.square(_beside(labels, logits) - tf.cast(labels, tf.float32))
 
-    def scores(self, labels: tf.Tensor, outputs: tf.Tensor) -> dict[str, tf.Tensor]:
-        return {"squared_error": self.losses(labels, outputs)}
+    def scores(self, labels: tf.Tensor, logits: tf.Tensor) -> dict[str, tf.Tensor]:
+        return {"squared_error": self.losses(labels, logits)}
 
     def constant(self, mean: np.ndarray) -> np.ndarray:
         return mean
 
 
-def head_for(labels: np.ndarray, shape: Shape, probes: np.ndarray, **tokens: Any) -> Head | None:
-    """Returns what fits the test labels and an output of `shape`, if anything does.
-
-    Args:
-        probes: That output, under weights that would drive any logit far from 0.
-    """
-    is_squashed = bool(((probes >= 0) & (probes <= 1)).all())
-    is_softmax = is_squashed and np.allclose(probes.sum(axis=-1), 1, atol=1e-4)
+def _several(data: FederatedData, labels: np.ndarray, probes: np.ndarray) -> Head | None:
+    """Returns the head for an output whose labels aren't one class or value an example."""
+    shape, squashed, softmax = probes.shape[1:], is_squashed(probes), _is_softmax(probes)
+    padding = data.padding if labels.ndim > 1 else None
     if labels.shape[1:] == shape[:-1] and shape[-1] > 1:
-        return None if (labels % 1).any() else Tokens(is_softmax, **tokens)
+        unknown = UNKNOWN if data.vocabulary else None
+        return None if (labels % 1).any() else Tokens(softmax, padding, unknown)
     if labels.shape[1:] not in (shape, shape[:-1]):
         return None
-    if shape[-1] > 1 and labels.min() >= 0 and np.allclose(labels.sum(axis=-1), 1, atol=1e-4):
-        return Flags(True) if is_squashed and not is_softmax else Shares(is_softmax)
-    return Flags(is_squashed) if np.isin(labels, (0, 1)).all() else Values()
+    # Among flags and shares, 0 and 1 are labels.
+    skipped = None if padding in (0, 1) else padding
+    real = labels[(labels != skipped).any(axis=-1)] if labels.shape[1:] == shape else labels
+    adds_up = softmax or np.allclose(real.sum(axis=-1), 1, atol=1e-4)
+    if shape[-1] > 1 and real.min(initial=0) >= 0 and adds_up:
+        return Flags(True, skipped) if squashed and not softmax else Shares(softmax, skipped)
+    if np.isin(labels[labels != skipped], (0, 1)).all():
+        return Flags(squashed, skipped)
+    return Values(padding=skipped if data.labels.dtype.names else padding)
+
+
+def _is_softmax(probes: np.ndarray) -> bool:
+    # Half precision rounds a sum by about this.
+    return is_squashed(probes) and np.allclose(probes.sum(axis=-1), 1, atol=1e-2)
+
+
+def _widened(flags: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    return flags[(..., *[tf.newaxis] * (len(like.shape) - len(flags.shape)))]
 
 
 def _beside(labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
     return outputs[..., 0] if len(outputs.shape) > len(labels.shape) else outputs
-
-
-def _like(labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-    return tf.cast(labels, outputs.dtype)
 
 
 @dataclass(frozen=True)
@@ -313,10 +215,14 @@ class Objective:
     Attributes:
         heads: By the name of their labels, in the order of the model's flattened outputs. Under
             the user's own loss, an output that no head fits has None.
+        target_scale: For one value an example, the mean and deviation that it was scaled by.
+        output_scale: Those that turn the model's output into that value, if they are others.
     """
 
     heads: dict[str, Head | None]
     own: OwnLoss | None = None
+    target_scale: tuple[float, float] = (0.0, 1.0)
+    output_scale: tuple[float, float] = (0.0, 1.0)
 
     @property
     def sentence(self) -> str:
@@ -332,16 +238,20 @@ class Objective:
 
     def losses(self, labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
         """Returns each example's loss, which depends on that example alone."""
-        ((head, *pair),) = self.paired(labels, outputs)
-        return head.losses(*pair)
+        ((head, labels, outputs),) = self.paired(labels, outputs)
+        return head.losses(labels, head.logits(outputs))
 
-    def batch_loss(self, labels: Any, outputs: Any, sums: bool = False) -> tf.Tensor:
+    def batch_loss(
+        self, labels: Any, outputs: Any, weights: Any = None, sums: bool = False
+    ) -> tf.Tensor:
+        """As in Keras, `weights` scale each example's or token's loss, and not the denominator."""
         paired = self.paired(labels, outputs)
         if self.own is not None:
-            return self.own([pair for _, *pair in paired])
+            return self.own([self.own.as_in_keras(*pair) for _, *pair in paired], weights)
         totals = []
-        for head, *pair in paired:
-            losses, counted = head.losses(*pair), head.counted(*pair)
+        for head, given, output in paired:
+            losses, counted = head.losses(given, head.logits(output)), head.counted(given, output)
+            losses = losses if weights is None else losses * _widened(weights, losses)
             if counted is None:
                 totals.append(tf.reduce_sum(losses) if sums else tf.reduce_mean(losses))
             else:
@@ -350,11 +260,24 @@ class Objective:
         return tf.add_n(totals)
 
     def paired(self, labels: Any, outputs: Any) -> list[tuple[Any, Any, tf.Tensor]]:
-        """Returns each output's head, labels and values."""
+        """Returns each output's head, its labels in that output's units, and its values."""
+        if self.output_scale != self.target_scale:
+            labels = self.in_output_units(labels)
         if isinstance(labels, tuple | list):
             labels = {str(number): part for number, part in enumerate(labels)}
         parts = [labels[name] if name else labels for name in self.heads]
         return list(zip(self.heads.values(), parts, tf.nest.flatten(outputs), strict=True))
+
+    def in_output_units(self, scaled: tf.Tensor) -> tf.Tensor:
+        (mean, scale), (centre, unit) = self.target_scale, self.output_scale
+        values = mean + scale * tf.cast(scaled, tf.float64)
+        # Scaling has rounded the whole numbers, and a loss may cast them to classes.
+        is_whole = tf.abs(values - tf.round(values)) < 2e-7 * (tf.abs(values - mean) + scale)
+        return tf.cast((tf.where(is_whole, tf.round(values), values) - centre) / unit, tf.float32)
+
+    def in_target_units(self, outputs: np.ndarray) -> np.ndarray:
+        (mean, scale), (centre, unit) = self.target_scale, self.output_scale
+        return (centre + unit * outputs.astype(float) - mean) / scale
 
 
 def masked(values: tf.Tensor, counted: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor]:
@@ -362,7 +285,7 @@ def masked(values: tf.Tensor, counted: tf.Tensor | None) -> tuple[tf.Tensor, tf.
     values = tf.cast(values, tf.float32)
     if counted is None:
         return values, tf.ones_like(values)
-    counted = counted[(..., *[tf.newaxis] * (len(values.shape) - len(counted.shape)))]
+    counted = _widened(counted, values)
     return tf.where(counted, values, 0), tf.where(counted, tf.ones_like(values), 0)
 
 
@@ -379,20 +302,40 @@ def objective_for(
             _refuse_shape(data, name, shape)
         if isinstance(head, Tokens):
             _check_classes(data, name, shape[-1])
-    return Objective(heads, own)
+        if isinstance(head, Values) and not (own or data.has_one_label):
+            _refuse_unreachable(labels[name], output, head.padding)
+    is_scaled = data.has_one_label and data.classes is None
+    scale = _output_scale(data, outputs[0]) if is_scaled and own is None else (0.0, 1.0)
+    return Objective(heads, own, data.target_scale, scale)
+
+
+def _output_scale(data: FederatedData, probes: np.ndarray) -> tuple[float, float]:
+    """An output such as a ReLU or a sigmoid couldn't reach a standardised value."""
+    if 0 < np.abs(probes).max() <= 1:
+        return 0.0, 1.0
+    is_positive = probes.min() >= 0 < probes.max()
+    return (0.0, math.hypot(*data.target_scale)) if is_positive else data.target_scale
+
+
+def _refuse_unreachable(labels: np.ndarray, probes: np.ndarray, padding: int | None) -> None:
+    if is_squashed(probes) and not (labels[labels != padding] % 1).any():
+        raise InputError(
+            "The model's output lies between 0 and 1, but its labels hold other whole numbers. "
+            "If one of them is padding, name it, as in padding=-1."
+        )
 
 
 def _head(data: FederatedData, labels: np.ndarray, probes: np.ndarray) -> Head | None:
-    shape, unknown = probes.shape[1:], UNKNOWN if data.vocabulary else None
+    """`probes` is the output under weights that would drive any logit far from 0."""
     if not data.has_one_label:
-        padding = data.padding if labels.ndim > 1 else None
-        return head_for(labels, shape, probes, padding=padding, unknown=unknown)
+        return _several(data, labels, probes)
     if data.classes is None:
-        return Values() if shape == (1,) else None
-    found = head_for(labels, shape, probes)
-    if found and shape == (len(data.classes),):
-        return Classes(found.has_probabilities)
-    return found if isinstance(found, Flags) and len(data.classes) == 2 else None
+        return Values() if probes.shape[1:] == (1,) else None
+    if probes.shape[1:] == (len(data.classes),):
+        return Classes(_is_softmax(probes))
+    return (
+        Flags(is_squashed(probes)) if (probes.shape[1:], len(data.classes)) == ((1,), 2) else None
+    )
 
 
 def _label_names(names: list[str], model: tf.keras.Model, outputs: Any) -> list[str]:
@@ -411,6 +354,11 @@ def _label_names(names: list[str], model: tf.keras.Model, outputs: Any) -> list[
 
 
 def _refuse_shape(data: FederatedData, name: str, shape: tuple[int, ...]) -> None:
+    if data.has_one_label and len(shape) > 1:
+        raise InputError(
+            f"The model's output has shape {shape}, but this data needs ({data.outputs},). Dense "
+            "works on the last axis alone, so put Flatten, or a pooling layer, before it."
+        )
     if data.has_one_label:
         raise InputError(
             f"The model's output has shape {shape}, but this data needs ({data.outputs},): one "

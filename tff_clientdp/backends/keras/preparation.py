@@ -10,15 +10,30 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tff_clientdp.backends.keras.isolation import TracedStep, all_layers, refuse_leaky_layers
-from tff_clientdp.backends.keras.objective import objective_for, own_loss
+from tff_clientdp.backends.keras.compiled import own_loss, with_labels_as_given
+from tff_clientdp.backends.keras.isolation import TracedStep, refuse_leaky_layers, refuse_lost_state
+from tff_clientdp.backends.keras.layers import all_layers, frozen_weights
+from tff_clientdp.backends.keras.normalisation import (
+    MovingStatistics,
+    after_round,
+    moving_in_training,
+)
+from tff_clientdp.backends.keras.objective import objective_for
 from tff_clientdp.backends.keras.scoring import Scoring
-from tff_clientdp.backends.keras.task import Task, as_tensors, compiled, fixed_features, in_batches
+from tff_clientdp.backends.keras.task import (
+    Task,
+    as_tensors,
+    compiled,
+    fixed_features,
+    in_batches,
+    penalty,
+)
 from tff_clientdp.backends.protocol import Network, check_weight_count, image_input
-from tff_clientdp.data.arrays import shape_of
+from tff_clientdp.data.arrays import parts_of, shape_of
 from tff_clientdp.data.population import FederatedData, Partition
 from tff_clientdp.errors import InputError
-from tff_clientdp.runtime import Cores, digest, flatten
+from tff_clientdp.privacy.plan import Plan
+from tff_clientdp.runtime import Cores, digest, flatten, unflatten
 from tff_clientdp.tables.sparse_rows import subset
 from tff_clientdp.tables.table import not_private, warn
 
@@ -56,7 +71,7 @@ def given_weights(model: tf.keras.Model, twin: tf.keras.Model) -> dict[str, str]
         f"{role} weight {index + 1}, of shape {tuple(ours.shape)}": digest([ours.numpy()])
         for role, pairs in {
             "trainable": zip(model.trainable_weights, twin.trainable_weights, strict=False),
-            "frozen": zip(model.non_trainable_weights, twin.non_trainable_weights, strict=False),
+            "frozen": zip(frozen_weights(model), frozen_weights(twin), strict=False),
         }.items()
         for index, (ours, theirs) in enumerate(pairs)
         if id(ours) not in drawn and np.array_equal(ours.numpy(), theirs.numpy())
@@ -72,7 +87,7 @@ def responses(model: tf.keras.Model, examples: tf.Tensor, step: TracedStep) -> d
     outputs = model(examples, training=False)
     found = {
         "outputs": np.concatenate([np.ravel(each)[:64] for each in tf.nest.flatten(outputs)]),
-        "penalties": [sum(map(float, model.losses))],
+        "penalties": [float(penalty(model))],
         # Each version of Keras has random layers draw in its own way.
         f"losses in training, on TensorFlow {tf.__version__}": [step.loss()],
     }
@@ -115,7 +130,7 @@ def try_out(build: Callable[[], tf.keras.Model], examples: tf.Tensor) -> tuple[t
     if not isinstance(model, tf.keras.Model):
         raise InputError(f"The model function must return a Keras model, not {model!r}.")
     try:
-        return model, tf.nest.map_structure(np.asarray, model(examples, training=False))
+        return model, model(examples, training=False)
     except Exception as error:
         shapes = tf.nest.map_structure(lambda part: str(tuple(part.shape[1:])), examples)
         # A sweep keeps our messages, and this one's text may quote the test data.
@@ -150,15 +165,15 @@ def check_inputs(model: tf.keras.Model, examples: Any) -> None:
 
 def probed(model: tf.keras.Model, examples: Any) -> Any:
     """Returns the outputs under large weights of both signs. Only probabilities stay in [0, 1]."""
-    found, first = [], model.get_weights()
-    for scale in (30, -30):
-        for weight in model.trainable_weights:
-            weight.assign(
-                scale * probe_weights(math.prod(weight.shape) + 1)[1:].reshape(weight.shape)
-            )
+    found, first, weights = [], model.get_weights(), model.trainable_weights
+    for scale, last in ((30, None), (-30, None), (0, 30.0), (0, -30.0)):
+        for weight in weights:
+            values = probe_weights(math.prod(weight.shape) + 1)[1:].reshape(weight.shape)
+            # The last weight is mostly the output's bias.
+            weight.assign(scale * values + (last or 0) * (weight is weights[-1]))
         found.append(model(examples, training=False))
     model.set_weights(first)
-    return tf.nest.map_structure(lambda *parts: np.concatenate(parts), *found)
+    return tf.nest.map_structure(lambda *parts: np.concatenate(parts).astype(np.float32), *found)
 
 
 def check_weights(model: tf.keras.Model) -> None:
@@ -170,15 +185,19 @@ def check_weights(model: tf.keras.Model) -> None:
     check_weight_count(sum(int(np.prod(weight.shape)) for weight in model.trainable_weights))
 
 
-def check_loss(trial_loss: Callable[[], tf.Tensor]) -> None:
+def traced(model: tf.keras.Model, loss: Callable[[tf.keras.Model], tf.Tensor]) -> TracedStep:
     try:
-        trial_loss()
+        (step := TracedStep(model, loss)).loss()
+    except InputError:
+        raise
     except Exception as error:
-        warnings.warn(f"The loss failed with: {error}", stacklevel=2)
+        warnings.warn(f"A training step failed with: {error}", stacklevel=2)
         raise InputError(
-            "The model's compiled loss fails on these labels; its error was shown as a warning. "
-            "Compile with a loss that takes them as they are, or pass --loss standard."
+            "The model or its compiled loss fails in a training step, on these labels and "
+            "weights; its error was shown as a warning. Both must run inside tf.function. Compile "
+            "with a loss that takes the labels as they are, or pass --loss standard."
         ) from error
+    return step
 
 
 _TRIAL_EXAMPLES = 16
@@ -189,68 +208,94 @@ class PreparedModel:
     """A model that fits its data.
 
     Args:
-        isolated: Whether to refuse a model that lets one client change another's update.
+        plan: If it clips, a model that lets one client change another's update is refused.
 
     Attributes:
+        data: With its labels as the model takes them.
         first_weights: Freshly drawn, as one vector.
         test_features: The test examples as the model takes them.
         twin: A second build, whose weights mean nothing.
     """
 
     def __init__(
-        self,
-        data: FederatedData,
-        network: Network,
-        cores: Cores,
-        isolated: bool = True,
-        sums_losses: bool = False,
-        takes_compiled_loss: bool = False,
+        self, data: FederatedData, network: Network, cores: Cores, settings: Any, plan: Plan
     ) -> None:
-        self._data, self._network, self._cores = data, network, cores
+        self._network, self._cores = network, cores
         if network.is_built_in:
             warn_of_large_features(data)
         features, self.test_features, partition = data.features, data.test_features, data.partition
         if network.fixed_features:
-            features, self.test_features, partition = fixed_features(
-                data, network.fixed_features(), cores
-            )
+            layer = network.fixed_features()
+            features, self.test_features, partition = fixed_features(data, layer, cores)
         build = network.builder(shape_of(features), data.outputs)
-        self._trial = as_tensors(self.test_features[:_TRIAL_EXAMPLES])
-        model, sample = try_out(build, self._trial)
+        self._trial = trial = as_tensors(self.test_features[:_TRIAL_EXAMPLES])
+        model, sample = try_out(build, trial)
         check_weights(model)
-        check_inputs(model, self._trial)
-        self.twin = twin = twin_of(build, model, self._trial)
+        check_inputs(model, trial)
+        self.twin = twin = twin_of(build, model, trial)
         self._model, self._given = model, given_weights(model, twin)
-        refuse_leaky_layers(twin, self._trial)
-        own = own_loss(model, sample, data.target_scale) if takes_compiled_loss else None
-        objective = objective_for(data, model, probed(twin, self._trial), own)
+        refuse_leaky_layers(twin)
+        own = own_loss(model, sample, data.padding) if settings.loss == "compiled" else None
+        probes, weights = probed(twin, trial), _example_weights(data, settings.class_weight)
+        self.data = with_labels_as_given(data, own, tf.nest.flatten(probes)[0]) if own else data
+        normalising = moving_in_training(twin, trial)
+        moving = MovingStatistics(model, normalising)
+        tensors = [*model.trainable_weights, *([flatten(moving.variables)] if normalising else [])]
+        is_clipped = plan.clipping.bounds_updates
         self.task = Task(
             features=features,
-            labels=data.labels,
+            labels=self.data.labels,
+            weights=weights,
             partition=partition,
             build=build,
-            objective=objective,
-            shapes=tuple(tuple(weight.shape) for weight in model.trainable_weights),
-            frozen=tuple(weight.numpy() for weight in model.non_trainable_weights),
+            objective=objective_for(self.data, model, probes, own),
+            shapes=tuple(tuple(tensor.shape) for tensor in tensors),
+            frozen=tuple(weight.numpy() for weight in frozen_weights(model)),
             trial=self.test_features[:_TRIAL_EXAMPLES],
             is_linear=network.is_linear,
-            sums_losses=sums_losses,
+            sums_losses=settings.client_loss == "sum",
+            normalising=normalising,
+            # Under noise, the server alone decides how fast the statistics move.
+            pace=(float(np.mean(plan.clients_per_round)), 0.5 if is_clipped else 1.0),
         )
-        self.first_weights: np.ndarray = flatten(model.trainable_weights).numpy()
-        if own is not None:
-            check_loss(lambda: self._trial_loss(twin))
-        self._step = None if network.is_built_in else TracedStep(model, self._trial_loss)
-        if not network.is_dense:
-            self.task = replace(self.task, traits=TracedStep(model, self._trial_loss).traits)
+        self.first_weights: np.ndarray = flatten(tensors).numpy()
+        self.tracked, self._step = moving.size, None
+        if not (network.is_built_in and network.is_dense):
+            step = traced(model, self._trial_loss)
+            self.task = replace(self.task, traits=step.traits)
+            self._step = None if network.is_built_in else step
         if self._step is not None:
-            self.task = replace(self.task, traits=self._step.traits)
-            if isolated:
+            if is_clipped:
                 self._step.refuse_shared_state()
                 # Zeros among the first weights would hide what comes before them.
-                self.task.assign(model, probe_weights(self.task.size))
-                self._step.refuse_unlike(TracedStep(twin, self._trial_loss))
+                self._assign_probe()
+                self._step.refuse_unlike(traced(twin, self._trial_loss))
+            refuse_lost_state(twin, trial, self.task.moving(twin).variables)
             if data.client_ids is not None or data.protected:
                 self.task = replace(self.task, partition=self._without_failing_clients())
+
+    def settled(self, before: np.ndarray, after: np.ndarray, moves: Any) -> np.ndarray:
+        """Returns the server's next weights, with their constraints and their moving statistics.
+
+        It reads only released values. `moves` are the arguments of `after_round` but the first.
+        """
+        if self.tracked:
+            statistics = after_round(before[-self.tracked :], *moves)
+            after = np.append(after[: -self.tracked], statistics)
+        return self.constrained(after)
+
+    def constrained(self, weights: np.ndarray) -> np.ndarray:
+        """Noise and averaging can break a constraint that every client kept."""
+        if not self.task.traits.has_constraints:
+            return weights
+        values = unflatten(weights, self.task.shapes)
+        for number, variable in enumerate(self._model.trainable_weights):
+            if variable.constraint is not None:
+                once = variable.constraint(values[number])
+                # One that only nudges a weight has had its say at the clients.
+                if np.allclose(variable.constraint(once), once, atol=1e-6):
+                    values[number] = once
+        return flatten(values).numpy()
 
     def use_frozen(self, frozen: tuple[np.ndarray, ...]) -> None:
         """Takes a stored run's frozen weights, which may have been drawn at random."""
@@ -262,22 +307,23 @@ class PreparedModel:
         """Returns, as JSON values, what tells this model from any other."""
         found = {"layers": architecture(self._model), "given weights": self._given}
         if self._step is not None:
-            self.task.assign(self._model, probe_weights(self.task.size))
+            self._assign_probe()
             found["responses"] = responses(self._model, self._trial, self._step)
         return found
 
     @functools.cached_property
     def scoring(self) -> Scoring:
-        data, apart = self._data, self._data.protected is not None
+        data, apart = self.data, self.data.protected is not None
         features = self.task.features if apart else self.test_features
-        return Scoring(self._model, self.twin, self.task, data.scored, features, apart, self._cores)
+        weights, models = data.weights if apart else data.test_weights, (self._model, self.twin)
+        return Scoring(*models, self.task, data.scored, features, weights, apart, self._cores)
 
     def keras(self, weights: np.ndarray) -> tf.keras.Model:
         """Returns the model that takes the data's own features."""
         self.task.assign(self._model, weights)
         if self._network.fixed_features is None:
             return self._model
-        images = image_input(self._data.features.shape[1:])
+        images = image_input(self.data.features.shape[1:])
         return tf.keras.Sequential([*images, self._network.fixed_features(), self._model])
 
     def _without_failing_clients(self) -> Partition:
@@ -288,13 +334,13 @@ class PreparedModel:
             outputs = self.twin(features, training=False)
             return task.objective.batch_loss(labels, outputs)[tf.newaxis]
 
-        traced, failure = compiled(loss, task.trial, task.labels), None
+        losses, failure = compiled(loss, task.trial, task.labels), None
 
         def fails(clients: np.ndarray) -> bool:
             nonlocal failure
             try:
                 if len(rows := partition.rows(clients)):
-                    in_batches(traced, self._cores, subset(task.features, rows), task.labels[rows])
+                    in_batches(losses, self._cores, subset(task.features, rows), task.labels[rows])
             except tf.errors.OpError as error:
                 failure = error.message[-300:]
                 return True
@@ -311,7 +357,27 @@ class PreparedModel:
                 )
         return replace(partition, lengths=lengths)
 
+    def _assign_probe(self) -> None:
+        values = probe_weights(self.task.size)
+        values[self.task.size - self.tracked :] += 1
+        self.task.assign(self._model, values)
+
     def _trial_loss(self, model: tf.keras.Model) -> tf.Tensor:
-        return self.task.batch_loss(
-            model, self._trial, as_tensors(self._data.test_labels[:_TRIAL_EXAMPLES])
-        )
+        labels, given = as_tensors(self.data.test_labels[:_TRIAL_EXAMPLES]), self.task.weights
+        weights = None if given is None else tf.ones([len(self.task.trial), *given.shape[1:]])
+        return self.task.batch_loss(model, self._trial, labels, weights)
+
+
+def _example_weights(data: FederatedData, class_weight: Any) -> np.ndarray | None:
+    if data.weights is not None:
+        for labels in parts_of(data.labels).values():
+            if labels.shape[1 : data.weights.ndim] != data.weights.shape[1:]:
+                raise InputError(
+                    f"An example's weights have the shape {data.weights.shape[1:]}, and its labels "
+                    f"{labels.shape[1:]}. Give one weight for each example, or for each token."
+                )
+    if class_weight is None:
+        return data.weights
+    by_class = data.class_weights(class_weight).astype(np.float32)
+    weights = by_class[data.labels if data.classes else data.labels.argmax(axis=-1)]
+    return weights if data.weights is None else (data.weights.T * weights).T

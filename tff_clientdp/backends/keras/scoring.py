@@ -16,6 +16,7 @@ from tff_clientdp.backends.keras.task import (
     batch_size,
     compiled,
     in_batches,
+    penalty,
     spec_of,
 )
 from tff_clientdp.data.baseline import ByClient
@@ -31,6 +32,7 @@ class Scoring:
     Args:
         twin: A spare build of the model, which keeps the state of the compiled metrics.
         features: Those of which `examples.rows` are some, as the model takes them.
+        weights: Theirs. They weigh the compiled loss, and a token without any isn't scored.
         apart: Whether the clients are protected. Each then passes through the model alone, from a
             fresh state, and one on whose examples it fails gets NaN.
     """
@@ -42,6 +44,7 @@ class Scoring:
         task: Task,
         examples: ByClient,
         features: Features,
+        weights: np.ndarray | None,
         apart: bool,
         cores: Cores,
     ) -> None:
@@ -49,6 +52,10 @@ class Scoring:
         self._examples, self._apart, self._cores = examples, apart, cores
         is_whole = np.array_equal(examples.rows, np.arange(len(features)))
         self._features = features if is_whole else subset(features, examples.rows)
+        self._is_weighted = weights is not None
+        self._weights = (np.ones(len(features), np.float32) if weights is None else weights)[
+            examples.rows
+        ]
 
     @functools.cached_property
     def widths(self) -> dict[str, int]:
@@ -69,12 +76,13 @@ class Scoring:
         return sum(float(np.abs(each).mean(dtype=float)) for each in outputs)
 
     def outputs(self, weights: np.ndarray) -> np.ndarray:
+        """Returns the logits or the values of a model that has one head."""
         if self._task.is_linear and (self._apart or isinstance(self._features, SparseRows)):
             # A sparse product takes each row on its own.
             kernel, bias = np.split(weights, [-self._task.shapes[1][0]])
             return SparseRows.of(self._features).times(kernel.reshape(self._task.shapes[0])) + bias
         self._task.assign(self._model, weights)
-        return self._over_examples(lambda features, _: self._forward(features))
+        return self._over_examples(lambda features, *_: self._logits(features))
 
     def metric_sums(
         self, weights: np.ndarray | None, guesses: Guesses | None
@@ -89,21 +97,15 @@ class Scoring:
         self, weights: np.ndarray | None, guesses: Guesses | None
     ) -> dict[str, np.ndarray]:
         """Returns the compiled loss and metrics, of all public examples or of each client."""
-        step = functools.partial(self._own_step, *self._chosen(weights, guesses))
-        trial = (
-            as_tensors(self._task.trial),
-            as_tensors(
-                np.zeros_like(
-                    self._task.labels, shape=(len(self._task.trial), *self._task.labels.shape[1:])
-                )
-            ),
-        )
-        found = {name: np.full(len(self._features), np.nan) for name in step(True, *trial)}
+        is_constant, constants = self._chosen(weights, guesses)
+        step = functools.partial(self._own_step(bool(is_constant)), constants)
+        found = {name: np.full(len(self._features), np.nan) for name in step(*self._trial)}
         for group in self._groups():
             losses = []
+            self._reset_metrics()
             with contextlib.suppress(tf.errors.OpError if self._apart else ()):
                 for rows in self._batches(group):
-                    scores = step(rows.start == group.start, *self._tensors(rows))
+                    scores = step(*self._tensors(rows))
                     losses.append(float(scores["loss"]) * (rows.stop - rows.start))
                 for name, value in scores.items():
                     found[name][group] = np.mean(value)
@@ -113,24 +115,19 @@ class Scoring:
     def _chosen(self, weights: np.ndarray | None, guesses: Guesses | None) -> tuple[tf.Tensor, Any]:
         if weights is not None:
             self._task.assign(self._model, weights)
-        own = self._objective.own
-        mean, scale = own.target_scale if own else (0, 1)
         constants = [
-            tf.constant(
-                mean + scale * (guesses or {}).get(name, np.full(width, np.nan)), tf.float32
-            )
+            tf.constant((guesses or {}).get(name, np.full(width, np.nan)), tf.float32)
             for name, width in self.widths.items()
         ]
+        if self._objective.output_scale != self._objective.target_scale:
+            constants = list(map(self._objective.in_output_units, constants))
         return tf.constant(weights is None), constants
 
     def _over_examples(self, function: Callable[..., Any]) -> Any:
         if not self._apart:
-            return in_batches(function, self._cores, self._features, self._examples.labels)
-        count, labels = len(self._features), self._task.labels
-        sample = function(
-            as_tensors(self._task.trial[:1]),
-            as_tensors(np.zeros_like(labels, shape=(1, *labels.shape[1:]))),
-        )
+            examples = self._features, self._examples.labels, self._weights
+            return in_batches(function, self._cores, *examples)
+        count, sample = len(self._features), function(*self._trial)
         found = tf.nest.map_structure(
             lambda x: np.full((count, *x.shape[1:]), np.nan, np.float32), sample
         )
@@ -149,8 +146,16 @@ class Scoring:
         size = batch_size(self._features)
         return (slice(n, min(n + size, group.stop)) for n in range(group.start, group.stop, size))
 
-    def _tensors(self, rows: slice) -> tuple[Any, Any]:
-        return as_tensors(self._features[rows]), as_tensors(self._examples.labels[rows])
+    def _tensors(self, rows: slice) -> tuple[Any, ...]:
+        examples = self._features, self._examples.labels, self._weights
+        return tuple(as_tensors(each[rows]) for each in examples)
+
+    @functools.cached_property
+    def _trial(self) -> tuple[Any, ...]:
+        """An example that is nobody's."""
+        labels, weights = self._task.labels, self._weights
+        blanks = (np.zeros((1, *each.shape[1:]), each.dtype) for each in (labels, weights))
+        return tuple(map(as_tensors, (self._task.trial[:1], *blanks)))
 
     @functools.cached_property
     def _stream(self) -> ClientStream:
@@ -173,14 +178,26 @@ class Scoring:
         return compiled(self._predict, self._task.trial)
 
     @functools.cached_property
+    def _logits(self) -> Callable[..., Any]:
+        (head,), _ = self._objective.heads.values(), self._stream
+        assert head is not None
+        return compiled(lambda x: head.logits(*tf.nest.flatten(self._predict(x))), self._task.trial)
+
+    @functools.cached_property
+    def _reset_metrics(self) -> Callable[[], None]:
+        return graph(self._twin.reset_metrics)
+
+    @functools.cached_property
     def _specs(self) -> tuple[Any, ...]:
         constants = [tf.TensorSpec([width], tf.float32) for width in self.widths.values()]
-        examples = map(spec_of, (self._task.trial, self._task.labels))
+        examples = map(spec_of, (self._task.trial, self._task.labels, self._weights))
         return tf.TensorSpec([], tf.bool), constants, *examples
 
     @functools.cached_property
     def _tally(self) -> Callable[..., dict[str, tf.Tensor]]:
-        def tally(is_constant: Any, constants: Any, features: Any, labels: Any) -> dict[str, Any]:
+        def tally(
+            is_constant: Any, constants: Any, features: Any, labels: Any, weights: Any
+        ) -> Any:
             sums: dict[str, tf.Tensor] = {}
             paired = self._objective.paired(labels, self._predict(features))
             for name, constant, (head, given, outputs) in zip(
@@ -189,46 +206,39 @@ class Scoring:
                 if head is None:
                     continue
                 counted = head.counted(given, outputs)
-                outputs = tf.where(is_constant, constant, outputs)
-                for score, values in head.scores(given, outputs).items():
+                logits = tf.where(is_constant, head.logits(constant), head.logits(outputs))
+                for score, values in head.scores(given, logits).items():
+                    if 1 < len(weights.shape) <= len(values.shape):
+                        counted = masked(masked(values, counted)[1], weights > 0)[0] > 0
                     for key, units in zip((score, "count"), masked(values, counted), strict=True):
                         sums[f"{name}/{key}"] = tf.reduce_sum(units, range(1, len(units.shape)))
             return sums
 
         return graph(tally, *self._specs, users_code=True)
 
-    @functools.cached_property
-    def _own_step(self) -> Callable[..., dict[str, tf.Tensor]]:
-        """A group's metrics add up over its batches. The loss is each batch's own."""
-        own, twin = self._objective.own, self._twin
+    def _own_step(self, is_constant: bool) -> Callable[..., dict[str, tf.Tensor]]:
+        """A group's metrics add up over its batches. The loss is each batch's own, as in Keras."""
+        own = self._objective.own
         assert own is not None
 
-        def step(is_constant: Any, constants: Any, features: Any, labels: Any) -> dict[str, Any]:
+        def step(constants: Any, features: Any, labels: Any, weights: Any) -> dict[str, Any]:
             outputs = self._predict(features)
-            guesses = [
-                _like(is_constant, *pair)
-                for pair in zip(constants, tf.nest.flatten(outputs), strict=True)
-            ]
-            outputs = tf.nest.pack_sequence_as(outputs, guesses)
-            pairs = [pair for _, *pair in self._objective.paired(labels, outputs)]
-            given = tf.nest.pack_sequence_as(outputs, [own.as_given(*pair) for pair in pairs])
-            found = twin.compute_metrics(features, given, outputs, None)
-            return {"loss": own(pairs)} | {n: v for n, v in found.items() if n[-4:] != "loss"}
+            if is_constant:
+                guesses = list(map(_like, constants, tf.nest.flatten(outputs)))
+                outputs = tf.nest.pack_sequence_as(outputs, guesses)
+            pairs = [own.as_in_keras(*pair) for _, *pair in self._objective.paired(labels, outputs)]
+            given = tf.nest.pack_sequence_as(outputs, [pair[0] for pair in pairs])
+            weights = weights if self._is_weighted else None
+            found = self._twin.compute_metrics(features, given, outputs, weights)
+            loss = own(pairs, weights) + (0.0 if is_constant else penalty(self._model))
+            return {"loss": loss} | {n: v for n, v in found.items() if n[-4:] != "loss"}
 
-        traced = graph(step, *self._specs, users_code=True)
-        reset = graph(twin.reset_metrics)
-
-        def run(is_constant: Any, constants: Any, is_first: bool, *examples: Any) -> dict[str, Any]:
-            if is_first:
-                reset()
-            return traced(is_constant, constants, *examples)
-
-        return run
+        return graph(step, *self._specs[1:], users_code=True)
 
 
-def _like(is_constant: tf.Tensor, constant: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-    guess = tf.where(is_constant, constant if len(outputs.shape) > 1 else constant[0], outputs)
-    mask = getattr(outputs, "_keras_mask", None)
+def _like(constant: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+    constant = tf.cast(constant if len(outputs.shape) > 1 else constant[0], outputs.dtype)
+    guess, mask = tf.zeros_like(outputs) + constant, getattr(outputs, "_keras_mask", None)
     if mask is not None:
         guess._keras_mask = mask
     return guess

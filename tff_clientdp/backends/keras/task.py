@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tff_clientdp.backends.keras.layers import frozen_weights, is_usual
+from tff_clientdp.backends.keras.normalisation import MovingStatistics
 from tff_clientdp.backends.keras.objective import Objective
 from tff_clientdp.backends.protocol import Algorithm, Trainer, Workload
 from tff_clientdp.data.arrays import unpacked
@@ -25,11 +27,13 @@ class DenseLayer(NamedTuple):
 
 
 def dense_layers(model: tf.keras.Model) -> list[DenseLayer] | None:
-    """Returns the model's layers if it is no more than a stack of Dense ones, else None."""
-    if type(model) is not tf.keras.Sequential or model.non_trainable_weights:
+    """Returns the layers of a model that has been called, if it is only a stack of Dense ones."""
+    if type(model) is not tf.keras.Sequential or "call" in vars(model):
+        return None
+    if model.non_trainable_weights or model.losses:
         return None
     layers = list(model.layers)
-    if type(layers[0]) is tf.keras.layers.Flatten and layers[0].data_format == "channels_last":
+    if type(layers[0]) is tf.keras.layers.Flatten and is_usual(layers[0], free=""):
         layers.pop(0)
     elif len(model.input_shape) != 2:
         return None
@@ -41,9 +45,8 @@ def dense_layers(model: tf.keras.Model) -> list[DenseLayer] | None:
 def _is_plain_dense(layer: tf.keras.layers.Layer) -> bool:
     return (
         type(layer) is tf.keras.layers.Dense
-        and layer.compute_dtype == "float32"
-        and not (layer.kernel_regularizer or layer.bias_regularizer or layer.activity_regularizer)
         and is_keras_activation(layer.activation)
+        and is_usual(layer, layer.units, free="activation|use_bias")
     )
 
 
@@ -62,11 +65,13 @@ class Traits(NamedTuple):
     Attributes:
         is_random: Whether it draws random numbers, as dropout does.
         writes_variables: Whether it assigns to any, as a counter does.
+        has_constraints: Whether a weight has one, which is applied after each step.
         tables: The numbers of the large trainable weights of which it reads only some rows.
     """
 
     is_random: bool = False
     writes_variables: bool = False
+    has_constraints: bool = False
     tables: tuple[int, ...] = ()
 
 
@@ -78,6 +83,8 @@ class Task(Workload):
         trial: Some unprotected examples. A model may keep what it first sees, so it sees these.
         is_linear: Whether the model is no more than a kernel and a bias.
         sums_losses: Whether a step follows the sum of its batch's losses, and not their mean.
+        normalising: The batch normalisations whose moving statistics are the last of `shapes`.
+        pace: For those, the cohort's size and the most momentum that they keep.
     """
 
     build: Callable[[], tf.keras.Model]
@@ -86,11 +93,14 @@ class Task(Workload):
     traits: Traits = field(default_factory=Traits)
     is_linear: bool = False
     sums_losses: bool = False
+    normalising: tuple[int, ...] = ()
+    pace: tuple[float, float] = (1.0, 1.0)
 
     @property
     def is_plain(self) -> bool:
         """Whether each example is one array with one label and one loss, as shortcuts assume."""
-        return self.objective.is_plain and self.labels.ndim == 1 and not self.trial.dtype.names
+        is_flat = self.labels.ndim == 1 and (self.weights is None or self.weights.ndim == 1)
+        return self.objective.is_plain and is_flat and self.trial.dtype == np.float32
 
     def trainer(self, algorithm: Algorithm, cores: Cores, diagnostics: bool) -> Trainer:
         from tff_clientdp.backends.keras.trainers import KerasTrainer, LinearTrainer
@@ -102,20 +112,37 @@ class Task(Workload):
         model = self.build()
         model(as_tensors(self.trial), training=False)
         self.restore_frozen(model)
+        self.moving(model).keep_pace(*self.pace)
         return model
 
+    def moving(self, model: tf.keras.Model) -> MovingStatistics:
+        return MovingStatistics(model, self.normalising)
+
     def restore_frozen(self, model: tf.keras.Model) -> None:
-        for variable, value in zip(model.non_trainable_weights, self.frozen, strict=True):
-            variable.assign(value)
+        moving = set(map(id, self.moving(model).variables))
+        for variable, value in zip(frozen_weights(model), self.frozen, strict=True):
+            if id(variable) not in moving:
+                variable.assign(value)
 
     def assign(self, model: tf.keras.Model, weights: tf.Tensor) -> None:
         values = unflatten(weights, self.shapes)
+        if self.normalising:
+            self.moving(model).assign(values.pop())
         for variable, value in zip(model.trainable_weights, values, strict=True):
             variable.assign(value)
 
-    def batch_loss(self, model: tf.keras.Model, features: Any, labels: Any) -> tf.Tensor:
-        loss = self.objective.batch_loss(labels, model(features, training=True), self.sums_losses)
-        return tf.add_n([loss, *model.losses])
+    def batch_loss(
+        self, model: tf.keras.Model, features: Any, labels: Any, weights: Any = None
+    ) -> tf.Tensor:
+        outputs = model(features, training=True)
+        return self.objective.batch_loss(labels, outputs, weights, self.sums_losses) + penalty(
+            model
+        )
+
+
+def penalty(model: tf.keras.Model) -> tf.Tensor:
+    """Returns what the regularisers and `add_loss` add to the loss of the model's last call."""
+    return tf.add_n([tf.zeros([]), *(tf.cast(tf.reduce_sum(x), tf.float32) for x in model.losses)])
 
 
 def as_tensors(examples: Features) -> Any:
@@ -128,8 +155,10 @@ def spec_of(examples: Features) -> Any:
     return tf.nest.map_structure(lambda x: tf.TensorSpec([None, *x.shape[1:]], x.dtype), parts)
 
 
-def gatherer(examples: Features) -> Callable[[tf.Tensor], Any]:
-    """Returns a function for graphs, from row numbers to dense features or labels."""
+def gatherer(examples: Features | None) -> Callable[[tf.Tensor], Any]:
+    """Returns a function for graphs, from row numbers to dense features, labels or weights."""
+    if examples is None:
+        return lambda rows: None
     if not isinstance(examples, SparseRows) or math.prod(examples.shape) <= _MOST_DENSE_VALUES:
         tensors = as_tensors(examples)
         return lambda rows: tf.nest.map_structure(lambda part: tf.gather(part, rows), tensors)

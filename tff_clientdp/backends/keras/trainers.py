@@ -79,9 +79,8 @@ class Chunking:
         batch_size, traits = self.algorithm.batch_size, self.task.traits
         if self.dense is None:
             is_one_step = size <= batch_size and self.algorithm.local_epochs == 1
-            return Method(
-                None, False, is_one_step and self.algorithm.is_plain and not traits.writes_variables
-            )
+            is_pure = not (traits.writes_variables or traits.has_constraints)
+            return Method(None, False, is_one_step and self.algorithm.is_plain and is_pure)
         unit = batch_size if size >= batch_size else 1
         padded = unit * 2 ** math.ceil(math.log2(size / unit))
         together = Method(padded, self.dense.factoring_pays(padded))
@@ -129,7 +128,7 @@ class KerasTrainer:
             task = replace(task, traits=task.traits._replace(tables=()))
         self._task, self._mechanism = task, algorithm.mechanism
         self._cores, self._diagnostics = cores, diagnostics
-        parts = task, algorithm, gatherer(task.features), gatherer(task.labels)
+        parts = task, algorithm, tuple(map(gatherer, (task.features, task.labels, task.weights)))
         layers = dense_layers(task.new_model()) if task.is_plain and algorithm.is_plain else None
         self._dense = DenseClients(*parts, layers) if layers else None
         self._new_keras_clients = functools.partial(KerasClients, *parts)
@@ -143,7 +142,8 @@ class KerasTrainer:
         norms, kept, held = [np.zeros(np.sum(work.cohort.sizes == 0))], {}, 0
         trained = self._cores.map(lambda c: self._run(_train, c.method, *shared, *c[1:]), chunks)
         for index, updates in enumerate(trained):
-            norms.append(np.linalg.norm(updates.norms, axis=1)[chunks[index].sizes > 0])
+            by_layer = updates.norms[:, : self._mechanism.rule_layers]
+            norms.append(np.linalg.norm(by_layer, axis=1)[chunks[index].sizes > 0])
             held += updates.bytes()
             if held <= MAX_KEPT_BYTES:
                 kept[index] = updates
@@ -308,6 +308,8 @@ class LinearTrainer:
             outputs = np.pad(outputs_of(rows) + bias, [padding, (0, 0)])
             grads = self._grads(tf.constant(labels), tf.constant(outputs)).numpy()[: len(rows)]
             shares: Any = 1 if self._task.sums_losses else 1 / np.repeat(sizes, sizes)[:, None]
+            if self._task.weights is not None:
+                shares = shares * self._task.weights[numbers, None]
             return use(RowSums(rows, work.learning_rate * shares * grads.astype(float), sizes))
 
         return self._cores.map(train, spans(work.cohort.sizes, self._rows, self._outputs))

@@ -1,6 +1,7 @@
 """The TFF engine: each round is one step of a real `tff.learning` process."""
 
 import collections
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_clientdp.backends.keras.isolation import ClientStream, step_key
+from tff_clientdp.backends.keras.layers import frozen_weights
 from tff_clientdp.backends.keras.task import Task, spec_of
 from tff_clientdp.backends.optimizers import ClientOptimizer, OptimizerState, ServerOptimizer
 from tff_clientdp.backends.protocol import Algorithm, Cohort, State
@@ -27,15 +29,22 @@ class TaskModel(tff.learning.models.VariableModel):
         self._task, self._batch, self._keras = task, batch, task.build()
         if not self._keras.built:
             self._keras(tf.nest.map_structure(_as_input, spec_of(task.trial)))
-        self._stream = ClientStream(self._keras)
+        self._stream, self._moving = ClientStream(self._keras), task.moving(self._keras)
+        self._moving.keep_pace(*task.pace)
+        # TFF sends how far each trainable variable fell. So one that starts at 0 carries the moves
+        # of the moving statistics, and a frozen one holds those that the round started with.
+        zeros = [np.zeros(self._moving.size, np.float32)] * bool(self._moving.size)
+        self._moves, self._first = ([tf.Variable(each) for each in zeros] for _ in range(2))
 
     @property
     def trainable_variables(self) -> list[tf.Variable]:
-        return self._keras.trainable_weights
+        return [*self._keras.trainable_weights, *self._moves]
 
     @property
     def non_trainable_variables(self) -> list[tf.Variable]:
-        return self._keras.non_trainable_weights
+        moving = set(map(id, self._moving.variables))
+        frozen = [each for each in frozen_weights(self._keras) if id(each) not in moving]
+        return [*frozen, *self._moving.variables, *self._first]
 
     @property
     def local_variables(self) -> list[tf.Variable]:
@@ -49,8 +58,12 @@ class TaskModel(tff.learning.models.VariableModel):
         if self._task.traits.is_random:
             batch_input, key = batch_input
             self._stream.start(key)
+        features, labels, weights = batch_input
+        weights = None if self._task.weights is None else weights
         with self._stream.capturing():
-            loss = self._task.batch_loss(self._keras, *batch_input)
+            loss = self._task.batch_loss(self._keras, features, labels, weights)
+        for moves, first in zip(self._moves, self._first, strict=True):
+            moves.assign(-self._moving.moved_from(first))
         return tff.learning.models.BatchOutput(
             loss, None, tf.size(tf.nest.flatten(batch_input)[-1])
         )
@@ -83,22 +96,27 @@ class AtServer(tff.learning.optimizers.Optimizer):
 
 
 class AtClient(tff.learning.optimizers.Optimizer):
-    """TFF makes the state anew for each client, and sets the round's learning rate in it."""
+    """TFF makes the state anew for each client, and sets the round's learning rate in it.
 
-    def __init__(self, optimizer: ClientOptimizer) -> None:
-        self._optimizer = optimizer
+    It steps one weight for each of the `constraints`, which may be None, and leaves any others.
+    """
+
+    def __init__(self, optimizer: ClientOptimizer, constraints: list[Any]) -> None:
+        self._optimizer, self._constraints = optimizer, constraints
 
     def initialize(self, specs: Any) -> Any:
-        shapes = [spec.shape for spec in tf.nest.flatten(specs)]
+        shapes = [spec.shape for spec in tf.nest.flatten(specs)][: len(self._constraints)]
         return np.float32(0), self._optimizer.initial_state(shapes)
 
     def next(self, state: Any, weights: Any, gradients: Any) -> tuple[Any, Any]:
-        rate, own = state
-        grads = [
-            tf.zeros_like(w) if g is None else g for w, g in zip(weights, gradients, strict=True)
-        ]
-        own, deltas = self._optimizer.deltas(own, grads, rate)
-        return (rate, own), tuple(map(tf.subtract, weights, deltas))
+        (rate, own), count = state, len(self._constraints)
+        pairs = zip(weights[:count], gradients, strict=False)
+        own, deltas = self._optimizer.deltas(
+            own, [0 * w if g is None else g for w, g in pairs], rate
+        )
+        moved = map(tf.subtract, weights, deltas)
+        kept = [keep(w) if keep else w for keep, w in zip(self._constraints, moved, strict=True)]
+        return (rate, own), (*kept, *map(tf.identity, weights[count:]))
 
     def get_hparams(self, state: Any) -> collections.OrderedDict:
         return collections.OrderedDict(learning_rate=state[0])
@@ -120,20 +138,36 @@ class TffEngine:
 
     def __init__(self, task: Task, algorithm: Algorithm) -> None:
         self._task, self._algorithm = task, algorithm
+        ones = np.ones(len(task.labels), np.float32)
+        self._weights = ones if task.weights is None else task.weights
         # Datasets are slow to send, so the worker makes them from arrays.
         to_dataset = tff.tensorflow.computation(
-            lambda features, labels, key: self._dataset(features, labels, key),
-            *map(spec_of, (task.trial, task.labels)),
+            lambda features, labels, weights, key: self._dataset(features, labels, weights, key),
+            *(map(spec_of, (task.trial, task.labels, self._weights))),
             tf.TensorSpec([2], tf.int64),
         )
         batch = self._dataset(*self._examples(slice(0)), np.zeros(2, np.int64)).element_spec
-        optimizer = algorithm.client_optimizer
-        averaging = federated_averaging(
-            lambda: TaskModel(task, batch),
-            _Transparent(algorithm.mechanism),
-            None if optimizer.is_plain else AtClient(optimizer),
-            AtServer(algorithm.server, task),
-        )
+        model, optimizer = task.new_model(), algorithm.client_optimizer
+        moving = task.moving(model).variables
+        self._moving_shapes = [tuple(each.shape) for each in moving]
+        frozen = zip(frozen_weights(model), task.frozen, strict=True)
+        self._frozen = [value for each, value in frozen if id(each) not in map(id, moving)]
+        constraints = [weight.constraint for weight in model.trainable_weights]
+        is_plain = optimizer.is_plain and not (moving or any(constraints))
+        try:
+            averaging = federated_averaging(
+                lambda: TaskModel(task, batch),
+                _Transparent(algorithm.mechanism),
+                None if is_plain else AtClient(optimizer, constraints),
+                AtServer(algorithm.server, task),
+            )
+        except Exception as error:
+            warnings.warn(f"TFF failed to build the model with: {error}", stacklevel=2)
+            raise InputError(
+                "TFF builds the model inside a graph, where it failed; its error was shown as a "
+                "warning. adapt() and set_weights() can't run there, so pass a layer its "
+                "vocabulary, its mean and variance or an initialiser. Or use the fast engine."
+            ) from error
         self._process = tff.simulation.compose_dataset_computation_with_learning_process(
             to_dataset, averaging
         )
@@ -166,21 +200,24 @@ class TffEngine:
     ) -> tff.learning.templates.LearningAlgorithmState:
         aggregator = self._blank.aggregator._replace(mechanism=state.mechanism._replace(key=draws))
         learning_rate = np.float32(self._algorithm.learning_rate_at(state))
+        trainable, frozen = unflatten(state.weights, self._task.shapes), list(self._frozen)
+        if self._moving_shapes:
+            frozen += [*unflatten(trainable[-1], self._moving_shapes), trainable[-1]]
+            trainable[-1] = tf.zeros_like(trainable[-1])
         return self._blank._replace(
-            global_model_weights=tff.learning.models.ModelWeights(
-                unflatten(state.weights, self._task.shapes), list(self._task.frozen)
-            ),
+            global_model_weights=tff.learning.models.ModelWeights(trainable, frozen),
             client_work=collections.OrderedDict(learning_rate=learning_rate),
             aggregator=aggregator,
             finalizer=state.optimizer,
         )
 
-    def _examples(self, rows: np.ndarray | slice) -> tuple[Any, Any]:
-        return unpacked(self._task.features[rows]), unpacked(self._task.labels[rows])
+    def _examples(self, rows: np.ndarray | slice) -> tuple[Any, Any, Any]:
+        task = self._task
+        return unpacked(task.features[rows]), unpacked(task.labels[rows]), self._weights[rows]
 
-    def _dataset(self, features: Any, labels: Any, key: Any) -> tf.data.Dataset:
+    def _dataset(self, features: Any, labels: Any, weights: Any, key: Any) -> tf.data.Dataset:
         """Returns a client's batches, each with its step's key if the model needs one."""
-        examples = tf.data.Dataset.from_tensor_slices((features, labels))
+        examples = tf.data.Dataset.from_tensor_slices((features, labels, weights))
         batches = examples.batch(self._algorithm.batch_size).repeat(self._algorithm.local_epochs)
         batches = batches.take(self._algorithm.max_steps or -1)
         if self._task.traits.is_random:
@@ -191,7 +228,7 @@ class TffEngine:
         return batches.with_options(plain)
 
     def _check_size(self, cohort: Cohort) -> None:
-        if len(cohort.rows) * (self._task.trial[0].nbytes + 4) > _MAX_COHORT_BYTES:
+        if len(cohort.rows) * (self._task.trial[:1].nbytes + 4) > _MAX_COHORT_BYTES:
             raise InputError(
                 "TFF takes at most 1.9 GB of examples for a cohort. Use the fast engine, which "
                 "has no such limit."

@@ -99,7 +99,10 @@ class InTff:
     def norms(self) -> tff.Value:
         @tff.tensorflow.computation(self.values.type_signature.member)
         def norm_list(value: Any) -> tf.Tensor:
-            return norm(flatten(self.layout.to_layers(value), tf.float64), keepdims=True)
+            return norm(
+                flatten(self.layout.to_layers(value)[: self.mechanism.rule_layers], tf.float64),
+                True,
+            )
 
         return tff.federated_aggregate(
             tff.federated_map(norm_list, self.values),

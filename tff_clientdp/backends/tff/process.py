@@ -42,7 +42,12 @@ def _inspected(build: Callable[[], _Model]) -> TracedStep:
             method = getattr(model, name)
             setattr(model, name, getattr(method, "python_function", method))
         parts = _as_keras(model)
-        refuse_leaky_layers(parts)
+        refuse_leaky_layers(parts, tracks_statistics=False)
+        if any(weight.constraint for weight in parts.trainable_weights):
+            raise InputError(
+                "TFF's optimisers pass over a weight's constraint. Take it out of the model, or "
+                "train it with cdp.train, which keeps it."
+            )
         step = TracedStep(parts, lambda _: model.forward_pass(_any_batch(model), True).loss)
         step.refuse_shared_state()
         return step
@@ -203,14 +208,20 @@ def as_tff_optimizer(name: str, given: Any) -> tff.learning.optimizers.Optimizer
             f"that returns one, not {optimizer!r}."
         )
     config = optimizer.get_config()
-    return _KerasOptimizer(lambda: type(optimizer).from_config(dict(config)))
+    schedule = None
+    if isinstance(config["learning_rate"], dict) and not isinstance(
+        optimizer, _KERAS_OPTIMIZERS[1]
+    ):
+        # Keras would start a variable from the schedule, which races with its step counter's start.
+        schedule, config["learning_rate"] = optimizer._learning_rate, 1.0
+    return _KerasOptimizer(lambda: type(optimizer).from_config(dict(config)), schedule)
 
 
 class _KerasOptimizer(tff.learning.optimizers.Optimizer):
     """Each step loads all of Keras's variables from TFF's state, so none outlasts a client."""
 
-    def __init__(self, build: Callable[[], Any]) -> None:
-        self._build = build
+    def __init__(self, build: Callable[[], Any], schedule: Any) -> None:
+        self._build, self._schedule = build, schedule
 
     def initialize(self, specs: Any) -> list[tf.Tensor]:
         _, _, slots = self._new_variables(specs)
@@ -220,6 +231,10 @@ class _KerasOptimizer(tff.learning.optimizers.Optimizer):
         optimizer, copies, slots = self._new_variables(weights)
         for variable, value in zip(slots + copies, tf.nest.flatten([state, weights]), strict=True):
             variable.assign(value)
+        if self._schedule is not None:
+            optimizer.learning_rate.assign(
+                tf.cast(self._schedule(optimizer.iterations), tf.float32)
+            )
         optimizer.apply_gradients(zip(tf.nest.flatten(gradients), copies, strict=True))
         moved = tf.nest.pack_sequence_as(weights, [copy.read_value() for copy in copies])
         return [slot.read_value() for slot in slots], moved

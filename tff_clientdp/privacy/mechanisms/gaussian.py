@@ -208,6 +208,8 @@ class IndependentNoise(Noise):
 
 # Outside float32's normal range, a scale could round far upwards.
 _LEAST_SCALE, _MOST_SCALE = 1e-37, 1e37
+# The share of the clip norm that tracked values take, and the usual size of one that fills it.
+_TRACKED_SHARE, _USUAL_TRACKED = 0.35, 0.5
 
 
 class MechanismState(NamedTuple):
@@ -249,6 +251,10 @@ class Mechanism:
     A schedule of one value holds for every round. This class has a trusted server add fresh noise,
     and each other kind of `Noise` names a subclass. Whatever the clipping rule proposes, one
     client moves a round's sums by at most the bounds that the noise is scaled to.
+
+    Attributes:
+        tracked: If not 0, the last layer has this many values, which move a model's statistics.
+            It takes a fixed share of the clip norm, and the rule sees only the other layers.
     """
 
     clipping: Clipping
@@ -257,6 +263,7 @@ class Mechanism:
     layers: int = 1
     noise: Noise = field(default_factory=IndependentNoise)
     size: int = 0
+    tracked: int = 0
 
     def __post_init__(self) -> None:
         lengths = len(self.noise_multipliers), len(self.clients_per_round)
@@ -266,9 +273,13 @@ class Mechanism:
                 "Give each one value, or one for every round."
             )
 
+    @property
+    def rule_layers(self) -> int:
+        return self.layers - bool(self.tracked)
+
     @functools.cached_property
     def initial_state(self) -> MechanismState:
-        first = np.array(self.clipping.first_clip_norm(self.layers), np.float64)
+        first = np.array(self.clipping.first_clip_norm(self.rule_layers), np.float64)
         return MechanismState(np.zeros([], np.int64), first)
 
     def first_state(self) -> Any:
@@ -296,7 +307,7 @@ class Mechanism:
 
     @functools.cached_property
     def _client_half(self) -> ClientHalf:
-        return ClientHalf(self.clipping, self.initial_state.released, self.layers)
+        return ClientHalf(self.clipping, self.initial_state.released, self.rule_layers)
 
     def weigh(self, released: Released, norms: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the layers' scales and the statistics, for one client or for each of many.
@@ -305,6 +316,23 @@ class Mechanism:
         is zero or not finite gets zeros for both, so a client without records moves nothing.
         """
         norms = finite_or_zero(norms)
+        scales, statistics = self._by_rule(released, norms[..., : self.rule_layers])
+        if not self.tracked:
+            return scales, statistics
+        own = tf.ones_like(last := norms[..., -1:]) * self.tracking_scale(released.clip_norm)
+        if self.clipping.bounds_updates:
+            scales *= math.sqrt(1 - _TRACKED_SHARE**2)
+            own = tf.minimum(own, _TRACKED_SHARE * whole(released.clip_norm) / last)
+        own = tf.where((own > _LEAST_SCALE) & (last > 0), own, 0)
+        return tf.concat([scales, own], -1), statistics
+
+    def tracking_scale(self, clip_norm: tf.Tensor) -> Any:
+        """Returns the factor on tracked values that aren't clipped."""
+        if not self.clipping.bounds_updates:
+            return 1.0
+        return _TRACKED_SHARE * whole(clip_norm) / (_USUAL_TRACKED * math.sqrt(self.tracked))
+
+    def _by_rule(self, released: Released, norms: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         proposal = functools.partial(self._client_half, released)
         if norms.shape.rank == 1:
             scales, statistics = proposal(norms)
