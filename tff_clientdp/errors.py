@@ -20,6 +20,10 @@ class ClientFailure(InputError):
         self.detail = detail[-500:]
 
 
+class InterruptionError(InputError):
+    """A file or a machine failed. That says nothing of a run, which can be resumed."""
+
+
 class TooFewClientsError(InputError):
     """A fitter raises it with what doesn't stand out from the noise, and a run adds the remedy."""
 
@@ -69,3 +73,8 @@ def check_switch(name: str, value: object) -> bool:
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """TensorFlow has an error of its own for that."""
+    return isinstance(error, MemoryError) or type(error).__name__ == "ResourceExhaustedError"

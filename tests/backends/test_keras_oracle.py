@@ -57,7 +57,8 @@ def recurrent(pick, by_step):
     layer = pick([layers.GRU, layers.LSTM, layers.SimpleRNN])(
         3, return_sequences=by_step, **options
     )
-    return [pick([lambda: layer, lambda: layer, lambda: layers.Bidirectional(layer)])()]
+    is_both_ways = pick([False, False, True]) and not layer.go_backwards
+    return [layers.Bidirectional(layer) if is_both_ways else layer]
 
 
 def inputs(kind, rng):

@@ -33,21 +33,29 @@ class ClientOptimizer:
         """Returns the next state, and how far each weight falls."""
         time, slots, deltas = state[0] + 1, [], []
         for (velocity, squares, travelled), grad in zip(state[1], grads, strict=True):
-            grad = tf.convert_to_tensor(grad) - self.proximal_weight * travelled
-            velocity, squares, direction = self._direction(time, velocity, squares, grad)
+            dense = tf.convert_to_tensor(grad) - self.proximal_weight * travelled
+            squared = tf.square(dense)
+            is_keras_3 = hasattr(tf.keras, "ops")
+            if isinstance(grad, tf.IndexedSlices) and is_keras_3 and not self.proximal_weight:
+                # It squares each use of an embedding's row, where Keras 2 squares their sum.
+                uses = tf.IndexedSlices(tf.square(grad.values), grad.indices, grad.dense_shape)
+                squared = tf.convert_to_tensor(uses)
+            velocity, squares, direction = self._direction(time, velocity, squares, dense, squared)
             deltas.append(rate * direction)
             slots.append((velocity, squares, travelled + deltas[-1]))
         return (time, tuple(slots)), deltas
 
-    def _direction(self, time: Any, velocity: Any, squares: Any, grad: Any) -> tuple[Any, ...]:
+    def _direction(
+        self, time: Any, velocity: Any, squares: Any, grad: Any, squared: Any
+    ) -> tuple[Any, ...]:
         momentum, decay = self.momentum, _SQUARE_DECAY.get(self.name, 1)
         if self.name == "adam":
             velocity = velocity + (grad - velocity) * (1 - momentum)
-            squares = squares + (tf.square(grad) - squares) * (1 - decay)
+            squares = squares + (squared - squares) * (1 - decay)
             correction = tf.sqrt(1 - decay**time) / (1 - momentum**time)
             return velocity, squares, correction * velocity / (tf.sqrt(squares) + _EPSILON)
         if self.name in ("rmsprop", "adagrad"):
-            squares = decay * squares + (1 - decay or 1) * tf.square(grad)
+            squares = decay * squares + (1 - decay or 1) * squared
             grad = grad * tf.math.rsqrt(squares + _EPSILON)
         velocity = momentum * velocity + grad
         return (

@@ -219,8 +219,13 @@ def check_weight_count(weights: int) -> None:
         )
 
 
+def image_shape(shape: Shape) -> Shape | None:
+    """Returns height × width × channels. A flat square, as LEAF stores images, counts too."""
+    if len(shape) == 1 and (side := math.isqrt(shape[0])) ** 2 == shape[0] >= 64:
+        return side, side, 1
+    return (*shape, 1)[:3] if len(shape) in (2, 3) else None
+
+
 def image_input(shape: Shape) -> list[Any]:
-    return [
-        tf.keras.Input(shape),
-        *([tf.keras.layers.Reshape((*shape, 1))] if len(shape) == 2 else []),
-    ]
+    reshaping = [] if len(shape) == 3 else [tf.keras.layers.Reshape(image_shape(shape))]
+    return [tf.keras.Input(shape), *reshaping]

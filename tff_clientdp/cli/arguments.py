@@ -136,7 +136,7 @@ COMMANDS: dict[str, tuple[str, dict[str, tuple[Flag, ...]]]] = {
         {
             "files": (
                 Flag("data", str, "FILE", "the rows; they need no client and no label"),
-                _OF_TABLES["encoding"],
+                *(_OF_TABLES[name] for name in ("encoding", "decimal", "date_order")),
                 Flag("text-encoder", str, "NAME_OR_FOLDER", "where the model's encoder is now"),
                 Flag("out", str, "FILE.csv", "gets one row for each row, in order"),
                 Flag("prompt", str, "TEXT", "instead, have a language model continue this"),

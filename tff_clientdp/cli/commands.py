@@ -1,6 +1,7 @@
 """The commands: flags in, one library call, an outcome out."""
 
 import argparse
+import csv
 import re
 import secrets
 import sys
@@ -116,19 +117,22 @@ def predict(arguments: argparse.Namespace) -> Outcome:
     out = Path(arguments.out).expanduser()
     refuse_foreign(out.parent, out.name, kind="predictions")
     model = load_model(arguments.run, text_encoder=arguments.text_encoder)
-    if model.encoding is None:
+    if model.encoding is None and not model.array_columns:
         raise InputError(
             f"{arguments.run} was not trained on a table. Predict in Python, with "
             "load_model(folder).predict(examples)."
         )
-    table = replace(model, labels_are_text=True).predict_table(
-        arguments.data, encoding=arguments.encoding
-    )
+    reading = given(arguments, "encoding", "decimal", "date_order")
+    table = replace(model, labels_are_text=True).predict_table(arguments.data, **reading)
     if model.classes:
         as_text = {name: _FORMULA.sub("'", name) for name in model.classes}
         table["prediction"] = table["prediction"].map(as_text)
     make_folder(out.parent)
-    write_atomically(out, table.to_csv(index=False, float_format="%.9g").encode())
+    # The csv module quotes a line feed, but not a carriage return.
+    is_plain = all(name.isprintable() for name in model.classes or ())
+    quoting = csv.QUOTE_MINIMAL if is_plain else csv.QUOTE_ALL
+    text = table.to_csv(index=False, float_format="%.9g", quoting=quoting, lineterminator="\n")
+    write_atomically(out, text.encode(errors="replace"))
     facts = {"rows": len(table), "columns": list(table), "out": str(out)}
     return Outcome(f"Wrote {counted(len(table), 'prediction')} to {out}", facts)
 

@@ -13,8 +13,8 @@ from typing import Any, NoReturn
 
 from tff_clientdp.cli.arguments import build_parser
 from tff_clientdp.cli.commands import Outcome
-from tff_clientdp.errors import InputError
-from tff_clientdp.report.text import SPELL_OUT, counted
+from tff_clientdp.errors import InputError, is_out_of_memory
+from tff_clientdp.report.text import SPELL_OUT, counted, without_controls
 from tff_clientdp.tables.table import NOT_PRIVATE, CellWarning, DataWarning
 
 _MOST_COLUMNS = 8
@@ -28,7 +28,7 @@ def summed_up() -> Iterator[None]:
         if isinstance(message, DataWarning):
             about_data.append(message)
         else:
-            print(f"warning: {message}", file=sys.stderr)
+            print(without_controls(f"warning: {message}"), file=sys.stderr)
 
     try:
         with warnings.catch_warnings():
@@ -37,7 +37,7 @@ def summed_up() -> Iterator[None]:
     finally:
         if lines := _lines(about_data):
             heading = f"warning: {NOT_PRIVATE}what follows may quote the clients' records."
-            print(heading, *lines, sep="\n  ", file=sys.stderr)
+            print(heading, *map(without_controls, lines), sep="\n  ", file=sys.stderr)
 
 
 def _lines(caught: list[Warning]) -> list[str]:
@@ -84,15 +84,35 @@ def main(argv: Sequence[str] | None = None) -> int:
         with summed_up(), contextlib.redirect_stdout(sys.stderr):
             outcome = _run(arguments)
     except (InputError, OSError) as error:
-        print(f"tff-clientdp: error: {error}", file=sys.stderr)
-        return 2
+        return _failed(str(error))
     except KeyboardInterrupt:
-        resumable = arguments.command in ("train", "compare", "sweep") and arguments.out
-        hint = f" To resume, repeat the command with --out {arguments.out}" if resumable else ""
-        print(f"\nInterrupted.{hint}", file=sys.stderr)
+        print(f"\nInterrupted.{_how_to_resume(arguments)}", file=sys.stderr)
         return _INTERRUPTED
-    print(json.dumps(outcome.json, allow_nan=False) if arguments.json else outcome.text)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        remedy = "Close other programs, or use fewer --workers, less data or a smaller model."
+        return _failed(f"The memory ran out. {remedy}{_how_to_resume(arguments)}")
+    text = json.dumps(outcome.json, allow_nan=False) if arguments.json else outcome.text
+    try:
+        print(without_controls(text), flush=True)
+    except OSError as error:
+        # Python would try again as it exits.
+        with contextlib.suppress(OSError, ValueError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        saved = f" All is saved in {arguments.out}." if vars(arguments).get("out") else ""
+        return _failed(f"Can't write to standard output: {error.strerror}.{saved}")
     return outcome.status
+
+
+def _failed(message: str) -> int:
+    print(without_controls(f"tff-clientdp: error: {message}"), file=sys.stderr)
+    return 2
+
+
+def _how_to_resume(arguments: argparse.Namespace) -> str:
+    resumable = arguments.command in ("train", "compare", "sweep") and arguments.out
+    return f" To resume, repeat the command with --out {arguments.out}" if resumable else ""
 
 
 def _run(arguments: argparse.Namespace) -> Outcome:

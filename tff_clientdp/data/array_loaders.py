@@ -32,7 +32,7 @@ from tff_clientdp.data.schemas import ArraySchema
 from tff_clientdp.errors import InputError, check_count, check_switch
 from tff_clientdp.tables.cells import as_text
 from tff_clientdp.tables.declared import Options, read_declared
-from tff_clientdp.tables.features import given_classes
+from tff_clientdp.tables.labels import given_classes
 from tff_clientdp.tables.table import listing
 
 _USUAL_LABEL_KEYS = ("y", "label", "labels", "target")

@@ -4,7 +4,7 @@ Several inputs, or several labels, are one structured array, which can be indexe
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -285,3 +285,9 @@ def holds_text(table: Table, column: str, refuses_mixture: bool = False) -> bool
         # Or one client could change the type of the predictions.
         raise InputError("Some of the labels are text, and others numbers. Give them in one type.")
     return True in kinds
+
+
+def arrays_in(table: Table, columns: Iterable[str]) -> np.ndarray:
+    """Returns the arrays in one column's cells, or those of several as a dict's would be."""
+    parts = {name: table.arrays(name) for name in columns}
+    return packed(parts, table.name) if len(parts) > 1 else parts.popitem()[1]

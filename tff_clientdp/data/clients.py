@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tff_clientdp.errors import InputError, PrivacyWarning, check_count, check_number
-from tff_clientdp.tables.cells import MISSING_IDS, TOTAL, as_text, category, fold, text_hash
+from tff_clientdp.tables.cells import TOTAL, as_text, category, fold, is_missing, text_hash
 from tff_clientdp.tables.table import Table, listing
 
 _WHOLE_NUMBER = re.compile(r"[-+]?\d+([.,]0+|(\.\d+)?[eE]\+\d\d?)?", re.ASCII)
@@ -95,8 +95,8 @@ def group_rows(table: Table, column: str | None, lenient: bool = False) -> Examp
         (codes, cells), dtype = table.distinct(column), table.frame[column].dtype
         precision = dtype.type if dtype.kind == "f" else np.float64
     ids, positions = _sorted_ids(cells)
-    owners, missing = positions[codes], MISSING_IDS if column is not None else {""}
-    is_client = np.array([fold(name) not in missing for name in ids], bool)
+    owners = positions[codes]
+    is_client = np.array([not is_missing(name) if column else bool(name) for name in ids], bool)
     if column is not None:
         # Such a row would be a client who carries the others' values.
         are_totals = np.array([bool(TOTAL.fullmatch(fold(name))) for name in ids], bool)

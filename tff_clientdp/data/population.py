@@ -103,6 +103,7 @@ class FederatedData:
         encoding: For a table, how its rows became features, as JSON values.
         target_scale: For regression, the mean and deviation that the targets were scaled by.
         weights: Each example's, or each token's, if they were given. `test_weights` likewise.
+        array_columns: For features that were arrays in a table's cells, what each column held.
         labels_are_text: Whether the labels came as text, even if they spell numbers.
         test_owners: The number of each test example's client, where the test data has clients.
         padding: Among labels for each token, one that doesn't count. No negative one does.
@@ -146,6 +147,7 @@ class FederatedData:
     weights: np.ndarray | None = None
     test_weights: np.ndarray | None = None
     labels_are_text: bool = False
+    array_columns: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name in ("features", "labels", "test_features", "test_labels"):

@@ -355,7 +355,9 @@ class Statistics(msgspec.Struct, frozen=True, eq=False):
     def applied_to(self, data: ProtectedData | FederatedData) -> FederatedData:
         """Returns the records as these statistics encode them. It releases nothing."""
         if isinstance(data, ProtectedData):
-            if self.asked != as_json(data.asked) or self.fitted is None:
+            # An option that is newer than the statistics has the value that changes nothing.
+            asked = {k: v for k, v in as_json(data.asked).items() if v or k in (self.asked or {})}
+            if self.asked != asked or self.fitted is None:
                 raise InputError(OTHER_OPTIONS)
             return replace(
                 data.encoded(self.fitted, bytes.fromhex(self.salt)), statistics=self, records=data

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from scipy import sparse
 
-from tff_clientdp.data.arrays import MAX_EXACT_INTEGER, learn_forms, packed, parts_of
+from tff_clientdp.data.arrays import MAX_EXACT_INTEGER, arrays_in, learn_forms, packed, parts_of
 from tff_clientdp.data.clients import Examples
 from tff_clientdp.data.text import BREAK, PADDING, TOKEN_UNITS, Vocabulary, split
 from tff_clientdp.errors import InputError, TooFewClientsError, check_choice
@@ -20,10 +20,10 @@ from tff_clientdp.privacy.sums import CONSTANT, FORMS, NORMS, SIZES, VOCABULARY,
 from tff_clientdp.tables.cells import as_text
 from tff_clientdp.tables.declared import Declared, Options, template
 from tff_clientdp.tables.encoding import Encoding
-from tff_clientdp.tables.features import Labels
 from tff_clientdp.tables.fitting import fit_table, how_read, table_shares
 from tff_clientdp.tables.fitting.kinds import learn_kinds
 from tff_clientdp.tables.fitting.names import label_shares, learn_labels
+from tff_clientdp.tables.labels import Labels
 from tff_clientdp.tables.sparse_rows import Features, subset
 from tff_clientdp.tables.table import listing, warn
 from tff_clientdp.tables.text_encoder import Encoder
@@ -160,6 +160,9 @@ class TableSchema:
         """Our encoder remembers the texts that it has embedded, and may lie elsewhere."""
         stored = Encoding.from_json(fitted["encoding"])
         then, now = (each and each.pin.sha256 for each in (stored.encoder, self.encoder))
+        names = {each and each.pin.name for each in (stored.encoder, self.encoder)}
+        if then != now and len(names) == 1 and None not in names:
+            return stored  # Its repository has moved on, and the run keeps to its own commit.
         if then != now:
             raise InputError(_OTHER_ENCODER)
         return replace(stored, encoder=self.encoder)
@@ -173,24 +176,26 @@ class ArraySchema:
         options: Those of the label, if each example has one.
         questions: How many inputs or labels have a form to learn.
         width: For several labels an example, the number of classes, if it is declared.
+        columns: For arrays in a table's cells, whether each column has numbers or characters.
     """
 
     options: Options | None
     questions: int
     padding: int | None = None
     width: int | None = None
+    columns: dict[str, str] = field(default_factory=dict)
 
     facts = (
         "The features and labels are used as given, and their shapes and types are public. Any "
         "earlier scaling or encoding that was fitted to the clients' records is outside the "
         "guarantee.",
     )
-    remedy = ("Declare the labels with classes=, which makes them public", None)
+    remedy = ("Declare the labels with --classes (classes=), which makes them public", None)
 
     @property
     def asked(self) -> dict[str, Any]:
         options = asdict(self.options) if self.options else {}
-        return options | {"padding": self.padding, "width": self.width}
+        return options | {"padding": self.padding, "width": self.width, "columns": self.columns}
 
     @property
     def shares(self) -> dict[Share, float]:
@@ -201,7 +206,8 @@ class ArraySchema:
 
     def fit(self, examples: Examples, allocation: Allocation) -> Fitted:
         index, options = ClientIndex(examples.owners), self.options
-        integers = {n: v for n, v in parts_of(examples.features).items() if v.dtype == np.int64}
+        parts = {} if self.columns else parts_of(examples.features)
+        integers = {name: part for name, part in parts.items() if part.dtype == np.int64}
         targets = {} if options else parts_of(examples.targets)
         fitted = learn_forms(integers, targets, index, allocation, self.padding)
         if options is None:
@@ -212,6 +218,8 @@ class ArraySchema:
         return fitted | {"options": asdict(options), "encoding": None, "labels": as_json(labels)}
 
     def encode(self, examples: Examples, fitted: Fitted, lenient: bool) -> Encoded:
+        if self.columns:
+            return _labelled(arrays_in(examples.rows, self.columns), examples, fitted, lenient)
         parts = {
             name: _as_fitted(part, name in fitted["large"], examples.rows.name, lenient)
             for name, part in parts_of(examples.features).items()
@@ -225,7 +233,7 @@ class ArraySchema:
 
     def fields(self, fitted: Fitted) -> dict[str, Any]:
         if self.options is not None:
-            return _label_fields(fitted)
+            return _label_fields(fitted) | {"array_columns": self.columns}
         padding = 0 if self.padding is None and self._pads_with_zero(fitted) else self.padding
         widths = {name: self.width or form["width"] for name, form in fitted["targets"].items()}
         return {"classes": None, "padding": padding, "class_counts": widths}

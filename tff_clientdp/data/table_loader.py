@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -21,19 +22,26 @@ from tff_clientdp.data.clients import (
 )
 from tff_clientdp.data.population import FederatedData, Subject
 from tff_clientdp.data.records import ProtectedData, Records
-from tff_clientdp.data.schemas import Schema, TableSchema
-from tff_clientdp.errors import InputError, check_choice, check_switch
+from tff_clientdp.data.schemas import TASK, ArraySchema, Schema, TableSchema
+from tff_clientdp.errors import InputError, check_switch
 from tff_clientdp.tables import cells
+from tff_clientdp.tables.cells import check_notations
 from tff_clientdp.tables.declared import Declared, Options, PublicSource, read_declared
-from tff_clientdp.tables.features import Labels, given_classes
-from tff_clientdp.tables.reading import TableSource, read_table, table_files, typed_formats
-from tff_clientdp.tables.table import Table, listing, not_private
+from tff_clientdp.tables.labels import Labels, given_classes
+from tff_clientdp.tables.reading import TableSource, read_table, table_files
+from tff_clientdp.tables.reading.json_formats import CHARACTERS, LEAF_LABEL
+from tff_clientdp.tables.reading.source import unpacked_name
+from tff_clientdp.tables.table import Table, listing, not_private, warn
 from tff_clientdp.tables.text_encoder import Encoder
 
 _NO_TEST_IDS = (
     "The test data has no client column, so each of its rows counts as a client in deciding which "
     "categories and labels are common enough to share. Add the column if it has clients."
 )
+
+_USUAL_LABELS = {".json": LEAF_LABEL, ".h5": "label", ".hdf5": "label"}
+_IMAGE_PATH = r"(?i)\.(jpe?g|png|bmp|gif|tiff?|webp)\s*$"
+_ROWS_TO_INSPECT = 2000
 
 
 def from_table(
@@ -62,10 +70,11 @@ def from_table(
     """Makes a client of each id in a table, and features of its other columns.
 
     Args:
-        table: A CSV, TSV, Parquet, xlsx or LEAF file, a folder of them, or a DataFrame.
+        table: A CSV, TSV, Parquet, xlsx, JSON Lines, LEAF or TFF HDF5 file, a folder of them, or a
+            DataFrame. Where all features are arrays in cells, the model gets them as they are.
         client_column: Says whose record each row is. It is never a feature. Without it, each file
-            of a folder is a client, and so is each of LEAF's users.
-        label_column: What the model predicts. LEAF's is "y".
+            of a folder is a client, and so is each that a LEAF or HDF5 file lists.
+        label_column: What the model predicts. LEAF's is "y", and that of HDF5 "label".
         clients: For a table with no ids, how many simulated clients its rows are dealt to.
         test: Public rows, to test on and to fit the encoding to.
         test_fraction: Without test data, the share of clients who give the scores and don't
@@ -80,8 +89,9 @@ def from_table(
             words: a name on Hugging Face, or a folder.
         ignore_columns: Columns that are not features.
         public_columns: Columns whose test values may be shared, however few clients hold them.
-        decimal: The decimal mark, "." or ",". By default the cells decide.
-        date_order: "dmy" or "mdy", for dates like 01/02/2024. By default the cells decide.
+        decimal: The decimal mark, "." or ",". By default the training cells decide.
+        date_order: "dmy" or "mdy", for dates like 01/02/2024. By default the training cells
+            decide.
         encoding: That of text files, such as cp1252. By default UTF-8.
         tokens: What a language model reads: "characters" (the default) or "words".
         protect_everyone: On by default. If it is off, the
@@ -108,10 +118,16 @@ def from_table(
     roles = {"the label": [label], "categorical": categorical}
     _check_roles(roles | {"numeric": numeric, "text": text}, ignored)
     needed = [label] if client is None else [client, label]
+    named = [*categorical, *numeric, *text, *ignored, *shared]
     with not_private():
-        rows = read_table(table, needed, client=client, encoding=encoding, lenient=protect_everyone)
-    rows.require([*categorical, *numeric, *text, *ignored, *shared])
-    names, typed = sorted(set(rows.columns) - {*needed, *ignored}), rows.typed
+        how: Any = {"encoding": encoding, "lenient": protect_everyone, "named": named}
+        rows = read_table(table, needed, client=client, **how)
+        rows.require(named)
+        names, typed = sorted(set(rows.columns) - {*needed, *ignored}), rows.typed
+        vectors = [] if task == TASK else _checked_columns(rows, names, needed, named)
+    arrays = dict.fromkeys(names, "characters" if rows.has_windows else "numbers")
+    arrays = arrays if vectors == names else {}
+    classes = CHARACTERS if rows.has_windows and classes is None and task != TASK else classes
     options = Options(
         label,
         task,
@@ -124,6 +140,7 @@ def from_table(
         public=shared,
         decimal=decimal,
         date_order=date_order,
+        vectors=vectors,
     )
     name = "table" if isinstance(table, pd.DataFrame) else Path(table).absolute().name
     schema: Schema
@@ -138,6 +155,9 @@ def from_table(
         declared = read_declared(public, options)
         encoder = None if text_encoder is None else Encoder.find(text_encoder)
         schema = TableSchema(options, declared, encoder, typed)
+        if arrays:
+            options = replace(options, classes=declared.classes, features=[], vectors=[])
+            schema = ArraySchema(options, 0, columns=arrays)
     is_text, has_test = task == schemas.TASK, test is not None or not protect_everyone
     subject = Subject(
         _who(rows, client, clients),
@@ -193,8 +213,9 @@ def _label(table: TableSource, label_column: str | None) -> str:
     if label_column is not None:
         return cells.fold(label_column)
     paths = table_files(Path(table).expanduser()) if isinstance(table, str | Path) else []
-    if any(".json" in path.name.lower() for path in paths):
-        return typed_formats.LABEL
+    endings = {unpacked_name(path).suffix.lower() for path in paths}
+    if usual := [_USUAL_LABELS[ending] for ending in sorted(endings & _USUAL_LABELS.keys())]:
+        return usual[0]
     raise InputError("Name the column to predict with --label-column (label_column=).")
 
 
@@ -208,10 +229,7 @@ def _check_table_options(
             "--clients (clients=) deals out a table that has no ids. Leave it out, as the clients "
             "come from --client-column."
         )
-    if decimal not in (None, *cells.DECIMALS):
-        raise InputError(f"decimal must be '.' or ',', not {decimal!r}.")
-    if date_order is not None:
-        check_choice("date_order", date_order, cells.DATE_ORDERS)
+    check_notations(decimal, date_order)
 
 
 def _check_roles(roles: Mapping[str, Sequence[str]], ignored: list[str]) -> None:
@@ -230,6 +248,39 @@ def _check_apart(table: TableSource, test: TableSource | None) -> None:
             raise InputError(f"{test} would also be read as a client. Move it out of {table}.")
 
 
+def _checked_columns(
+    rows: Table, names: list[str], needed: list[str], named: list[str]
+) -> list[str]:
+    """Returns the features that are arrays. It refuses or names what would mislead a model."""
+    for name in filter(rows.holds_arrays, needed):
+        raise InputError(
+            f"The column {name!r} must hold one value a row. For several labels, use from_arrays."
+        )
+    vectors, label = list(filter(rows.holds_arrays, names)), needed[-1]
+    for name in vectors:
+        rows.arrays(name)
+    some = rows.take(np.arange(len(rows)) % (len(rows) // _ROWS_TO_INSPECT + 1) == 0)
+    labels, classes = some.distinct(label)
+    for name in (each for each in names if each not in {*vectors, *named}):
+        if not some.holds_numbers(name) and some.matches(name, _IMAGE_PATH).mean() > 0.5:
+            raise InputError(
+                f"The column {name!r} holds paths of images, which are not opened, so a model "
+                "would learn only from the words in them. Put the pixels into the cells as arrays, "
+                "or name the column in --ignore-columns or --text-columns."
+            )
+        codes, values = some.distinct(name)
+        is_paired = len(set(zip(codes, labels, strict=True))) == len(values) == len(classes) > 1
+        is_copy = np.array_equal(
+            *(np.array(x, object)[y] for x, y in ((values, codes), (classes, labels)))
+        )
+        if is_paired and (is_copy or len(some) > 10 * len(values)):
+            warn(
+                f"The column {name!r} repeats the label, so the scores will say nothing. Leave it "
+                "out with --ignore-columns (ignore_columns=)."
+            )
+    return vectors
+
+
 def _who(rows: Table, client: str | None, clients: int | None) -> str:
     if clients is not None:
         if rows.clients:
@@ -242,7 +293,7 @@ def _who(rows: Table, client: str | None, clients: int | None) -> str:
             f"Say whose each row of {rows.name} is, with --client-column (client_column=). If it "
             "has no ids, deal its rows to N simulated clients with --clients N (clients=)."
         )
-    return "all the rows of one file in the folder, or of one of LEAF's users"
+    return "all the rows of one file in the folder, or of one client that the file lists"
 
 
 def _grouped(rows: Table, client: str | None, clients: int | None, lenient: bool) -> Examples:

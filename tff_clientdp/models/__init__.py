@@ -2,13 +2,12 @@
 
 from tff_clientdp.models.cnn import Cnn
 from tff_clientdp.models.dense import Linear, Mlp
-from tff_clientdp.models.language import Ngram, Rnn, Transformer
+from tff_clientdp.models.language import NextCharacter, Ngram, Rnn, Transformer
 from tff_clientdp.models.scatter import Scatter
 from tff_clientdp.models.spec import ModelSpec
 
-MODELS: dict[str, ModelSpec] = {
-    spec.name: spec for spec in (Linear(), Mlp(), Cnn(), Scatter(), Ngram(), Rnn(), Transformer())
-}
+_SPECS = Linear(), Mlp(), Cnn(), Scatter(), Ngram(), Rnn(), Transformer(), NextCharacter()
+MODELS: dict[str, ModelSpec] = {spec.name: spec for spec in _SPECS}
 
 
 def spec_of(model: object) -> ModelSpec:

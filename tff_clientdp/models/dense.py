@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from tff_clientdp.backends.protocol import Network, check_weight_count
+from tff_clientdp.backends.protocol import Network, check_weight_count, image_shape
 from tff_clientdp.data.baseline import GradientStatistics
 from tff_clientdp.data.population import WHOLE_CLIENT, FederatedData
 from tff_clientdp.models.spec import ADAPTIVE_RATES, ModelSpec, Outlook, Values, rounded
@@ -75,7 +75,7 @@ class Linear(ModelSpec):
         # A stored run has its settings already, and may lack the gradients.
         if outlook.is_table and data.gradients:
             _fill_for_table(values, self.as_the_head_sees(data.gradients), data, plan())
-        elif data.protected is None and data.classes and len(data.features.shape) > 2:
+        elif data.protected is None and data.classes and image_shape(data.features.shape[1:]):
             assert data.gradients is not None
             rate = rounded(min(self.image_step / data.gradients.top, 2))
             rate = ADAPTIVE_RATES.get(values["client_optimizer"], rate)

@@ -88,3 +88,23 @@ class Transformer(Rnn):
 
     def network(self, settings: Any) -> Network:
         return Network(functools.partial(transformer, hidden=settings.hidden), is_dense=False)
+
+
+class NextCharacter(Ngram):
+    """For a window of text with one label, it keeps only the last place of an `ngram`."""
+
+    name, reads_tokens, reads_windows = "next-character", False, True
+
+    def network(self, settings: Any) -> Network:
+        return Network(_last_of_ngram, is_dense=False)
+
+
+def _last_of_ngram(input_shape: Shape, outputs: int) -> tf.keras.Model:
+    layers, kept = tf.keras.layers, min(input_shape[0], len(_CONTEXTS))
+    last = [
+        layers.Reshape((-1, 1)),
+        layers.Cropping1D((input_shape[0] - kept, 0)),
+        layers.Flatten(),
+    ]
+    scores = [ngram((kept,), outputs), layers.Cropping1D((kept - 1, 0)), layers.Flatten()]
+    return tf.keras.Sequential([tf.keras.Input(input_shape), *last, *scores])

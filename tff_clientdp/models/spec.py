@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tff_clientdp.backends.protocol import Network
-from tff_clientdp.data.arrays import shape_of
+from tff_clientdp.backends.protocol import Network, image_shape
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.errors import InputError
 from tff_clientdp.privacy.clipping import Clipping
@@ -75,7 +74,7 @@ class ModelSpec:
     hidden: tuple[int, ...] | None = None
     has_dense_head = False
     plain_client_rate: float | None = None
-    reads_images = reads_tokens = False
+    reads_images = reads_tokens = reads_windows = False
 
     def network(self, settings: Any) -> Network:
         """Takes filled settings."""
@@ -113,7 +112,11 @@ class ModelSpec:
                 "Several inputs or outputs, text, and integers beyond float32 need a model of your "
                 "own. from_table encodes text for the built-in models."
             )
-        if self.reads_images and len(shape_of(data.features)) not in (2, 3):
+        if self.reads_windows != ("characters" in data.array_columns.values()):
+            raise InputError(
+                "LEAF's windows of text go with the model next-character, or your own."
+            )
+        if self.reads_images and (data.encoding or not image_shape(data.features.shape[1:])):
             raise InputError(
                 f"The {self.name} model needs images. For this data, use linear or mlp."
             )

@@ -2,6 +2,7 @@
 
 import codecs
 import math
+import re
 import sys
 from collections.abc import Sequence
 from decimal import ROUND_CEILING, Context
@@ -30,7 +31,12 @@ codecs.register_error(SPELL_OUT, _spell_out)
 def printable(text: str) -> str:
     """Spells out what standard output can't encode, such as ε in a pipe on Windows."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    return text.encode(encoding, SPELL_OUT).decode(encoding)
+    return without_controls(text).encode(encoding, SPELL_OUT).decode(encoding)
+
+
+def without_controls(text: str) -> str:
+    """Spells out the characters with which a user's label could steer a terminal."""
+    return re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 
 def format_epsilon(value: float | None) -> str:

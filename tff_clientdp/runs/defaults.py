@@ -13,7 +13,7 @@ import numpy as np
 from tff_clientdp.data.built_in import Loaded
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.data.records import ProtectedData
-from tff_clientdp.data.schemas import TableSchema, TextSchema
+from tff_clientdp.data.schemas import TableSchema
 from tff_clientdp.errors import InputError
 from tff_clientdp.evaluation.scores import SCORES
 from tff_clientdp.models import MODELS, spec_of
@@ -55,13 +55,14 @@ def with_defaults(
 
 def model_for(settings: Settings, data: Loaded | None) -> Any:
     """On text, the default model is a language model. Words are too many for `ngram`'s table."""
-    if isinstance(data, ProtectedData):
-        unit = data.schema.unit if isinstance(data.schema, TextSchema) else None
-    else:
-        unit = data.vocabulary.unit if data and data.vocabulary else None
-    if unit is None or settings.model != "linear":
+    if data is None or settings.model != declared(Settings)["model"].default:
         return settings.model
-    return "rnn" if unit == "words" else "ngram"
+    if isinstance(data, ProtectedData):
+        unit, arrays = getattr(data.schema, "unit", None), getattr(data.schema, "columns", {})
+    else:
+        unit, arrays = data.vocabulary and data.vocabulary.unit, data.array_columns
+    usual = "next-character" if "characters" in arrays.values() else settings.model
+    return {"words": "rnn", "characters": "ngram"}.get(unit or "", usual)
 
 
 def is_table(data: Loaded) -> bool:

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from tff_clientdp.cluster.actor_pool import ActorPool, Worker, WorkerLostError, actors_at
 from tff_clientdp.cluster.payload import Payload
 from tff_clientdp.data.population import FederatedData
-from tff_clientdp.errors import InputError
+from tff_clientdp.errors import InputError, InterruptionError
 from tff_clientdp.privacy.mechanisms import parts_of
 from tff_clientdp.runs.loop import Job, Loader, Runner, Stage, Steps, Trained, run, steps
 from tff_clientdp.runs.run_spec import RunSpec
@@ -175,7 +175,7 @@ class _Dispatcher:
         elif self._losses[number] < _MOST_LOSSES:
             self._waiting.appendleft(number)
         else:
-            self.outcomes[number] = InputError(
+            self.outcomes[number] = InterruptionError(
                 f"The run's Ray worker died {_MOST_LOSSES} times, as it would for lack of memory. "
                 "Start the nodes with a lower --num-cpus, or make the run smaller."
             )

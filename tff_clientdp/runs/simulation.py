@@ -284,6 +284,7 @@ class Simulation(contextlib.ExitStack):
             heads,
             data.vocabulary,
             data.labels_are_text,
+            list(data.array_columns),
         )
 
     @functools.cached_property

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import json
+import math
 import os
 import re
 import tempfile
@@ -12,14 +13,14 @@ import zipfile
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, TypeAlias, TypedDict, Unpack
 
 import numpy as np
 import pandas as pd
 import tree
 from scipy import special
 
-from tff_clientdp.data.arrays import as_features
+from tff_clientdp.data.arrays import arrays_in, as_features, unpacked
 from tff_clientdp.data.schemas import windows
 from tff_clientdp.data.text import BREAK, PADDING, Vocabulary
 from tff_clientdp.errors import InputError, check_count, check_number
@@ -30,6 +31,7 @@ from tff_clientdp.runs.storage.folder import MARK
 from tff_clientdp.runs.storage.stored_tables import encode_rows, stored_encoding
 from tff_clientdp.tables.cells import as_text
 from tff_clientdp.tables.encoding import with_encoder_at
+from tff_clientdp.tables.reading import read_table
 
 _LENGTH = 48  # for a model that doesn't fix its input's
 _TEXTS_AT_ONCE = 256
@@ -95,6 +97,12 @@ Examples: TypeAlias = str | Path | pd.DataFrame | np.ndarray
 _FITTED = ("classes", "encoding", "target_scale")
 
 
+class Reading(TypedDict, total=False):
+    encoding: str | None
+    decimal: str | None
+    date_order: str | None
+
+
 class _Description(TypedDict):
     classes: list[str] | None
     encoding: dict[str, Any] | None
@@ -116,6 +124,7 @@ class TrainedModel:
         heads: For each output: its labels' name, its kind, and whether it is a probability.
         vocabulary: A language model's.
         labels_are_text: Whether the labels were given as text, even if they spell numbers.
+        array_columns: The columns of a table whose arrays the model takes as they are.
     """
 
     keras: Any
@@ -127,33 +136,35 @@ class TrainedModel:
     heads: list[list[Any]] = field(default_factory=list, repr=False)
     vocabulary: Vocabulary | None = field(default=None, repr=False)
     labels_are_text: bool = field(default=False, repr=False)
+    array_columns: list[str] = field(default_factory=list, repr=False)
 
-    def predict(self, examples: Examples, *, encoding: str | None = None) -> np.ndarray:
+    def predict(self, examples: Examples, **reading: Unpack[Reading]) -> np.ndarray:
         """Returns a label, or a value for regression, for each row or image.
 
         Labels come in the type and the form that they were given in. Those from a file are
         numbers or truth values if all the classes spell such, as pandas would read them.
 
         Args:
-            encoding: That of a text file. By default UTF-8.
+            reading: For a table, its `encoding`, `decimal` or `date_order`, as in `from_table`.
+                By default a file is UTF-8, and spells numbers and dates as the training data did.
         """
         if not self._has_one_label:
-            return self._by_head(examples, labels)
-        return self.predict_table(examples, encoding=encoding)["prediction"].to_numpy(
+            return self._by_head(examples, labels, reading)
+        return self.predict_table(examples, **reading)["prediction"].to_numpy(
             self._labels.dtype if self.classes else None
         )
 
-    def predict_proba(self, examples: Examples, *, encoding: str | None = None) -> np.ndarray:
+    def predict_proba(self, examples: Examples, **reading: Unpack[Reading]) -> np.ndarray:
         """Returns each example's probabilities, in the order of `classes`."""
         if not self._has_one_label:
-            return self._by_head(examples, probabilities)
+            return self._by_head(examples, probabilities, reading)
         if self.classes is None:
             raise InputError("A regression model has no probabilities. Use predict.")
-        return self.predict_table(examples, encoding=encoding).iloc[:, 1:].to_numpy()
+        return self.predict_table(examples, **reading).iloc[:, 1:].to_numpy()
 
-    def predict_table(self, examples: Examples, *, encoding: str | None = None) -> pd.DataFrame:
+    def predict_table(self, examples: Examples, **reading: Unpack[Reading]) -> pd.DataFrame:
         """Returns a row for each example: `prediction` and, for classes, `probability_CLASS`."""
-        outputs = self._outputs(examples, encoding)
+        outputs = self._outputs(examples, **reading)
         is_one_value = [head[1] for head in self.heads] == ["values"] and outputs.shape[1:] == (1,)
         if not (self._has_one_label or is_one_value):
             raise InputError("This model gives several labels an example. Use predict.")
@@ -209,15 +220,28 @@ class TrainedModel:
             or self.target_scale != (0, 1)
         )
 
-    def _outputs(self, examples: Any, encoding: str | None = None) -> Any:
+    def _outputs(self, examples: Any, **reading: Any) -> Any:
         from tff_clientdp.backends.keras.task import outputs_of
 
         if self.encoding is not None:
-            return outputs_of(self.keras, encode_rows(self.encoding, examples, encoding))
-        return outputs_of(self.keras, as_features(examples, "the examples"))
+            return outputs_of(self.keras, encode_rows(self.encoding, examples, **reading))
+        if self.array_columns and isinstance(examples, str | Path | pd.DataFrame):
+            how: Any = {"encoding": reading.get("encoding"), "keep_empty_rows": True}
+            table = read_table(examples, self.array_columns, **how)
+            examples = unpacked(arrays_in(table, self.array_columns))
+        features = as_features(examples, "the examples")
+        shape = getattr(self.keras, "input_shape", None)
+        is_comparable = (
+            isinstance(shape, tuple) and None not in shape[1:] and not features.dtype.names
+        )
+        if shape and is_comparable and math.prod(shape[1:]) != math.prod(features.shape[1:]):
+            raise InputError(
+                f"The model takes examples of shape {shape[1:]}, not {features.shape[1:]}."
+            )
+        return outputs_of(self.keras, features)
 
-    def _by_head(self, examples: Any, decode: Callable[..., np.ndarray]) -> Any:
-        outputs = tree.flatten(self._outputs(examples))
+    def _by_head(self, examples: Any, decode: Callable[..., np.ndarray], reading: Reading) -> Any:
+        outputs = tree.flatten(self._outputs(examples, **reading))
         found: dict[str, Any] = {
             name: decode(each, *head)
             for (name, *head), each in zip(self.heads, outputs, strict=True)
@@ -237,6 +261,7 @@ class TrainedModel:
             "target_scale": list(self.target_scale),
             "rounds": self.rounds,
             "heads": self.heads,
+            "array_columns": self.array_columns,
             "labels_are_text": self.labels_are_text,
             "vocabulary": self.vocabulary and asdict(self.vocabulary),
         }
@@ -322,4 +347,5 @@ def load_model(
         shared.get("heads", []),
         words and Vocabulary(words["unit"], tuple(words["tokens"])),
         shared.get("labels_are_text", False),
+        shared.get("array_columns", []),
     )

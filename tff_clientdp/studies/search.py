@@ -17,7 +17,7 @@ from typing import Any
 from tff_clientdp.data.built_in import Loaded
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.data.records import ProtectedData
-from tff_clientdp.errors import InputError, PrivacyWarning
+from tff_clientdp.errors import InputError, InterruptionError, PrivacyWarning, is_out_of_memory
 from tff_clientdp.privacy.accounting.selection import Selection, check_selectable
 from tff_clientdp.privacy.accounting.spending import LARGE_EPSILON
 from tff_clientdp.privacy.clipping import AdaptiveClipping
@@ -319,8 +319,8 @@ def _contest(
     ):
         loser: Job | None = job
         if isinstance(outcome, Exception):
-            if isinstance(outcome.__cause__ or outcome, OSError):
-                raise outcome  # A full disk is an interruption, and says nothing of the run.
+            if isinstance(outcome, OSError | InterruptionError) or is_out_of_memory(outcome):
+                raise outcome  # That is an interruption, and says nothing of the run.
             # Otherwise a setting that can never train would lose without a word.
             warnings.warn(f"Not private: {job.label} failed: {outcome}", stacklevel=2)
             journal.failure = journal.failure or str(outcome)

@@ -9,13 +9,17 @@ import re
 import unicodedata
 from datetime import UTC, datetime
 
+from tff_clientdp.errors import InputError, check_choice
+
 MISSING = math.nan
 UNREADABLE = math.inf
 DECIMALS = (".", ",")
 DATE_ORDERS = ("dmy", "mdy")
-MISSING_LABELS = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "?"})
-MISSING_NUMBERS = MISSING_LABELS | {"none", "nat", "<na>", "\\n", ".", "-", "--", "–", "—"}
-MISSING_IDS = MISSING_NUMBERS - {"nat"}  # Nat is a name.
+# How a missing value is spelt, whether it is an id, a label or a feature.
+_BLANKS = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "?", "<na>", "\\n", "."})
+# These can be a class or a category, as in none, mild and severe. They are no id and no quantity.
+_PLACEHOLDERS = frozenset({"none", "-", "--", "–", "—"})
+MISSING_NUMBERS = _BLANKS | _PLACEHOLDERS | {"nat"}
 TOTAL = re.compile(r"(grand |sub ?-?)?(totals?|sum):?")
 
 _INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\0\u200b\ufeff]")
@@ -293,6 +297,29 @@ def _year_month_day(
     return century + int(year), _MONTHS[month] if month.isalpha() else int(month), int(day)
 
 
-def is_missing(cell: object) -> bool:
-    """The one definition, for ids, labels and features."""
-    return fold(cell) in MISSING_NUMBERS
+def is_missing(cell: object, as_name: bool = False) -> bool:
+    """`as_name` says that the cell could be a class or a category.
+
+    >>> is_missing("<NA>"), is_missing("None"), is_missing("None", as_name=True)
+    (True, True, False)
+    """
+    text = fold(cell)
+    return text in _BLANKS or (text in _PLACEHOLDERS and not as_name)
+
+
+def token(cell: object) -> str:
+    """Returns a category, or "" for every spelling of a missing one."""
+    return "" if is_missing(cell, as_name=True) else category(cell)
+
+
+def code(cell: object) -> str:
+    """Returns the category of a cell among numbers, such as 3 or K among school grades."""
+    number = read_measure(cell, None)
+    return as_text(number) if math.isfinite(number) else "" if is_missing(cell) else category(cell)
+
+
+def check_notations(decimal: str | None, date_order: str | None) -> None:
+    if decimal not in (None, *DECIMALS):
+        raise InputError(f"decimal must be '.' or ',', not {decimal!r}.")
+    if date_order is not None:
+        check_choice("date_order", date_order, DATE_ORDERS)

@@ -14,14 +14,8 @@ import msgspec
 from tff_clientdp.errors import InputError, check_choice, check_number
 from tff_clientdp.tables import cells
 from tff_clientdp.tables.encoding import Encoding
-from tff_clientdp.tables.features import (
-    FORGIVING_READERS,
-    MAX_MAGNITUDE,
-    TASKS,
-    NumericFeatures,
-    check_classes,
-    words,
-)
+from tff_clientdp.tables.features import FORGIVING_READERS, MAX_MAGNITUDE, NumericFeatures, words
+from tff_clientdp.tables.labels import TASKS, check_classes
 from tff_clientdp.tables.table import listing
 
 
@@ -40,6 +34,7 @@ class Options:
     numeric: list[str] = field(default_factory=list)
     text: list[str] = field(default_factory=list)
     typed_categorical: list[str] = field(default_factory=list)
+    vectors: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         numeric, categorical, text = map(set, (self.numeric, self.categorical, self.text))
@@ -181,7 +176,7 @@ def _of_columns(facts: Mapping[str, Any], options: Options) -> Declared:
         elif kind == "text":
             tokens[name] = sorted({word for each in listed for word in words(each)})
         else:
-            tokens[name] = sorted(set(map(cells.category, listed)))
+            tokens[name] = sorted(set(map(cells.token, listed)))
     classes = None if classes is None else check_classes(classes)
     return Declared(kinds, scales, tokens, classes, whitens)
 

@@ -17,6 +17,7 @@ from tff_clientdp.tables.features import (
     Lookup,
     NumericFeatures,
     TokenFeatures,
+    VectorFeatures,
     id_tokens,
     on_grid,
     read_tokens,
@@ -29,7 +30,7 @@ VERSION = 2
 MAX_DENSE_WIDTH = 64
 _ROWS_PER_BLOCK = 8192
 
-Column = NumericFeatures | TokenFeatures | Embedded
+Column = NumericFeatures | TokenFeatures | Embedded | VectorFeatures
 
 
 def with_encoder_at(encoding: dict[str, Any] | None, source: str | Path) -> dict[str, Any]:
@@ -44,7 +45,7 @@ def with_encoder_at(encoding: dict[str, Any] | None, source: str | Path) -> dict
 
 @dataclass(frozen=True)
 class Encoding:
-    """Version 2. A row is its embedded texts, its listed tokens, its quantities, then its buckets.
+    """Version 2. A row is its embedded texts, listed tokens, quantities, buckets, and vectors.
 
     Attributes:
         centre: What is taken from each of the first features after the embedded texts, in units
@@ -105,19 +106,25 @@ class RawRows:
         places = map(slice, edges, edges[1:])
         tokens: list[tuple[Lookup, Lookup]] = []
         texts: list[Lookup] = []
+        vectors: list[Lookup] = []
         for column in columns:
             if isinstance(column, Embedded):
                 texts += [column.encode(table, encoder)] if encoder else []
                 continue
             if isinstance(column, TokenFeatures):
-                tokens.append(column.encode(table, *read_tokens(table, column.name, column.kind)))
+                tokens.append(_tokens(table, column))
+                continue
+            if isinstance(column, VectorFeatures):
+                vectors.append(column.encode(table))
                 continue
             values = column.read(table)
             self._quantities[:, next(places)] = column.encode(table, values)
-            if column.ids:
+            if column.ids and column.reads_words:
+                tokens.append(_tokens(table, column.ids))
+            elif column.ids:
                 tokens.append(column.ids.encode(table, *id_tokens(values)))
         self._listed = texts + [listed for listed, _ in tokens if listed.distinct.shape[1]]
-        self._hashed = [hashed for _, hashed in tokens if hashed.distinct.shape[1]]
+        self._hashed = [hashed for _, hashed in tokens if hashed.distinct.shape[1]] + vectors
         self.buckets = sum(part.distinct.shape[1] for part in self._hashed)
         listed = sum(part.distinct.shape[1] for part in self._listed)
         self.width = listed + int(edges[-1]) + self.buckets
@@ -146,8 +153,11 @@ class RawRows:
         return sparse.csr_matrix((values, indices, ends), (len(self._quantities), self.width))
 
 
+def _tokens(table: Table, column: TokenFeatures) -> tuple[Lookup, Lookup]:
+    found = read_tokens(table, column.name, column.kind, column.merges_missing)
+    return column.encode(table, *found)
+
+
 def _column(entry: dict[str, Any]) -> Column:
-    kind: Any = (
-        TokenFeatures if "listed" in entry else Embedded if "centre" in entry else NumericFeatures
-    )
-    return of_json(kind, entry)
+    by_key: dict[str, Any] = {"listed": TokenFeatures, "centre": Embedded, "width": VectorFeatures}
+    return of_json(next((by_key[key] for key in by_key if key in entry), NumericFeatures), entry)

@@ -1,4 +1,4 @@
-"""How one column becomes features, or labels. What a row gets depends on that row alone."""
+"""How one column becomes features. Each row's features depend on that row alone."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ import itertools
 import math
 import re
 from array import array
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from datetime import date
 
 import numpy as np
 import pandas as pd
@@ -16,7 +17,7 @@ from scipy import sparse
 
 from tff_clientdp.errors import InputError
 from tff_clientdp.tables import cells
-from tff_clientdp.tables.table import Table, listing, warn
+from tff_clientdp.tables.table import Table
 
 MAX_DEVIATIONS = 100
 MAX_MAGNITUDE = 1e100
@@ -32,6 +33,19 @@ _REMEDIES = {
     "date": "Correct it, leave it blank if it is missing, or state the date order (date_order)",
 }
 
+_UNREAD = {
+    "measure": ("number", " If the decimal mark is the cause, state it with --decimal (decimal=)."),
+    "moment": ("date", " If the order is the cause, state it with --date-order (date_order=)."),
+    "time": ("time", ""),
+}
+_READERS_CENTURY, CENTURY_FROM, _DAYS_A_CENTURY = 69, 35, 36_525
+# How often each wave of a timestamp repeats in a day.
+_CYCLES = (1, 2, 3, 1 / 7, 2 / 7, 3 / 7)
+
+
+def _days_until(year: int) -> int:
+    return (date(year, 1, 1) - date(1970, 1, 1)).days
+
 
 @dataclass(frozen=True)
 class NumericColumn:
@@ -40,6 +54,7 @@ class NumericColumn:
     Attributes:
         kind: The name of its reader. A measure's unit follows, as in "measure:kg".
         notation: Its decimal mark or date order, if known.
+        century_from: The least year of two digits that is taken as 19xx.
     """
 
     name: str
@@ -48,6 +63,7 @@ class NumericColumn:
     mean: float = 0.0
     scale: float = 1.0
     flags_missing: bool = False
+    century_from: int = _READERS_CENTURY
 
     def read(self, table: Table) -> np.ndarray:
         """Returns the column as float64, with NaN where it is missing."""
@@ -59,8 +75,11 @@ class NumericColumn:
             return values
         if unit:
             unreadable |= table.map(self.name, lambda c: cells.unit_of(c) not in ("", unit), bool)
-        problem = f"is not a {kind}{unit and f' in {unit}'}, and counts as missing."
-        table.warn(self.name, unreadable, problem)
+        if not self.reads_words:
+            what, remedy = _UNREAD[kind]
+            problem = f"is not a {what}{unit and f' in {unit}'}, and counts as missing.{remedy}"
+            table.warn(self.name, unreadable, problem)
+        values = self._in_their_century(table, values) if kind == "moment" else values
         return np.where(unreadable, math.nan, values)
 
     def standardize(self, table: Table, values: np.ndarray) -> np.ndarray:
@@ -74,8 +93,28 @@ class NumericColumn:
 
     def find_missing(self, table: Table, values: np.ndarray) -> np.ndarray:
         missing = np.isnan(values)
-        table.warn(self.name, missing, "is a missing value, and takes the column's mean.")
+        blank = missing.copy()  # An unreadable cell has had its warning.
+        blank[missing] = table.only(self.name, missing).map(self.name, cells.is_missing, bool)
+        table.warn(self.name, blank, "is a missing value, and takes the column's mean.")
         return missing
+
+    @property
+    def reads_words(self) -> bool:
+        """Whether a cell that is no quantity still counts, as a category."""
+        return False
+
+    def _in_their_century(self, table: Table, days: np.ndarray) -> np.ndarray:
+        """The reader takes two digits as 1969 to 2068, which puts births in the future."""
+        first = 1900 + self.century_from
+        in_doubt = np.isfinite(days) & (
+            days >= _days_until(min(first + 100, date.today().year + 1))
+        )
+        if self.century_from == _READERS_CENTURY or not in_doubt.any():
+            return days
+        in_doubt &= ~table.matches(self.name, r"\d{4}")
+        problem = f"has a two-digit year, taken as {first} to {first + 99}. To be sure, write four."
+        table.warn(self.name, in_doubt, problem)
+        return days - _DAYS_A_CENTURY * (in_doubt & (days >= _days_until(first + 100)))
 
     def _unreadable(self, kind: str) -> str:
         style = f" in the notation {self.notation!r}" if self.notation else " with one reading"
@@ -133,10 +172,19 @@ class Lookup:
         return Lookup(self.codes, self.distinct @ move)
 
 
-def read_tokens(table: Table, name: str, kind: str) -> tuple[Lookup, list[str]]:
+def read_tokens(
+    table: Table, name: str, kind: str, merges_missing: bool
+) -> tuple[Lookup, list[str]]:
     """A text's tokens are its words. Any other cell is one token, and so is a blank."""
     codes, distinct = table.distinct(name)
-    return Lookup.of(codes, (words(c) if kind == "text" else [cells.category(c)] for c in distinct))
+    return Lookup.of(codes, map(tokens_of(kind, merges_missing), distinct))
+
+
+def tokens_of(kind: str, merges_missing: bool = True) -> Callable[[object], list[str]]:
+    if kind == "text":
+        return lambda cell: [] if merges_missing and cells.is_missing(cell, True) else words(cell)
+    read = cells.code if kind == "code" else cells.token if merges_missing else cells.category
+    return lambda cell: [read(cell)]
 
 
 def id_tokens(values: np.ndarray) -> tuple[Lookup, list[str]]:
@@ -150,6 +198,9 @@ class TokenFeatures:
     """A column of categories, ids or text. Each listed token has a feature of its own.
 
     Any other adds `scale` to one of `buckets` shared features, if there are any.
+
+    Attributes:
+        merges_missing: Whether all spellings of a missing value are one token.
     """
 
     name: str
@@ -157,6 +208,7 @@ class TokenFeatures:
     listed: list[str]
     buckets: int
     scale: float
+    merges_missing: bool = False
 
     @property
     def width(self) -> int:
@@ -192,14 +244,22 @@ class AsinhTransform:
 
 @dataclass(frozen=True)
 class NumericFeatures(NumericColumn):
-    """A quantity as features. With `ids`, its values are categories as well."""
+    """A quantity as features. With `ids`, its values are categories as well.
+
+    With `has_cycles`, it is a timestamp whose hour and weekday are features too.
+    """
 
     bend: AsinhTransform | None = None
     ids: TokenFeatures | None = None
+    has_cycles: bool = False
+
+    @property
+    def reads_words(self) -> bool:
+        return self.ids is not None and self.ids.kind == "code"
 
     @property
     def width(self) -> int:
-        return (3 if self.bend else 1) + self.flags_missing
+        return (3 if self.bend else 1) + self.flags_missing + 2 * len(_CYCLES) * self.has_cycles
 
     def encode(self, table: Table, values: np.ndarray) -> np.ndarray:
         """Returns the cut value; for a long tail, its bent form and what was cut; and any flag."""
@@ -208,116 +268,29 @@ class NumericFeatures(NumericColumn):
         forms = [scaled.clip(-CUT, CUT)]
         if self.bend:
             forms += [self.bend(values).clip(-CUT, CUT), _EXCESS_WEIGHT * (scaled - forms[0])]
+        for cycles in _CYCLES if self.has_cycles else ():
+            # A week's cycles follow the day alone, and together tell each day from the others.
+            turns = cycles * (values if cycles >= 1 else np.floor(values))
+            forms += [np.sin(2 * np.pi * turns), np.cos(2 * np.pi * turns)]
         forms = [np.where(missing, 0, on_grid(form)) for form in forms]
         return np.array(forms + [missing] * self.flags_missing, np.float32).T
 
 
-TASKS = ("classification", "regression")
-MAX_CLASSES = 20_000
-_MISSING, _UNKNOWN = -1, -2
-_LIST_THEM = (
-    "Unless they are given, they come from the test data alone. List them all as the classes, or "
-    "set the task to regression."
-)
-_TRUTHS = dict.fromkeys(("no", "false", "0", "n", "f"), False) | dict.fromkeys(
-    ("yes", "true", "1", "y", "t"), True
-)
-
-
 @dataclass(frozen=True)
-class Labels:
-    """Has either `classes`, for classification, or a `target`, for regression."""
+class VectorFeatures:
+    """An array in each cell, beside other columns. It is flattened, and multiplied by `scale`."""
 
-    column: str
-    classes: tuple[str, ...] | None = None
-    target: NumericColumn | None = None
-    has_long_tail: bool = False
+    name: str
+    kind: str
+    width: int
+    scale: float
 
-    @property
-    def target_scale(self) -> tuple[float, float]:
-        return (self.target.mean, self.target.scale) if self.target else (0.0, 1.0)
-
-    def encode(self, table: Table, lenient: bool = False) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the labels of the rows that have one, and which rows those are.
-
-        Args:
-            lenient: Whether a label that is not among the classes counts as missing.
-        """
-        if self.target:
-            labels = self.target.standardize(table, self.target.read(table)).astype(np.float32)
-            missing = np.isnan(labels)
-        else:
-            labels = self._positions(table, self.classes or ())
-            missing, unknown = labels == _MISSING, labels == _UNKNOWN
-            problem = f"is not among the classes {listing(self.classes or ())}"
-            if not lenient:
-                table.refuse(self.column, unknown, f"{problem}. {_LIST_THEM}")
-            table.warn(self.column, unknown, f"{problem}, so the row is left out.")
-        table.warn(self.column, missing, "is a missing label, so the row is left out.")
-        kept = ~missing if self.target else labels >= 0
-        return labels[kept], kept
-
-    def are_unknown(self, table: Table) -> np.ndarray:
-        return self._positions(table, self.classes or ()) == _UNKNOWN
-
-    def _positions(self, table: Table, classes: tuple[str, ...]) -> np.ndarray:
-        exact = {name: position for position, name in enumerate(classes)}
-        loose = dict.fromkeys(cells.MISSING_LABELS, _MISSING)
-        sharers = Counter(map(cells.category, classes))
-        for name, position in exact.items():
-            key = cells.category(name)
-            loose[key] = position if sharers[key] == 1 else _UNKNOWN
-        truths = list(map(_truth, classes))
-        if truths in ([False, True], [True, False]):
-            loose |= {word: truths.index(truth) for word, truth in _TRUTHS.items()}
-
-        def find(cell: object) -> int:
-            return exact.get(cells.as_text(cell), loose.get(cells.category(cell), _UNKNOWN))
-
-        return table.map(self.column, find, np.int32)
-
-
-def yes_and_no(classes: Sequence[str], counts: Counter[str]) -> list[str] | None:
-    """Returns the commonest no and yes, if the classes are those two in several spellings."""
-    words = [name for name in classes if len(name) > 1 and name.isalpha()]
-    truths = set(map(_truth, classes))
-    # Single letters alone, such as T, F and N, may well be three classes.
-    if len(classes) > 2 and truths == {False, True} and words:
-        commonest = sorted(classes, key=lambda name: -counts[name])
-        pair = [next(n for n in commonest if _truth(n) is truth) for truth in (False, True)]
-        warn(
-            f"The labels {listing(classes)} are taken as the two classes {listing(pair)}. To keep "
-            "them apart, list them all as the classes."
-        )
-        return pair
-    for truth in (False, True):
-        if len(alike := [name for name in words if _truth(name) is truth]) > 1:
-            warn(f"The labels {listing(alike)} are two classes. Spell them alike if they are one.")
-    return None
-
-
-def _truth(name: str) -> bool | None:
-    return _TRUTHS.get(cells.category(name))
-
-
-def numbers_first(name: str) -> tuple[float, str]:
-    number = cells.read_number(name, ".")
-    return number if math.isfinite(number) else math.inf, name
-
-
-def check_classes(classes: Iterable[object]) -> list[str]:
-    if isinstance(classes, str) or not isinstance(classes, Iterable):
-        raise InputError(f"classes must be a list of labels, not {classes!r}.")
-    names = list(map(cells.as_text, classes))
-    if len(names) > MAX_CLASSES:
-        raise InputError(
-            f"There are {len(names):,} classes, and the limit is {MAX_CLASSES:,}. Check the label "
-            "column, or set the task to regression."
-        )
-    if len(names) < 2 or len(set(names)) < len(names) or "" in names:
-        raise InputError(f"classes must be two or more different labels, not [{listing(names)}].")
-    return names
-
-
-def given_classes(classes: Iterable[object] | None) -> list[str] | None:
-    return None if classes is None else check_classes(classes)
+    def encode(self, table: Table) -> Lookup:
+        rows = table.arrays(self.name).reshape(len(table), -1)
+        if rows.shape[1] != self.width:
+            raise InputError(
+                f"The arrays in the column {self.name!r} have {rows.shape[1]:,} values, but the "
+                f"model takes {self.width:,}."
+            )
+        scaled = on_grid((self.scale * rows.astype(float)).clip(-MAX_DEVIATIONS, MAX_DEVIATIONS))
+        return Lookup(np.arange(len(rows)), sparse.csr_matrix(scaled, dtype=np.float32))

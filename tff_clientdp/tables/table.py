@@ -26,6 +26,8 @@ TEXT = pa.large_string()
 NOT_PRIVATE = "Not private: "
 _PLAIN_KINDS = "biufM"  # Booleans, numbers and times, which pandas groups without Python objects.
 _CACHED_CELLS = 8192
+_NO_HEADER = " If those are values, the file lacks a header: add a first line that names them."
+_NESTED = (np.ndarray, list, tuple, dict)
 # By decimal mark, the numbers that Arrow reads just as `read_number` does.
 _PLAIN_NUMBERS = {None: r"^-?\d{1,40}$"} | {
     mark: rf"^-?\d{{1,40}}([{mark}]\d{{1,40}})?([eE][-+]?\d\d?)?$" for mark in ".,"
@@ -84,6 +86,7 @@ class Table:
         typed: Whether another program chose the columns' types, perhaps from all their rows.
         categorical: The columns that are stored as categories.
         clients: Where the source lists clients, the id and the length of each stretch of rows.
+        has_windows: Whether its arrays are the characters' codes of windows of text.
     """
 
     name: str
@@ -91,6 +94,7 @@ class Table:
     typed: bool = False
     categorical: frozenset[str] = frozenset()
     clients: list[tuple[str, int]] | None = None
+    has_windows: bool = False
 
     @classmethod
     def of(cls, name: str, header: Sequence[object], columns: Sequence[Any], rows: Any) -> Table:
@@ -120,14 +124,43 @@ class Table:
         return self if empty.all() else self.take(~empty)
 
     def require(self, columns: Iterable[str]) -> None:
+        has_numbers = any(math.isfinite(read_number(name, None)) for name in self.columns)
         if absent := [column for column in columns if column not in self.frame.columns]:
             raise InputError(
                 f"There is no column {listing(absent)} in {self.name}. "
-                f"Its columns are {listing(self.columns)}."
+                f"Its columns are {listing(self.columns)}.{_NO_HEADER * has_numbers}"
             )
 
     def holds_numbers(self, column: str) -> bool:
         return self.frame[column].dtype.kind in "iuf"
+
+    def holds_arrays(self, column: str) -> bool:
+        """Whether any cell has values inside it."""
+        cells = self.frame[column]
+        if isinstance(cells.dtype, pd.ArrowDtype):
+            kind = cells.dtype.pyarrow_dtype
+            return pa.types.is_nested(getattr(kind, "storage_type", kind))
+        return cells.dtype == object and any(issubclass(k, _NESTED) for k in set(map(type, cells)))
+
+    def arrays(self, column: str) -> np.ndarray:
+        """Returns the cells as one float32 array. All have one shape, so no client decides it."""
+        cells = self.frame[column].array
+        try:
+            if isinstance(cells, pd.arrays.ArrowExtensionArray):
+                values = _from_lists(cells.__arrow_array__().combine_chunks())
+            else:
+                values = np.array(list(cells), np.float64)
+        except (TypeError, ValueError, OverflowError, pa.ArrowException):
+            values = np.zeros(0)
+        if values.ndim < 2 or not values.size:
+            raise InputError(
+                f"In {self.name}, the column {column!r} must hold an array of numbers in every "
+                "row, all of one shape. Pad them to one shape, or leave the column out with "
+                "--ignore-columns (ignore_columns=)."
+            )
+        fits = np.abs(values) < np.finfo(np.float32).max
+        self.warn(column, ~fits.reshape(len(self), -1).all(axis=1), "has gaps, which count as 0.")
+        return np.where(fits, values, 0).astype(np.float32)
 
     def distinct(self, column: str) -> tuple[np.ndarray, list[object]]:
         """Returns each row's position among the column's distinct cells, and those cells."""
@@ -230,3 +263,15 @@ def fold_names(names: Iterable[object], table_name: str) -> list[str]:
 
 def _text_or_float(cell: object) -> object:
     return float(cell) if isinstance(cell, float | np.floating) else as_text(cell)
+
+
+def _from_lists(cells: pa.Array) -> np.ndarray:
+    shape = getattr(cells.type, "shape", None)
+    cells, lengths = getattr(cells, "storage", cells), [len(cells)]
+    while hasattr(cells, "flatten") and not pa.types.is_struct(cells.type):
+        (length,) = pc.list_value_length(cells).unique().to_pylist()
+        cells, lengths = cells.flatten(), [*lengths, length]
+    if pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type):
+        raise TypeError
+    values = cells.cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False)
+    return values.reshape([lengths[0], *shape] if shape else lengths)

@@ -53,11 +53,13 @@ class Pin:
         sha256: That of the graph and the tokenizer.
         name: Its name on Hugging Face, if it came from there.
         folder: Otherwise its path, which is not for sharing.
+        commit: That of its repository on Hugging Face.
     """
 
     sha256: str
     name: str | None = None
     folder: str | None = None
+    commit: str | None = None
 
     def at(self, source: str | Path) -> Pin:
         """Returns the same encoder, to be looked for in another place."""
@@ -74,7 +76,8 @@ class Encoder:
     @classmethod
     def find(cls, source: str | Path) -> Encoder:
         name, folder = _locate(source)
-        return cls(Pin(_digest(_read(name, folder, _REMEDY)), name, folder))
+        files, commit = _read(Pin("", name, folder), _REMEDY)
+        return cls(Pin(_digest(files), name, folder, commit))
 
     def embed(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Returns float32 vectors of length 1, or 0 where the encoder makes nothing of a text."""
@@ -91,7 +94,7 @@ class Encoder:
                 "This model's text encoder came from a folder, whose path is not shared. "
                 + _REMEDY_FOR_STORED
             )
-        files = _read(pin.name, pin.folder, _REMEDY_FOR_STORED)
+        files, _ = _read(pin, _REMEDY_FOR_STORED)
         if _digest(files) != pin.sha256:
             raise InputError(
                 f"{pin.name or pin.folder} is not this model's text encoder: the hash of its files "
@@ -180,15 +183,23 @@ def _locate(source: str | Path) -> tuple[str | None, str | None]:
     raise InputError(f"The text encoder {str(source)!r} is no folder and no model name. {_REMEDY}")
 
 
-def _read(name: str | None, folder: str | None, remedy: str) -> tuple[bytes, bytes]:
+def _read(pin: Pin, remedy: str) -> tuple[tuple[bytes, bytes], str | None]:
+    """Returns the files, and any commit that they came from."""
     try:
-        graph, tokenizer = _in_folder(Path(folder)) if folder else _from_hub(str(name))
-        return graph.read_bytes(), tokenizer.read_bytes()
+        graph, tokenizer = _in_folder(Path(pin.folder)) if pin.folder else _from_hub(pin)
+        return (graph.read_bytes(), tokenizer.read_bytes()), _commit_of(
+            tokenizer
+        ) if pin.name else None
     except Exception as error:  # The hub's errors change with its HTTP library.
         cause = str(error).strip().partition("\n")[0]
         raise InputError(
-            f"Couldn't get the text encoder {folder or name}: {cause}\n{remedy}"
+            f"Couldn't get the text encoder {pin.folder or pin.name}: {cause}\n{remedy}"
         ) from error
+
+
+def _commit_of(tokenizer: Path) -> str | None:
+    """The hub's cache keeps each commit's files in a folder of that name."""
+    return tokenizer.parent.name if tokenizer.parent.parent.name == "snapshots" else None
 
 
 def _in_folder(folder: Path) -> tuple[Path, Path]:
@@ -196,16 +207,27 @@ def _in_folder(folder: Path) -> tuple[Path, Path]:
     return next(filter(Path.is_file, graphs), graphs[0]), folder / _TOKENIZER
 
 
-def _from_hub(name: str) -> tuple[Path, Path]:
+def _from_hub(pin: Pin) -> tuple[Path, Path]:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    def fetch(file: str) -> Path:
-        # The cached copy comes first, so that a new upload doesn't strand a run.
-        cached = try_to_load_from_cache(name, file)
-        return Path(cached if isinstance(cached, str) else hf_hub_download(name, file))
+    def fetch(file: str, commit: str | None) -> Path:
+        cached = try_to_load_from_cache(str(pin.name), file, revision=commit)
+        if isinstance(cached, str):
+            return Path(cached)
+        return Path(hf_hub_download(str(pin.name), file, revision=commit))
 
-    return fetch(_GRAPHS[0]), fetch(_TOKENIZER)
+    tokenizer = fetch(_TOKENIZER, pin.commit)
+    commit = _commit_of(tokenizer)
+    if pin.sha256 and commit and not pin.commit:
+        # Only its hash is known, so any commit in the cache may be the one.
+        for files in map(_in_folder, sorted(tokenizer.parent.parent.iterdir())):
+            if (
+                all(map(Path.is_file, files))
+                and _digest([*map(Path.read_bytes, files)]) == pin.sha256
+            ):
+                return files
+    return fetch(_GRAPHS[0], commit), tokenizer
 
 
 def _digest(files: Sequence[bytes]) -> str:

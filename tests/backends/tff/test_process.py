@@ -202,3 +202,27 @@ def test_a_draw_that_cannot_be_kept_apart_is_refused_by_name():
 
     with pytest.raises(cdp.InputError, match=r"'shaky'.*RandomGamma"):
         cdp.build_learning_process(model, WIDE.element_spec, LOSS, unclipped())
+
+
+@pytest.mark.slow
+def test_a_servers_schedule_starts_every_time_and_takes_its_steps():
+    def model():
+        head = tf.keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+        return tf.keras.Sequential([tf.keras.Input([1]), head])
+
+    # A client's update is always 1.
+    data = tf.data.Dataset.from_tensors(([[1.0]], [[0.0]]))
+    schedule = tf.keras.optimizers.schedules.ExponentialDecay(1.0, 1, 0.5)
+    for _ in range(12):
+        process = cdp.build_learning_process(
+            model,
+            data.element_spec,
+            lambda _, outputs: 10 * outputs,
+            cdp.ClientDPFactory(0, 1, cdp.FixedClipping(9.0)),
+            server_optimizer=tf.keras.optimizers.SGD(schedule),
+        )
+        state, weights = process.initialize(), []
+        for _ in range(2):
+            state = process.next(state, [data]).state
+            weights.append(state.global_model_weights.trainable[0].item())
+        assert weights == pytest.approx([-1, -1.5])

@@ -156,6 +156,8 @@ class KerasClients:
             scaled_loss = rate * self._batch_loss(self._task, self._model, *batch)
         steps = tape.gradient(scaled_loss, self._variables, unconnected_gradients="zero")
         forget_gradients()
+        if not self._algorithm.client_optimizer.is_plain:
+            return steps
         return [s if n in self._tables else tf.convert_to_tensor(s) for n, s in enumerate(steps)]
 
 

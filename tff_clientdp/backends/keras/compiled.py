@@ -44,7 +44,8 @@ class OwnLoss:
     def __call__(self, pairs: Sequence[Sequence[tf.Tensor]], example_weights: Any) -> tf.Tensor:
         """Takes each output's labels and values, as `as_in_keras` gives them."""
         totals = [
-            weight * tf.cast(tf.reduce_sum(loss(*pair, example_weights)), tf.float32)
+            weight
+            * tf.cast(tf.reduce_sum(loss(*pair, by_step(example_weights, pair[1]))), tf.float32)
             for loss, weight, pair in zip(self.losses, self.weights, pairs, strict=True)
             if loss is not None
         ]
@@ -54,7 +55,7 @@ class OwnLoss:
         """Gives the labels the outputs' rank, and turns their padding into the outputs' mask."""
         labels = tf.convert_to_tensor(labels)
         if self.padding is not None and len(outputs.shape) > 2:
-            real = labels != self.padding
+            real = tf.not_equal(labels, self.padding)
             labels = tf.where(real, labels, tf.zeros_like(labels))
             real = tf.reduce_any(real, -1) if len(real.shape) == len(outputs.shape) else real
             mask = getattr(outputs, "_keras_mask", None)
@@ -68,6 +69,14 @@ class OwnLoss:
         loss = self.losses[0]
         name = loss.name if isinstance(loss, _Function) else type(loss).__name__
         return _is_keras_loss(loss) and bool(re.search(pattern, name, re.I))
+
+
+def by_step(weights: Any, outputs: tf.Tensor) -> Any:
+    """Keras 3 can't join one weight for each example to a mask for each step."""
+    is_masked = weights is not None and getattr(outputs, "_keras_mask", None) is not None
+    return (
+        weights[:, None] if is_masked and len(weights.shape) < len(outputs.shape) - 1 else weights
+    )
 
 
 class _Function(tf.keras.losses.Loss):

@@ -70,7 +70,7 @@ class Head(ABC):
         return real & _widened(mask, real)
 
     def _real(self, labels: Any, width: int) -> Any:
-        return None if self.padding is None else labels != self.padding
+        return None if self.padding is None else _differs(labels, self.padding)
 
     def _inverse(self, probabilities: tf.Tensor) -> tf.Tensor:
         return tf.math.log(probabilities + _TINY)
@@ -118,7 +118,7 @@ class Tokens(Classes):
     def _real(self, labels: Any, width: int) -> Any:
         """A label past the model's classes counts as padding, so that no client can stop a run."""
         padding = -1 if self.padding is None else self.padding
-        return (labels >= 0) & (labels < width) & (labels != padding)
+        return (labels >= 0) & (labels < width) & _differs(labels, padding)
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,7 @@ class Shares(Head):
         return {"accuracy": is_right, "log_loss": self.losses(labels, logits)}
 
     def _real(self, labels: Any, width: int) -> Any:
-        return None if self.padding is None else tf.reduce_any(labels != self.padding, -1)
+        return None if self.padding is None else tf.reduce_any(_differs(labels, self.padding), -1)
 
 
 @dataclass(frozen=True)
@@ -202,6 +202,11 @@ def _is_softmax(probes: np.ndarray) -> bool:
 
 def _widened(flags: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
     return flags[(..., *[tf.newaxis] * (len(like.shape) - len(flags.shape)))]
+
+
+def _differs(labels: Any, value: int) -> tf.Tensor:
+    """In TFF's graphs, `!=` would compare the tensors' identities."""
+    return tf.not_equal(labels, value)
 
 
 def _beside(labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tff_clientdp.backends.keras.compiled import by_step
 from tff_clientdp.backends.keras.isolation import ClientStream
 from tff_clientdp.backends.keras.objective import masked
 from tff_clientdp.backends.keras.task import (
@@ -229,7 +230,9 @@ class Scoring:
             pairs = [own.as_in_keras(*pair) for _, *pair in self._objective.paired(labels, outputs)]
             given = tf.nest.pack_sequence_as(outputs, [pair[0] for pair in pairs])
             weights = weights if self._is_weighted else None
-            found = self._twin.compute_metrics(features, given, outputs, weights)
+            found = self._twin.compute_metrics(
+                features, given, outputs, by_step(weights, pairs[0][1])
+            )
             loss = own(pairs, weights) + (0.0 if is_constant else penalty(self._model))
             return {"loss": loss} | {n: v for n, v in found.items() if n[-4:] != "loss"}
 

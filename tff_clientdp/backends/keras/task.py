@@ -14,7 +14,7 @@ import tensorflow as tf
 from tff_clientdp.backends.keras.layers import frozen_weights, is_usual
 from tff_clientdp.backends.keras.normalisation import MovingStatistics
 from tff_clientdp.backends.keras.objective import Objective
-from tff_clientdp.backends.protocol import Algorithm, Trainer, Workload
+from tff_clientdp.backends.protocol import Algorithm, Trainer, Workload, image_shape
 from tff_clientdp.data.arrays import unpacked
 from tff_clientdp.data.population import FederatedData, Partition
 from tff_clientdp.runtime import Cores, graph, unflatten
@@ -142,7 +142,10 @@ class Task(Workload):
 
 def penalty(model: tf.keras.Model) -> tf.Tensor:
     """Returns what the regularisers and `add_loss` add to the loss of the model's last call."""
-    return tf.add_n([tf.zeros([]), *(tf.cast(tf.reduce_sum(x), tf.float32) for x in model.losses)])
+    here = tf.compat.v1.get_default_graph()
+    # Inside TFF, Keras also lists the terms of earlier calls, which are in other graphs.
+    terms = [term for term in model.losses if getattr(term, "graph", here) is here]
+    return tf.add_n([tf.zeros([]), *(tf.cast(tf.reduce_sum(x), tf.float32) for x in terms)])
 
 
 def as_tensors(examples: Features) -> Any:
@@ -190,7 +193,7 @@ def in_batches(function: Callable[..., Any], cores: Cores, *examples: Features) 
 
 def outputs_of(model: tf.keras.Model, examples: Features) -> Any:
     if not isinstance(examples, SparseRows):
-        return model.predict(unpacked(examples), batch_size=_BATCH, verbose=0)
+        return model.predict(as_tensors(examples), batch_size=_BATCH, verbose=0)
     layers = dense_layers(model) or []
     if len(layers) == 1 and layers[0] == (True, tf.keras.activations.linear):
         kernel, bias = model.get_weights()
@@ -214,7 +217,8 @@ def fixed_features(
     """Returns the images' features. A client with an image that overflows them is emptied."""
     known, key = _transformed.setdefault(data, {}), repr(layer.get_config() | {"name": type(layer)})
     if key not in known:
-        sides = [np.reshape(x, (*x.shape[:3], -1)) for x in (data.features, data.test_features)]
+        shape = image_shape(data.features.shape[1:]) or ()
+        sides = [np.reshape(x, (len(x), *shape)) for x in (data.features, data.test_features)]
         transform, size = compiled(layer, sides[0]), batch_size(sides[0])
 
         def padded(images: tf.Tensor) -> tf.Tensor:

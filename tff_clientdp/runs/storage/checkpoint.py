@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import json
-import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,16 +11,15 @@ from typing import Any
 import numpy as np
 
 from tff_clientdp.data.records import Statistics
-from tff_clientdp.errors import InputError
+from tff_clientdp.errors import InputError, InterruptionError
 from tff_clientdp.jsonable import as_json, of_json
 from tff_clientdp.privacy.plan import Plan
 from tff_clientdp.runs.storage.migrations import migrate
 
 FORMAT = 4
-_DAMAGE = (zipfile.BadZipFile, OSError, EOFError, ValueError, KeyError, TypeError, RuntimeError)
 
 
-class DamagedCheckpointError(InputError):
+class DamagedCheckpointError(InterruptionError):
     pass
 
 
@@ -64,7 +62,7 @@ class Checkpoint:
         return int(self.state["server/mechanism/rounds_done"])
 
     def to_bytes(self) -> bytes:
-        header = {"format": FORMAT, **vars(self)}
+        header = {"format": FORMAT, "arrays": len(self.state), **vars(self)}
         del header["state"], header["frozen"]
         header["plan"] = self.plan.to_json()
         header["statistics"] = as_json(self.statistics)
@@ -83,12 +81,15 @@ class Checkpoint:
             # Reading every array has the zip module check every checksum.
             arrays = dict(np.load(io.BytesIO(content), allow_pickle=False))
             header = json.loads(arrays.pop("header").tobytes())
+            # No checksum covers the zip's directory, where damage can hide an array.
+            if header.pop("arrays", len(arrays)) != len(arrays):
+                raise ValueError
             if (version := header.pop("format")) <= FORMAT:
                 found = migrate(version, header | {"state": arrays, "frozen": ()})
                 stored = found["statistics"]
                 found["statistics"] = stored and of_json(Statistics, stored)
                 found["plan"] = Plan.from_json(found["plan"])
-        except _DAMAGE as error:
+        except Exception as error:  # A flipped bit can raise nearly anything in zipfile and NumPy.
             raise DamagedCheckpointError(f"The checkpoint {path} is damaged.") from error
         if version > FORMAT:
             raise InputError(f"{path} has format {version}; upgrade tff_clientdp to read it.")
@@ -101,8 +102,8 @@ def _read_frozen(path: Path) -> tuple[np.ndarray, ...]:
     """Returns none if the file is gone, since the model function may give the same again."""
     try:
         return tuple(np.load(path, allow_pickle=False).values()) if path.exists() else ()
-    except _DAMAGE as error:
-        raise InputError(
+    except Exception as error:
+        raise InterruptionError(
             f"{path} is damaged. Delete it, and the run goes on if the model function gives the "
             "same frozen weights."
         ) from error

@@ -8,6 +8,7 @@ import json
 import os
 import re
 import shutil
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +17,7 @@ from typing import Any, TypedDict
 import filelock
 
 from tff_clientdp.data.records import Statistics
-from tff_clientdp.errors import InputError
+from tff_clientdp.errors import InputError, InterruptionError
 from tff_clientdp.jsonable import as_json
 from tff_clientdp.runs.storage.checkpoint import Checkpoint, DamagedCheckpointError
 from tff_clientdp.runs.storage.records import (
@@ -43,7 +44,7 @@ _SIGNS = {
     "audit.json": (b'"format"', b'"canaries_in"'),
     "model.json": (b'"format"', b'"classes"', b'"encoding"'),
     "rounds.csv": (rb"\A\W*round\W+epsilon\W+nominal_epsilon",),
-    "predictions": (rb'\Aprediction(,probability_[^,\n]*|,"probability_([^"]|"")*")*\n',),
+    "predictions": (rb'\A"?prediction"?(,probability_[^,\n]*|,"probability_([^"]|"")*")*\n',),
 }
 # Release 0.1.0 marked nothing: the widths of its figures, and the files that stood beside them.
 _UNMARKED = {
@@ -122,7 +123,7 @@ def locked(folder: Path | None, *names: str) -> Iterator[None]:
     try:
         lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
     except filelock.Timeout:
-        raise InputError(
+        raise InterruptionError(
             f"Another process is writing to {folder}. Wait for it, or choose another folder."
         ) from None
     try:
@@ -141,7 +142,7 @@ def make_folder(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise InputError(f"Can't make the folder {folder}: {error.strerror}.") from error
+        raise InterruptionError(f"Can't make the folder {folder}: {error.strerror}.") from error
 
 
 def write_atomically(path: Path, content: bytes, mode: int = 0o666) -> None:
@@ -155,7 +156,7 @@ def write_atomically(path: Path, content: bytes, mode: int = 0o666) -> None:
         partial.replace(path)
     except OSError as error:
         partial.unlink(missing_ok=True)
-        raise InputError(
+        raise InterruptionError(
             f"Can't write {path}: {error.strerror}. What was saved before is intact; "
             "mend that, and run the same command to go on."
         ) from error
@@ -310,24 +311,28 @@ def load_checkpoint(folder: Path) -> Checkpoint | None:
         raise InputError(f"{folder} holds a comparison or sweep. Choose another folder.")
     refuse_search(folder)
     copies = [folder / name for name in (CHECKPOINT, BACKUP) if (folder / name).exists()]
-    try:
-        checkpoint = Checkpoint.read(copies[0]) if copies else None
-    except DamagedCheckpointError as error:
-        remedy = (
-            f"Delete it, and the run resumes from its copy, {copies[1]}."
-            if len(copies) > 1
-            else "It has no copy, so the run can't go on. Its summary and model are untouched."
-        )
-        raise InputError(f"{error} {remedy}") from error
+    checkpoint = None
+    for path in copies:
+        try:
+            checkpoint = Checkpoint.read(path)
+            break
+        except DamagedCheckpointError as error:
+            if path == copies[-1]:
+                raise DamagedCheckpointError(
+                    f"{error} It has no whole copy, so the run can't go on until you restore one. "
+                    "Its summary and model are untouched."
+                ) from error
+            # The backup is written first, so it holds every round that this did.
+            warnings.warn(f"{error} The run goes on from its copy, {copies[-1]}.", stacklevel=2)
     if (shown := rounds_shown(folder)) > (checkpoint.rounds_done if checkpoint else 0):
-        raise InputError(
+        raise InterruptionError(
             f"{folder} has spent {shown} rounds, but no checkpoint in its private/ folder "
             "reaches that far. Going on would forget spent privacy. Restore the newest "
             "checkpoint, or choose another folder."
         )
     summary = folder / SUMMARY_FILE
     if checkpoint is None and summary.exists() and "ledger" in read_json(summary):
-        raise InputError(
+        raise InterruptionError(
             f"{folder} has spent privacy on its encoding, but its private/ folder has no "
             "checkpoint. Going on would forget spent privacy. Restore the checkpoint, or choose "
             "another folder."

@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 import pandas as pd
 
-from tff_clientdp.errors import InputError
+from tff_clientdp.errors import InputError, InterruptionError
 from tff_clientdp.jsonable import of_json
 from tff_clientdp.privacy.clipping import CLIPPINGS, CustomClipping, kind_named
 from tff_clientdp.privacy.participation import PARTICIPATIONS
@@ -180,7 +180,9 @@ def as_path(name: str, value: object) -> Path:
 
 
 def damaged(path: Path, cause: object) -> InputError:
-    return InputError(f"{path} is damaged, or not a file of tff_clientdp: {cause}. Restore it.")
+    return InterruptionError(
+        f"{path} is damaged, or not a file of tff_clientdp: {cause}. Restore it."
+    )
 
 
 def read_json(path: Path, kind: Any = dict) -> Any:

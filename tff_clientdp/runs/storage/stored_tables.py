@@ -21,9 +21,11 @@ from tff_clientdp.data.schemas import TableSchema
 from tff_clientdp.errors import InputError
 from tff_clientdp.jsonable import as_json, of_json
 from tff_clientdp.tables import cells
+from tff_clientdp.tables.cells import check_notations
 from tff_clientdp.tables.declared import Options
 from tff_clientdp.tables.encoding import VERSION, Encoding
-from tff_clientdp.tables.features import READERS, Labels, NumericColumn, numbers_first
+from tff_clientdp.tables.features import READERS, NumericColumn
+from tff_clientdp.tables.labels import Labels, numbers_first
 from tff_clientdp.tables.reading import TableSource, read_table
 from tff_clientdp.tables.sparse_rows import Features
 from tff_clientdp.tables.table import Table
@@ -33,6 +35,7 @@ _MAX_FEATURE_VALUES = 2_000_000_000
 _ROWS_TO_SPOT_FREE_TEXT = 20
 _FEW_CLASSES = 20
 _SAMPLE_SIZE = 300
+_MISSING_LABELS = {"", "na", "n/a", "#n/a", "nan", "null", "?"}
 _NOTATIONS = {"number": cells.DECIMALS, "date": cells.DATE_ORDERS}
 
 
@@ -47,11 +50,26 @@ def stored_encoding(stored: dict[str, Any]) -> Encoding | OneHotEncoding:
     )
 
 
-def encode_rows(stored: Any, table: TableSource, text_encoding: str | None = None) -> Features:
+def encode_rows(
+    stored: Any,
+    table: TableSource,
+    encoding: str | None = None,
+    decimal: str | None = None,
+    date_order: str | None = None,
+) -> Features:
     """Returns the float32 features of every row, in order. Other columns are ignored."""
-    encoding = stored_encoding(stored)
-    names = [column.name for column in encoding.columns]
-    return encoding.encode(read_table(table, names, encoding=text_encoding, keep_empty_rows=True))
+    check_notations(decimal, date_order)
+    fitted: Any = stored_encoding(stored)
+    given = {"number": decimal, "measure": decimal, "date": date_order, "moment": date_order}
+    columns = [
+        replace(column, notation=notation)
+        if (notation := given.get(column.kind.partition(":")[0]))
+        else column
+        for column in fitted.columns
+    ]
+    names = [column.name for column in columns]
+    rows = read_table(table, names, encoding=encoding, keep_empty_rows=True)
+    return replace(fitted, columns=columns).encode(rows)
 
 
 def as_fitted(data: FederatedData, stored: dict[str, Any] | None) -> FederatedData:
@@ -200,7 +218,7 @@ def _fit_labels(test: Table, options: Options, numbers: NumericColumn | None) ->
     names: dict[str, str] = {}
     for text, _ in sorted(test.counts(column).items(), key=lambda item: (-item[1], item[0])):
         names.setdefault(cells.category(text), text)
-    keys = sorted(names.keys() - cells.MISSING_LABELS, key=numbers_first)
+    keys = sorted(names.keys() - _MISSING_LABELS, key=numbers_first)
     return Labels(column, tuple(names[key] for key in keys))
 
 

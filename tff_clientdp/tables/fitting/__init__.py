@@ -12,22 +12,31 @@ import numpy as np
 from scipy import special
 
 from tff_clientdp.errors import InputError
-from tff_clientdp.privacy.statistics import ClientIndex
+from tff_clientdp.privacy.statistics import ClientIndex, octaves
 from tff_clientdp.privacy.sums import (
     KINDS,
     SCALES,
     TEXT_CENTRES,
     TOKENS,
     UNITS,
+    VECTORS,
     WHITENING,
     Allocation,
     Share,
+    Sums,
 )
+from tff_clientdp.tables import cells
 from tff_clientdp.tables.declared import QUANTITIES, Declared, Options
 from tff_clientdp.tables.encoding import Encoding
-from tff_clientdp.tables.features import Labels, NumericFeatures, TokenFeatures
-from tff_clientdp.tables.fitting.kinds import Kind, learn_kinds
+from tff_clientdp.tables.features import (
+    CENTURY_FROM,
+    NumericFeatures,
+    TokenFeatures,
+    VectorFeatures,
+)
+from tff_clientdp.tables.fitting.kinds import LARGEST_CLASS, Kind, learn_kinds
 from tff_clientdp.tables.fitting.names import (
+    MIN_SHARE,
     TEXT_VALUES,
     as_columns,
     label_shares,
@@ -43,14 +52,16 @@ from tff_clientdp.tables.fitting.scales import (
     spectrum_of_public,
     whiten,
 )
+from tff_clientdp.tables.labels import Labels
 from tff_clientdp.tables.table import Table, listing, warn
 from tff_clientdp.tables.text_encoder import Embedded, Encoder
 
-_MIN_VALUES = 50
+_MIN_VALUES = 4
 _BINS = 20
 _STANDARD_ERRORS = 4
 _MAX_CLASSES = 32
 _ROUNDING = 1e-12
+_VECTOR_NORM = 3
 
 
 def are_ids(values: np.ndarray, labels: np.ndarray, owners: np.ndarray) -> bool:
@@ -65,7 +76,9 @@ def are_ids(values: np.ndarray, labels: np.ndarray, owners: np.ndarray) -> bool:
     distinct, codes = np.unique(values, return_inverse=True)
     if len(distinct) < _MIN_VALUES:
         return False
-    edges = np.unique(np.quantile(values, np.linspace(0, 1, _BINS + 1)))
+    # With a bin for each value, the trend would explain everything.
+    count = min(_BINS, max(len(distinct) // 4, 2))
+    edges = np.unique(np.quantile(values, np.linspace(0, 1, count + 1)))
     bins = np.searchsorted(edges[1:-1], values)
     # A holding is one client's rows of one value.
     holdings, holding = np.unique(np.int64(owners) * len(distinct) + codes, return_inverse=True)
@@ -99,7 +112,13 @@ _NORMAL = special.ndtri((np.arange(2000) + 0.5) / 2000)
 _HEADINGS = {
     **dict.fromkeys(("number", "measure"), "numbers"),
     **dict.fromkeys(("date", "moment"), "dates"),
-    **{"time": "times", "category": "categories", "id": "ids", "text": "text"},
+    **{
+        "time": "times",
+        "category": "categories",
+        "id": "numbers and also categories",
+        "vector": "vectors",
+        "text": "text",
+    },
     **{"embedded": "text, through the encoder", "": "left out"},
 }
 
@@ -119,7 +138,7 @@ def table_shares(options: Options, declared: Declared, has_encoder: bool) -> dic
     needs[UNITS] = needs[KINDS]
     open_names = [n for n in names if n not in declared.scales and n not in declared.tokens]
     needs[SCALES] = sum(declared.kinds.get(n, "number") in QUANTITIES for n in open_names)
-    needs[TOKENS] = len(open_names)
+    needs[TOKENS], needs[VECTORS] = len(open_names), len(options.vectors)
     needs[TEXT_CENTRES] = has_encoder * (unknown + kinds.count("text"))
     needs[WHITENING] = declared.whitens * 8 * len(names) ** 2
     return {share: columns for share, columns in needs.items() if columns}
@@ -134,7 +153,9 @@ def fit_table(
     encoder: Encoder | None,
 ) -> FittedTable:
     """Returns an encoding whose columns are in order of name."""
-    names = [options.label, *([] if declared.encoding else options.features)]
+    vectors = options.vectors
+    names = [name for name in options.features if name not in vectors and not declared.encoding]
+    names = [options.label, *names]
     kinds = learn_kinds(rows, index, allocation, names, options, declared)
     labels = learn_labels(rows, index, allocation, kinds.pop(options.label), options, declared)
     if declared.encoding:
@@ -146,12 +167,14 @@ def fit_table(
     rest = {name: kind for name, kind in rest.items() if name not in known}
     for name in sorted(rest.keys() & declared.tokens.keys()):
         listed = declared.tokens[name]
-        column = TokenFeatures(name, rest.pop(name), listed, 0, 1.0)
+        column = TokenFeatures(name, rest.pop(name), listed, 0, 1.0, True)
         known[name] = Known(column, np.ones(len(listed)) / len(listed))
     if allocation.sums.is_exact:
         _refuse_unread(rest, options)
         # Noise would drown the agreement among the few clients who share an id.
-        rest |= dict.fromkeys(_id_columns(rows, index, known, labels, options), "id")
+        rest |= dict.fromkeys(_id_columns(rows, index, known, labels, options), "code")
+    else:
+        rest |= dict.fromkeys(_possible_codes(known, kinds, declared, options), "code")
     seen = learn_tokens(rows, index, allocation, rest)
     texts = [name for name in rest if seen[name].kind == "text" and encoder]
     if encoder and not texts:
@@ -163,7 +186,7 @@ def fit_table(
     seen = {name: each for name, each in seen.items() if name not in texts}
     kept = {*options.categorical, *options.text}
     tokens = as_columns(seen, allocation, options.public, kept)
-    if not (known or tokens or texts):
+    if not (known or tokens or texts or vectors):
         repeated = [name for name in seen if len(seen[name].counts) < len(rows)]
         tokens = as_columns(seen, allocation, options.public, repeated)
     for name, column in tokens.items():
@@ -175,12 +198,18 @@ def fit_table(
     for name in sorted(seen.keys() - known.keys()):
         reason = "no two clients share a value" if varies(seen[name]) else "it never varies"
         warn(f"Column {name!r} is left out: in the test data {reason}.")
-    if not (known or texts):
+    if not (known or texts or vectors):
         raise InputError(
             f"No column of {rows.name} can serve as a feature. It needs one besides the client "
             "and the label, with values that vary in the test data."
         )
     encoding, spectrum = whiten(rows, index, allocation, known, declared.whitens)
+    for name in vectors:
+        cost = allocation.cost(VECTORS, len(vectors)) / len(vectors)
+        columns = [*encoding.columns, _vector(rows, index, name, allocation.sums, cost)]
+        encoding = replace(encoding, columns=sorted(columns, key=lambda column: column.name))
+        # It isn't centred, so most of its length may lie in one direction.
+        spectrum = Spectrum(spectrum.top + _VECTOR_NORM**2 / 2, spectrum.trace + _VECTOR_NORM**2)
     for name in texts:
         assert encoder is not None
         cost = allocation.cost(TEXT_CENTRES, len(texts)) / len(texts)
@@ -218,7 +247,9 @@ def _quantities(
     declared: Declared,
 ) -> dict[str, Known]:
     columns = {
-        n: NumericFeatures(n, k.reader, k.notation)
+        n: NumericFeatures(
+            n, k.reader, k.notation, century_from=CENTURY_FROM, has_cycles=k.has_clock
+        )
         for n, k in kinds.items()
         if k.name in QUANTITIES
     }
@@ -253,4 +284,38 @@ def _id_columns(
         and column.kind == "measure"
         and name not in options.numeric
         if are_ids(column.read(rows)[labelled], outcomes, index.owners[labelled])
+        or _has_words(rows, column)
     ]
+
+
+def _has_words(rows: Table, column: NumericFeatures) -> bool:
+    """Whether a few whole numbers stand beside words, as K does among school grades."""
+    values = rows.numbers(column.name, cells.read_measure, column.notation)
+    numbers = np.unique(values[np.isfinite(values)])
+    return (
+        np.isinf(values).mean() > MIN_SHARE
+        and len(numbers) <= LARGEST_CLASS
+        and not (numbers % 1).any()
+    )
+
+
+def _possible_codes(
+    known: Mapping[str, Known], kinds: Mapping[str, Kind], declared: Declared, options: Options
+) -> list[str]:
+    """Whole numbers may be categories. Those that many clients hold then get a feature each."""
+    return [
+        name
+        for name, (_, sample) in known.items()
+        if name not in {*options.numeric, *declared.kinds} and kinds[name].are_whole
+        if not np.isin(sample[~np.isnan(sample)].round(6), (0, 1)).all()
+    ]
+
+
+def _vector(rows: Table, index: ClientIndex, name: str, sums: Sums, cost: float) -> VectorFeatures:
+    """Its scale is a power of two, so that its values keep their digits."""
+    values = rows.arrays(name).reshape(len(rows), -1).astype(float)
+    lengths = index.means(np.sqrt(np.square(values).sum(axis=1)))
+    usual = octaves(sums, VECTORS.name, cost, lengths, guess=8, span=14).quantile(0.5)
+    return VectorFeatures(
+        name, "vector", values.shape[1], 2.0 ** round(np.log2(_VECTOR_NORM) - usual)
+    )

@@ -17,9 +17,10 @@ from tff_clientdp.tables.table import Table
 # A cell votes for the first reading that it fits. Only a label's whole numbers vote apart.
 _NUMBER, _COMMA, _DATE, _DMY, _MDY, _TIME, _WORD, _PHRASE, _SMALL, _WHOLE = range(10)
 # It may also give a hint, which weighs less, of how the column is spelt.
-_POINT, _EITHER_MARK, EITHER_ORDER, _UNIT = _HINTS = range(10, 14)
+_POINT, _EITHER_MARK, EITHER_ORDER, _UNIT, _CLOCK, _FRACTION = _HINTS = range(10, 16)
 _HINT_WEIGHT = 0.3
 _THOUSAND_OR_FRACTION = r"^\D*[1-9]\d{0,2}[.,]\d{3}\D*$"
+_PAST_MIDNIGHT = r"\d[ ,Tt]+(?:0?[1-9]|[12]\d):\d\d"
 _ROWS_THAT_VOTE = 20
 LARGEST_CLASS = 20
 _SHARE_OF_A_UNIT = 0.8
@@ -34,7 +35,8 @@ class Kind(NamedTuple):
 
     Attributes:
         notation: A number's decimal mark, or a date's order.
-        are_whole: Whether a label's numbers all are, and `are_small` whether they could be classes.
+        are_whole: Whether its numbers all are, and `are_small` whether a label's could be classes.
+        has_clock: Whether a date has a time of day.
     """
 
     name: str
@@ -42,6 +44,7 @@ class Kind(NamedTuple):
     unit: str = ""
     are_whole: bool = False
     are_small: bool = False
+    has_clock: bool = False
 
     @property
     def reader(self) -> str:
@@ -119,10 +122,14 @@ def _votes(rows: Table, index: ClientIndex, name: str, options: Options) -> spar
     if name == options.label:
         codes[np.isfinite(values) & (np.round(values) == values), 0] = _WHOLE
         codes[np.isin(values, np.arange(-1, LARGEST_CLASS + 1)), 0] = _SMALL
-    readings, hints = (index.shares(each, _HINTS.stop) for each in codes.T)
+    is_date = np.isin(codes[:, 0], (_DATE, _DMY, _MDY))
+    has_clock = is_date & rows.matches(name, _PAST_MIDNIGHT) if is_date.any() else is_date
+    is_fraction = np.isfinite(values) & (np.round(values) != values)
+    more = np.select([has_clock, is_fraction], [_CLOCK, _FRACTION], -1)
+    readings, *hints = (index.shares(each, _HINTS.stop) for each in (*codes.T, more))
     # A client's blanks abstain, and leave its other cells the whole vote.
     whole = sparse.diags(1 / np.maximum(readings.sum(axis=1).A1, 1e-9))
-    return whole @ (readings + _HINT_WEIGHT * hints)
+    return whole @ (readings + _HINT_WEIGHT * sum(hints))
 
 
 def _clear(found: Noised) -> np.ndarray:
@@ -161,7 +168,7 @@ def _spelt(
                 f"The dates in the column {name!r} could have the day or the month first. State "
                 "which, with --date-order dmy or mdy (date_order=)."
             )
-        return Kind(kind, order)
+        return Kind(kind, order, has_clock=bool(own[_CLOCK]))
     if kind != "number":
         return Kind(kind)
     mark = options.decimal or _mark(own) or _mark(alike)
@@ -175,7 +182,9 @@ def _spelt(
         )
     votes, margin = found[name].values, _CLEAR * deviation
     whole, fractions = votes[[_SMALL, _WHOLE]].max(), votes[_NUMBER] + own[_COMMA]
-    are_whole = bool(name == options.label and fractions <= min(margin, whole))
+    are_whole = bool(fractions <= min(margin, whole))
+    if name != options.label:
+        return Kind(kind, mark or ".", are_whole=not own[_FRACTION])
     are_small = are_whole and bool(votes[_WHOLE] <= min(margin, votes[_SMALL]))
     return Kind(kind, mark or ".", "", are_whole, are_small)
 

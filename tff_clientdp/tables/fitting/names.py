@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -23,17 +23,10 @@ from tff_clientdp.privacy.sums import (
 )
 from tff_clientdp.tables import cells
 from tff_clientdp.tables.declared import Declared, Options
-from tff_clientdp.tables.features import (
-    Labels,
-    NumericColumn,
-    TokenFeatures,
-    check_classes,
-    numbers_first,
-    words,
-    yes_and_no,
-)
+from tff_clientdp.tables.features import NumericColumn, TokenFeatures, tokens_of
 from tff_clientdp.tables.fitting.kinds import LARGEST_CLASS, Kind, token_shares
 from tff_clientdp.tables.fitting.scales import centre_and_scale, has_long_tail, learn_spreads
+from tff_clientdp.tables.labels import Labels, check_classes, numbers_first, yes_and_no
 from tff_clientdp.tables.table import Table, listing, warn
 
 MAX_LISTED = 128
@@ -49,13 +42,7 @@ _SHARE_FOR_BUCKETS = 0.08
 _SIGNAL_A_VALUE, _USUAL_VALUES = 30, {"category": 16, "text": 128}
 # A token in 1/n of the rows needs a feature near √n to be learnt as fast as the others.
 _VALUES_AT_UNIT_SCALE, _MAX_SCALE = 20, 10
-_VALUES_TO_SPOT_NAMES = 20
-
-_READERS: dict[str, Callable[[object], list[str]]] = {
-    "category": lambda cell: [cells.category(cell)],
-    "text": words,
-    "id": lambda cell: [_as_id(cell)],
-}
+_VALUES_TO_SPOT_NAMES, _FEWEST_CODES = 20, 3
 
 
 class Seen(NamedTuple):
@@ -82,7 +69,7 @@ def learn_tokens(
     forms = {"phrase": ("category", "text")}
     ballots = [(name, form) for name, kind in kinds.items() for form in forms.get(kind, [kind])]
     shares, names = zip(
-        *(token_shares(rows, index, name, _READERS[form]) for name, form in ballots), strict=True
+        *(token_shares(rows, index, name, tokens_of(form)) for name, form in ballots), strict=True
     )
     keys = [(ballot, name) for ballot, some in zip(ballots, names, strict=True) for name in some]
 
@@ -138,11 +125,14 @@ def as_columns(
         seen, listed = found[name], sorted(token for token in held if held[token] > least)
         rest = seen.counts.keys() - listed
         values = _unlisted_values(seen, rest, allocation, name in kept)
+        if seen.kind == "code" and seen.holders is None:
+            # The number stands in for any that is too rare to list.
+            values, listed = 0, listed if len(listed) >= _FEWEST_CODES else []
         if listed or values:
             buckets = min(BUCKETS_A_VALUE * _power_of_two(values), MAX_BUCKETS)
             scale = math.sqrt(_power_of_two(len(rest)) / _VALUES_AT_UNIT_SCALE)
             columns[name] = TokenFeatures(
-                name, seen.kind, listed, buckets, min(max(scale, 1.0), _MAX_SCALE)
+                name, seen.kind, listed, buckets, min(max(scale, 1.0), _MAX_SCALE), True
             )
     return columns
 
@@ -168,11 +158,6 @@ def _unlisted_values(seen: Seen, rest: set[str], allocation: Allocation, is_kept
 
 def _power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length() if count else 0
-
-
-def _as_id(cell: object) -> str:
-    number = cells.read_measure(cell, None)
-    return cells.as_text(number) if math.isfinite(number) else ""
 
 
 # A rare outcome may be too rare to publish, but its name follows from the common one's.
@@ -209,7 +194,7 @@ def learn_labels(
         return Labels(name, tuple(declared.classes))
     is_open = options.task is None and name not in declared.scales
     if kind.name != "number" or (is_open and kind.are_small):
-        held = _published(rows, index, allocation, name)
+        held = _published(rows, index, allocation, name, kind.name == "number")
         if kind.name != "number" or allocation.sums.is_exact or not _tail_off(held):
             return _classes(rows, index, allocation, name, list(held))
     elif is_open and kind.are_whole and allocation.signal_of(CLASSES) > _SIGNAL_FOR_NUMBERS:
@@ -259,7 +244,7 @@ def _numbered_classes(
     rows: Table, index: ClientIndex, allocation: Allocation, name: str
 ) -> Labels | None:
     """Whole numbers are classes if they are few, or if they count up from 0 or 1."""
-    classes = list(_published(rows, index, allocation, name))
+    classes = list(_published(rows, index, allocation, name, True))
     numbers = [numbers_first(each)[0] for each in classes]
     counts_up = numbers[:1] in ([0], [1]) and numbers[-1] - numbers[0] == len(numbers) - 1
     if len(classes) > LARGEST_CLASS:
@@ -273,12 +258,12 @@ def _numbered_classes(
 
 
 def _published(
-    rows: Table, index: ClientIndex, allocation: Allocation, column: str
+    rows: Table, index: ClientIndex, allocation: Allocation, column: str, are_numbers: bool
 ) -> dict[str, float]:
     """Returns the classes in order, each in its commonest spelling and with its votes."""
 
     def label(cell: object) -> list[str]:
-        return [] if cells.category(cell) in cells.MISSING_LABELS else [cells.spelling(cell)]
+        return [] if cells.is_missing(cell, as_name=not are_numbers) else [cells.spelling(cell)]
 
     shares, names = token_shares(rows, index, column, label)
     # A client's labels get equal votes, which gives a rare outcome the most.

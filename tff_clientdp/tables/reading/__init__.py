@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeAlias
+from urllib.parse import unquote
 
 import numpy as np
 import pandas as pd
@@ -16,24 +17,29 @@ import pandas as pd
 from tff_clientdp.errors import InputError
 from tff_clientdp.tables.cells import TOTAL, fold, read_number
 from tff_clientdp.tables.reading.delimited import read_delimited
+from tff_clientdp.tables.reading.json_formats import read_json_table
 from tff_clientdp.tables.reading.source import Request, check_size, unpacked, unpacked_name
-from tff_clientdp.tables.reading.typed_formats import read_leaf, read_parquet, read_workbook
+from tff_clientdp.tables.reading.typed_formats import read_hdf5, read_parquet, read_workbook
 from tff_clientdp.tables.table import Table, fold_names, listing, warn
 
-# Hidden files, and an open workbook's lock.
-_UNSEEN = (".", "~$")
+# Hidden files, an open workbook's lock, and Spark's marks.
+_UNSEEN = (".", "~$", "_SUCCESS", "_metadata", "_common_metadata")
 
 
 def list_tables(folder: Path, endings: Collection[str]) -> tuple[list[Path], list[str]]:
-    """Returns the tables in order of id, and the names of whatever else is there."""
+    """Returns the tables in order of id, with those of Hive's KEY=VALUE folders, and all else."""
     try:
         paths = [path for path in folder.iterdir() if not path.name.startswith(_UNSEEN)]
     except OSError as error:
         raise InputError(f"{folder} can't be read: {error.strerror}.") from None
-    tables, others = [], []
+    tables: list[Path] = []
+    others: list[str] = []
     for path in sorted(paths, key=lambda path: (_id(path), path.name)):
         is_named = unpacked_name(path).suffix.lower() in endings or path.suffix.lower() == ".zip"
-        if is_named and not path.is_dir():
+        if path.is_dir() and "=" in path.name and not path.is_symlink():
+            inner = list_tables(path, endings)
+            tables, others = tables + inner[0], others + inner[1]
+        elif is_named and not path.is_dir():
             tables.append(path)
         else:
             others.append(path.name)
@@ -47,7 +53,7 @@ def joined(folder: Path, tables: Iterable[tuple[Path, Table]]) -> Table:
     seen: dict[str, Path] = {}
     kinds_seen: dict[bool, Path] = {}
     for path, table in tables:
-        if (other := seen.setdefault(_id(path), path)) != path:
+        if (other := seen.setdefault(str(path.parent / _id(path)), path)) != path:
             raise InputError(
                 f"{folder} holds both {other.name} and {path.name}. Keep one, or rename it."
             )
@@ -63,7 +69,7 @@ def joined(folder: Path, tables: Iterable[tuple[Path, Table]]) -> Table:
         if len(table):
             parts.append(table)
             _check_columns(parts[0], table)
-            places = [f"{row} of {path.name}" for row in table.frame.index]
+            places = [f"{row} of {path.relative_to(folder)}" for row in table.frame.index]
             table.frame.index = pd.Index(places, object)
             frames.append(table.frame)
     if not parts:
@@ -77,7 +83,9 @@ def joined(folder: Path, tables: Iterable[tuple[Path, Table]]) -> Table:
         pd.concat(frames),
         typed=True in kinds_seen,
         categorical=_categorical(parts),
-        clients=clients,
+        # The files of a partitioned folder are no clients.
+        clients=clients if {path.parent for path in seen.values()} == {folder} else None,
+        has_windows=all(part.has_windows for part in parts),
     )
 
 
@@ -86,6 +94,8 @@ def _id(path: Path) -> str:
 
 
 def _check_columns(first: Table, other: Table) -> None:
+    if first.has_windows != other.has_windows:
+        raise InputError(f"Only one of {first.name} and {other.name} holds windows of text.")
     if odd := sorted(set(first.columns) ^ set(other.columns)):
         raise InputError(
             f"Only one of {first.name} and {other.name} has the column {listing(odd)}. "
@@ -108,10 +118,12 @@ _READERS = {
     **dict.fromkeys((".csv", ".tsv", ".tab", ".txt"), read_delimited),
     **dict.fromkeys((".parquet", ".pq"), read_parquet),
     **dict.fromkeys((".xlsx", ".xlsm"), read_workbook),
-    ".json": read_leaf,
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), read_json_table),
+    **dict.fromkeys((".h5", ".hdf5"), read_hdf5),
 }
-_FOREIGN = re.compile(r"\.(pkl|pickle|tar|tgz|zst|7z|rar|xlsb|ods|feather|arrow|dta|sav|rds|h5)")
-_FORMATS = "A table is CSV or TSV, or its name ends in .parquet, .xlsx or, for LEAF's, .json."
+_FOREIGN = re.compile(r"\.(pkl|pickle|tar|tgz|zst|7z|rar|xlsb|ods|feather|arrow|dta|sav|rds)")
+_FORMATS = "A table is CSV or TSV, or its name ends in .parquet, .xlsx, .json, .jsonl or .h5."
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _ROWS_NEARBY = 200
 _PANDAS_NAMELESS = re.compile(r"unnamed: \d+")
 
@@ -127,6 +139,7 @@ def read_table(
     encoding: str | None = None,
     keep_empty_rows: bool = False,
     lenient: bool = False,
+    named: Collection[str] = (),
 ) -> Table:
     """Reads a table that must have `columns`, which also tell a file's header from its title.
 
@@ -135,9 +148,17 @@ def read_table(
         client: The column of ids, if the table may have one.
         encoding: That of text files. By default UTF-8.
         keep_empty_rows: Whether a file's rows without a value stay. A DataFrame's always do.
-        lenient: Whether to let pass bytes that aren't text, and LEAF's mixed values.
+        lenient: Whether everyone is protected. Bytes that aren't text then pass, and a key that
+            only some records have must be among the `named` columns.
     """
-    request = Request(frozenset(columns), client, encoding, keep_empty_rows, lenient)
+    request = Request(
+        frozenset(columns),
+        client,
+        encoding,
+        keep_empty_rows,
+        lenient,
+        frozenset([*columns, *named]),
+    )
     if isinstance(source, pd.DataFrame):
         table = _without_nameless_columns(_from_frame(source, columns, role))
     elif not isinstance(source, str | Path):
@@ -178,7 +199,16 @@ def _from_folder(folder: Path, request: Request) -> Table:
         raise InputError(f"{folder} holds no table{rest}. {_FORMATS}")
     if others:
         warn(f"In {folder}, what is no table is left out: {listing(others, at_most=5)}.")
-    return joined(folder, ((path, _from_file(path, request)) for path in paths))
+
+    def with_its_keys(path: Path) -> Table:
+        keys = [part.partition("=") for part in path.parent.relative_to(folder).parts]
+        given = {
+            fold(unquote(key)): unquote(value).replace(_HIVE_NULL, "") for key, _, value in keys
+        }
+        table = _from_file(path, replace(request, columns=request.columns - given.keys()))
+        return replace(table, frame=table.frame.assign(**given)) if given else table
+
+    return joined(folder, ((path, with_its_keys(path)) for path in paths))
 
 
 def _from_file(path: Path, request: Request) -> Table:
@@ -197,6 +227,9 @@ def _from_file(path: Path, request: Request) -> Table:
 
 def _refuse_totals(table: Table) -> None:
     """A first or last row of totals would be a client who carries the others' values."""
+    table = replace(
+        table, frame=table.frame[[c for c in table.columns if not table.holds_arrays(c)]]
+    )
     for row in (len(table) - 1, 0) if len(table) > 1 else ():
         texts = ["" if pd.isna(c) is True else fold(c) for c in table.frame.iloc[row].tolist()]
         column, word = next((x for x in zip(table.columns, texts, strict=True) if x[1]), ("", ""))

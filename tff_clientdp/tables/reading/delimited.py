@@ -92,12 +92,18 @@ _Rows = Iterator[tuple[int, list[str]]]
 
 
 def read_delimited(file: IO[bytes], name: str, request: Request) -> Table:
-    with request.as_text(file) as text:
-        return _read_lines(_lines(text, name), name, request)
+    usual_limit = csv.field_size_limit(MAX_LINE_LENGTH)
+    try:
+        with request.as_text(file) as text:
+            return _read_lines(_lines(text, name), name, request)
+    finally:
+        csv.field_size_limit(usual_limit)
 
 
 def _read_lines(lines: Iterator[str], name: str, request: Request) -> Table:
     head = list(itertools.islice(lines, ROWS_ABOVE_HEADER + 1))
+    if head and 3 * head[0].count("\0") > len(head[0]):
+        raise UnicodeError  # Every other byte of UTF-16 is one.
     skipped, separator = _find_header(head, request.columns)
     long_rows: list[int] = []
     rest = itertools.chain(head[skipped:], lines)

@@ -9,16 +9,20 @@ import io
 import lzma
 import zipfile
 import zlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 from typing import IO, Any
 
+import numpy as np
+import pandas as pd
+import pyarrow as pa
 from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
 from tff_clientdp.errors import InputError
-from tff_clientdp.tables.table import warn
+from tff_clientdp.tables.cells import as_text
+from tff_clientdp.tables.table import TEXT, Table, warn
 
 MAX_ROWS = 20_000_000
 MAX_COLUMNS = 10_000
@@ -32,7 +36,7 @@ def check_size(name: str, rows: int = 0, columns: int = 0, unpacked: int = 0) ->
         (rows, MAX_ROWS, "rows"),
         (columns, MAX_COLUMNS, "columns"),
         (rows * columns, MAX_CELLS, "cells"),
-        (unpacked, MAX_UNPACKED_BYTES, "unpacked bytes"),
+        (unpacked, MAX_UNPACKED_BYTES, "bytes, once unpacked,"),
     ):
         if count > limit:
             raise InputError(f"There are more than {limit:,} {unit} in {name}. Use a part of it.")
@@ -44,13 +48,17 @@ _ESCAPE = "tff_clientdp.escape"
 
 @dataclass(frozen=True)
 class Request:
-    """`columns` must be there, and tell a header from a title. `client` holds the ids, if any."""
+    """`columns` must be there, and tell a header from a title. `client` holds the ids, if any.
+
+    `named` are all the columns that the user has named, and so declared to be public.
+    """
 
     columns: frozenset[str]
     client: str | None = None
     encoding: str | None = None
     keep_empty_rows: bool = False
     lenient: bool = False
+    named: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         try:
@@ -89,6 +97,7 @@ def unpacked(path: Path) -> Iterator[tuple[IO[bytes], str]]:
     try:
         with contextlib.ExitStack() as stack:
             file: IO[bytes] = stack.enter_context(path.open("rb"))
+            check_size(str(path), unpacked=path.stat().st_size)
             if packing == ".zip":
                 file = _only_member(stack.enter_context(zipfile.ZipFile(file)), path)
                 inner = PurePath(file.name)
@@ -138,3 +147,18 @@ class _Bounded(io.RawIOBase):
         check_size(self._name, unpacked=self._count)
         buffer[: len(chunk)] = chunk
         return len(chunk)
+
+
+def as_cells(values: Sequence[object]) -> Any:
+    """Arrays stay, and any other value is read on its own, as the text that a CSV file has."""
+    if any(isinstance(value, list | dict | np.ndarray) for value in values):
+        return np.fromiter(values, object, len(values))
+    texts = [None if value is None else as_text(value).encode(errors="replace") for value in values]
+    return pd.arrays.ArrowExtensionArray(pa.chunked_array([texts], TEXT))
+
+
+def of_clients(name: str, header: list[str], columns: list[Any], sizes: dict[str, int]) -> Table:
+    """Returns the table of a file that lists its clients, each with its number of rows."""
+    places = [f"{row} of client {client}" for client, size in sizes.items() for row in range(size)]
+    table = Table.of(name, header, columns, pd.Index(places, object))
+    return replace(table, clients=list(sizes.items()))

@@ -1,11 +1,8 @@
-"""Reads Parquet, workbooks and JSON. Each gives the cells that the same table has as a CSV file."""
+"""Reads Parquet, workbooks and HDF5. Each gives the cells that the same table has as a CSV file."""
 
 import contextlib
 import itertools
-import json
-import math
 import re
-import sys
 import warnings
 import zipfile
 from collections.abc import Iterator
@@ -21,7 +18,14 @@ from pyarrow import parquet, types
 
 from tff_clientdp.errors import InputError
 from tff_clientdp.tables.cells import as_text, fold
-from tff_clientdp.tables.reading.source import ROWS_ABOVE_HEADER, Request, check_size, seekable
+from tff_clientdp.tables.reading.source import (
+    ROWS_ABOVE_HEADER,
+    Request,
+    as_cells,
+    check_size,
+    of_clients,
+    seekable,
+)
 from tff_clientdp.tables.table import TEXT, Table, listing
 
 _PANDAS_INDEX = "__index_level_"
@@ -50,9 +54,16 @@ def _read_within_limits(file: IO[bytes], name: str) -> tuple[pa.Schema, pa.Table
     size = sum(about.row_group(group).total_byte_size for group in range(about.num_row_groups))
     check_size(name, about.num_rows, about.num_columns, size)
     # A repeated text is stored once, so count its copies before making them.
-    stored = parquet.ParquetFile(file, read_dictionary=schema.names).read(use_threads=False)
+    texts = [each.name for each in schema if each.type in (pa.string(), TEXT, pa.binary())]
+    # Spark's timestamps would overflow as nanoseconds.
+    reader = parquet.ParquetFile(file, read_dictionary=texts, coerce_int96_timestamp_unit="ms")
+    stored = reader.read(use_threads=False)
     for chunk in (chunk for column in stored.columns for chunk in column.chunks):
-        if types.is_dictionary(chunk.type):
+        if types.is_dictionary(chunk.type) and chunk.type.value_type in (
+            pa.string(),
+            TEXT,
+            pa.binary(),
+        ):
             size += pc.sum(pc.binary_length(chunk.dictionary).take(chunk.indices)).as_py() or 0
     check_size(name, unpacked=size)
     return schema, stored
@@ -62,7 +73,7 @@ def _as_cells(values: pa.ChunkedArray, are_ids: bool) -> object:
     if types.is_dictionary(values.type):
         values = values.cast(values.type.value_type)
     kind = values.type
-    if types.is_integer(kind):
+    if types.is_integer(kind) or types.is_nested(getattr(kind, "storage_type", kind)):
         return pd.arrays.ArrowExtensionArray(values)
     if types.is_float64(kind) or (types.is_floating(kind) and are_ids):
         return values.to_numpy()
@@ -94,6 +105,7 @@ def _categorical(schema: pa.Schema) -> frozenset[str]:
 
 
 _FIRST_ROUNDED_NUMBER = 1e15
+_MERGED = re.compile(rb'<(?:\w+:)?mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 _ESCAPED = re.compile(r"_x(00[01][0-9A-Fa-f])_")
 _DAMAGE = (zipfile.BadZipFile, LookupError, OverflowError, SyntaxError, TypeError, ValueError)
 
@@ -102,7 +114,7 @@ _Rows = list[tuple[int, list[object]]]
 
 def read_workbook(file: IO[bytes], name: str, request: Request) -> Table:
     try:
-        rows = _rows_of_only_sheet(seekable(file), name)
+        rows, merged = _only_sheet(seekable(file), name)
     except InputError:
         raise
     except _DAMAGE as error:
@@ -120,6 +132,11 @@ def read_workbook(file: IO[bytes], name: str, request: Request) -> Table:
     cells = np.full((len(index), width), "", object)
     for position, (_, row) in zip(index.searchsorted(numbers), body, strict=True):
         cells[position, : len(row)] = row
+    for left, top, right, bottom in merged:
+        # A merged cell's value is stored only at its top left.
+        first, end = index.searchsorted([top, bottom + 1])
+        if first < end and index[first] == top and left <= width:
+            cells[first:end, left - 1 : right] = cells[first, left - 1]
     names = [*map(fold, header), *[""] * (width - len(header))]
     if request.client in names:
         ids = cells[:, names.index(request.client)]
@@ -127,7 +144,8 @@ def read_workbook(file: IO[bytes], name: str, request: Request) -> Table:
     return Table.of(name, names, list(cells.T), index)
 
 
-def _rows_of_only_sheet(file: IO[bytes], name: str) -> _Rows:
+def _only_sheet(file: IO[bytes], name: str) -> tuple[_Rows, list[tuple[int, int, int, int]]]:
+    """Returns its rows, and the first and last column and row of each merged range."""
     import openpyxl  # Slow to import, and only this format needs it.
 
     with zipfile.ZipFile(file) as archive:
@@ -136,7 +154,8 @@ def _rows_of_only_sheet(file: IO[bytes], name: str) -> _Rows:
     with warnings.catch_warnings(action="ignore"):
         book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
         with contextlib.closing(book):
-            sheets = [sheet for sheet in book.worksheets if next(_rows(sheet, name), None)]
+            shown = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+            sheets = [sheet for sheet in shown if next(_rows(sheet, name), None)]
             if not sheets:
                 raise InputError(f"{name} is empty. A table needs a header and rows.")
             if len(sheets) > 1:
@@ -144,7 +163,10 @@ def _rows_of_only_sheet(file: IO[bytes], name: str) -> _Rows:
                     f"{name} has several sheets with cells: {listing(s.title for s in sheets)}. "
                     "Save the table's sheet in a file of its own."
                 )
-            return list(_rows(sheets[0], name))
+            # Only a workbook that is loaded whole, at fifty times its size, lists its merged cells.
+            with sheets[0]._get_source() as source:
+                ranges = [each.decode() for each in _MERGED.findall(source.read())]
+            return list(_rows(sheets[0], name)), list(map(openpyxl.utils.range_boundaries, ranges))
 
 
 def _rows(sheet: Any, name: str) -> Iterator[tuple[int, list[object]]]:
@@ -182,89 +204,35 @@ def _marked_if_rounded(cell: object) -> object:
     return f"{cell:.5E}" if is_long else cell
 
 
-LABEL = "y"
-# Next characters, which a table would take for missing labels.
-_SPELT_OUT = {" ": "space", "?": "question mark"}
-_NUMBERS = {int, float, type(None)}
+def read_hdf5(file: IO[bytes], name: str, request: Request) -> Table:
+    """Reads TFF's layout, in which examples/CLIENT/FIELD has a row for each example."""
+    import h5py
 
+    def members(group: Any, kind: type) -> dict[str, Any]:
+        # A link could lead to any other file.
+        own = [key for key in group if isinstance(group.get(key, getlink=True), h5py.HardLink)]
+        if len(own) < len(group) or not all(isinstance(group[key], kind) for key in own):
+            raise KeyError
+        return {key: group[key] for key in own}
 
-def read_leaf(file: IO[bytes], name: str, request: Request) -> Table:
-    users = _users(file, name, request)
-    places = [f"{i} of user {user}" for user, own in users.items() for i in range(len(own["x"]))]
-    inputs = [x for own in users.values() for x in own["x"]]
-    labels = [y for own in users.values() for y in own["y"]]
-    names = _names(inputs[0]) if inputs else []
-    check_size(name, len(inputs), len(names) + 1)
-    rows = [x if isinstance(x, list) else [x] for x in inputs]
-    if request.lenient:
-        labels = [None if isinstance(label, list | dict) else label for label in labels]
-    for place, x, label in zip(places, inputs, labels, strict=True):
-        is_alike = (
-            len(x) == len(names) and names != ["x"] if isinstance(x, list) else names == ["x"]
-        )
-        if not is_alike or isinstance(label, list | dict):
+    with h5py.File(seekable(file)) as stored:
+        try:
+            groups = members(members(stored, h5py.HLObject)["examples"], h5py.Group)
+            clients = {client: members(group, h5py.Dataset) for client, group in groups.items()}
+            (form,) = {tuple((k, v.shape[1:]) for k, v in own.items()) for own in clients.values()}
+            sizes = [n for own in clients.values() for (n,) in [{len(v) for v in own.values()}]]
+        except (KeyError, TypeError, ValueError):
             raise InputError(
-                f"In {name}, example {place} doesn't fit a table: every x must be as long as the "
-                f"first, which has {len(names):,} values, and every y must be one value."
-            )
-    columns = [
-        _lenient_column(cells) if request.lenient else _column(cells, column, name)
-        for column, cells in zip(names, zip(*rows, strict=True), strict=True)
-    ]
-    columns.append(np.array([_SPELT_OUT.get(label, label) for label in labels], object))
-    table = Table.of(name, [*names, LABEL], columns, pd.Index(places, object))
-    sizes = [len(own["x"]) for own in users.values()]
-    return replace(table, clients=list(zip(users, sizes, strict=True)))
-
-
-def _users(file: IO[bytes], name: str, request: Request) -> dict[str, Any]:
-    try:
-        with request.as_text(file) as text:
-            content = json.load(text)
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise InputError(f"{name} can't be read as LEAF's JSON: {error}.") from None
-    try:
-        listed, held = [str(user) for user in content["users"]], content["user_data"]
-        if odd := set(listed).symmetric_difference(held.keys()):
-            raise InputError(f"In {name}, {min(odd)!r} is in only one of users and user_data.")
-        for user, own in held.items():
-            x, y = own["x"], own["y"]
-            if not (isinstance(x, list) and isinstance(y, list) and len(x) == len(y)):
-                raise InputError(f"In {name}, x and y of {user!r} must be lists of one length.")
-    except (AttributeError, KeyError, TypeError):
-        raise InputError(
-            f"{name} is not in LEAF's form, with users, and user_data that gives each an x and a "
-            "y. Save any other table as CSV or Parquet."
-        ) from None
-    return {user: held[user] for user in listed}
-
-
-def _names(x: object) -> list[str]:
-    return [f"x{position}" for position in range(len(x))] if isinstance(x, list) else ["x"]
-
-
-def _lenient_column(cells: tuple[object, ...]) -> np.ndarray:
-    """Each value is read on its own, and one that is no number or text is missing."""
-
-    def read(cell: object) -> object:
-        if isinstance(cell, str | bool):
-            return cell
-        if isinstance(cell, int | float) and abs(cell) <= sys.float_info.max:
-            return float(cell)
-        return math.nan
-
-    values = list(map(read, cells))
-    return np.array(values, np.float64 if set(map(type, values)) <= {float} else object)
-
-
-def _column(cells: tuple[object, ...], column: str, name: str) -> np.ndarray:
-    """A mixture is refused, so that no user's value can change the type of the others'."""
-    kinds = set(map(type, cells))
-    if kinds <= _NUMBERS:
-        return np.array(cells, np.float64)
-    if kinds <= {str, bool, type(None)}:
-        return np.array(cells, object)
-    raise InputError(
-        f"In {name}, {column} must hold only numbers or only texts, with null for a gap. "
-        "Flatten any list within an x."
+                f"{name} is not in TFF's form. Each examples/CLIENT must hold the same fields, "
+                "each with a row of one shape for each of that client's examples."
+            ) from None
+        fields = [field for own in clients.values() for field in own.values()]
+        if any(field.external or field.is_virtual for field in fields):
+            raise InputError(f"{name} keeps its values in other files. Copy them into it.")
+        check_size(name, sum(sizes), len(form), sum(field.nbytes for field in fields))
+        columns = [
+            as_cells([row for own in clients.values() for row in own[key][()]]) for key, _ in form
+        ]
+    return of_clients(
+        name, [key for key, _ in form], columns, dict(zip(clients, sizes, strict=True))
     )
