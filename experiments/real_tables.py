@@ -13,12 +13,13 @@ import numpy as np
 import pandas as pd
 from sklearn.compose import make_column_transformer
 from sklearn.dummy import DummyClassifier, DummyRegressor
+from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import log_loss, mean_squared_error
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import MinMaxScaler, OneHotEncoder, StandardScaler
+from sklearn.preprocessing import MinMaxScaler, OneHotEncoder, OrdinalEncoder, StandardScaler
 from table_sources import FITTED, UNFITTED, Source
 
 import tff_clientdp as cdp
@@ -60,6 +61,23 @@ def split(table: pd.DataFrame, seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
     clients = table["client"].unique()
     is_new = table["client"].isin(clients[np.random.default_rng(seed).random(len(clients)) < 0.2])
     return table[~is_new], table[is_new]
+
+
+def boosted_trees(table: pd.DataFrame, source: Source):
+    """They take a category's 250 commonest values, and no text."""
+    features = [name for name in source.features.split() if name not in TEXTS]
+    numbers = list(table[features].select_dtypes("number"))
+    names = [name for name in features if name not in numbers]
+    coder = OrdinalEncoder(
+        handle_unknown="use_encoded_value", unknown_value=np.nan, max_categories=250
+    )
+    kind = HistGradientBoostingRegressor if source.is_regression else HistGradientBoostingClassifier
+    trees = kind(
+        categorical_features=np.arange(len(features)) < len(names),
+        early_stopping=True,
+        random_state=0,
+    )
+    return make_pipeline(make_column_transformer((coder, names), ("passthrough", numbers)), trees)
 
 
 def baselines(source: Source, seen: pd.DataFrame, new: pd.DataFrame, classes) -> list[tuple]:

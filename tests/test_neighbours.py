@@ -82,6 +82,12 @@ def with_own_loss():
     return model
 
 
+def looking_up():
+    lookup = layers.StringLookup(vocabulary=["0", "1", "-1"], num_oov_indices=2)
+    body = [lookup, layers.Embedding(5, 2), layers.Flatten(), layers.Dense(2)]
+    return tf.keras.Sequential([tf.keras.Input([16], dtype="string"), *body])
+
+
 CLIPPINGS = {
     "the default": None,
     "fixed": cdp.FixedClipping(1.0),
@@ -124,6 +130,9 @@ MODELS = {
         "model": with_own_loss,
         **{"local_epochs": 9, "max_steps": 5, "fedprox": 0.1, "client_dropout": 0.2},
     },
+    "batch norm": {"model": stack(layers.BatchNormalization), "client_learning_rate": 100},
+    "class weights": {"class_weight": {1: 1000}},
+    "lookup": {"model": looking_up, "client_learning_rate": 100},
     "whole clients": {},
     "scatter": {"model": "scatter", "client_learning_rate": 100},
 }
@@ -154,6 +163,35 @@ def from_arrays(clients, test, shape):
     return cdp.from_arrays(
         features.reshape(-1, *shape), labels, ids, test=test, protect_everyone=False
     )
+
+
+def with_weights(clients, test, shape):
+    features, labels, ids = as_rows(clients, shape[0])
+    weights = np.abs(features[:, 0])
+    return cdp.from_arrays(
+        features, labels, ids, sample_weight=weights, test=test, protect_everyone=False
+    )
+
+
+def from_datasets_of_text(clients, test, shape):
+    def dataset(rows, labels):
+        words = np.char.mod("%.0f", rows).astype(str)
+        return tf.data.Dataset.from_tensor_slices((words, np.array(labels, int)))
+
+    datasets = [dataset(*client) for client in clients]
+    return cdp.from_client_data(datasets, test=dataset(*test), protect_everyone=False)
+
+
+def from_json_lines(clients, test, shape, **columns):
+    with tempfile.TemporaryDirectory() as folder:
+        tested = [([row], [label]) for row, label in zip(*test, strict=True)]
+        for name, some in (("train", clients), ("test", tested)):
+            features, labels, ids = as_rows(some, shape[0])
+            table = pd.DataFrame({"id": ids, "label": labels, "array": features.tolist()})
+            table = table.assign(**{key: features[:, place] for key, place in columns.items()})
+            table.to_json(Path(folder, f"{name}.jsonl"), orient="records", lines=True)
+        options = {"client_column": "id", "label_column": "label", "protect_everyone": False}
+        return cdp.from_table(f"{folder}/train.jsonl", test=f"{folder}/test.jsonl", **options)
 
 
 def from_client_data(clients, test, shape):
@@ -219,6 +257,9 @@ LOADERS = {
     "parquet": lambda *given: from_table(*given, read=as_parquet),
     "folder": lambda *given: from_table(*given, read=as_folder),
     "arrays": from_arrays,
+    "weights": with_weights,
+    "arrays in cells": from_json_lines,
+    "vectors": lambda *given: from_json_lines(*given, first=0),
     "client data": from_client_data,
     "file": from_table,
     "data frame": lambda *given: from_table(*given, read=pd.read_csv),
@@ -253,9 +294,8 @@ def publish(case, kind):
     if kind != "gone":
         clients.insert(case.place, records(kind, case.width, own_rng))
     shape = (4, 4, 1) if case.model == "scatter" else (case.width,)
-    data = (from_texts if case.model in ("ngram", "rnn") else LOADERS[case.loader])(
-        clients, test, shape
-    )
+    own_loaders = {"ngram": from_texts, "rnn": from_texts, "lookup": from_datasets_of_text}
+    data = own_loaders.get(case.model, LOADERS[case.loader])(clients, test, shape)
     options = cdp.Settings(
         rounds=2,
         sampling_rate=1,
@@ -320,16 +360,29 @@ KNOWN_CASES = [
     Case("large", model="bags", place=40),
     Case("huge", model="words", clipping="per layer", others=("ordinary", "extreme"), seed=1),
     Case("large", model="remembering"),
+    Case("large", model="batch norm", seed=1),
+    Case("extreme", model="batch norm", clipping="per layer, adaptive", noise="blt"),
+    Case("large", model="batch norm", clipping="the user's", noise="distributed"),
+    Case("large", loader="weights"),
+    Case("extreme", model="mlp, many epochs", loader="weights"),
+    Case("huge", model="class weights", loader="file"),
+    Case("huge", model="lookup", seed=1),
+    Case("large", loader="arrays in cells"),
+    Case("extreme", model="whole clients", loader="vectors"),
     Case("extreme", model="whole clients", loader="file", others=("large", "empty", "one row")),
     Case("huge", "gone", model="whole clients", clipping="the default", loader="parquet"),
     Case("large", "gone", clipping="adaptive", loader="file", place=7),
     Case("extreme", model="whole clients", clipping="the default", loader="text encoder"),
     Case("huge", model="mlp, many epochs", loader="text encoder", others=("one row", "large")),
 ]
-ON_TFF = pytest.param(
-    Case("large", model="dropout", clipping="the user's", engine="tff"),
-    marks=[pytest.mark.tff, pytest.mark.slow],
-)
+ON_TFF = [
+    pytest.param(case._replace(engine="tff"), marks=[pytest.mark.tff, pytest.mark.slow])
+    for case in (
+        Case("large", model="dropout", clipping="the user's"),
+        Case("large", model="batch norm", loader="weights"),
+        Case("huge", model="lookup"),
+    )
+]
 
 
 def by_speed(case):
@@ -338,7 +391,7 @@ def by_speed(case):
 
 
 @pytest.mark.parametrize(
-    "case", [*map(by_speed, KNOWN_CASES), ON_TFF], ids=lambda case: ", ".join(case[:5])
+    "case", [*map(by_speed, KNOWN_CASES), *ON_TFF], ids=lambda case: ", ".join(case[:5])
 )
 def test_one_client_moves_each_sum_within_its_bound_and_nothing_else(case):
     (before, shared), (after, still_shared) = (publish(case, k) for k in (case.before, case.after))

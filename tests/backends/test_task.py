@@ -17,10 +17,6 @@ def stack(*parts):
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (
-            stack(lambda: layers.BatchNormalization(name="bn"), lambda: layers.Dense(3)),
-            r"'bn' \(BatchNormalization\).*GroupNormalization",
-        ),
         (stack(lambda: layers.Dense(7)), r"Dense\(3\)"),
         (stack(lambda: tf.keras.Input([9]), lambda: layers.Dense(3)), r"shape \(6,\)"),
         (lambda: "a model", "must return a Keras model"),

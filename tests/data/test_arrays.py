@@ -43,7 +43,7 @@ def test_about_the_stated_share_is_held_out():
         ({"features": np.where(X == 7, np.nan, X)}, r"row 1, feature \[0, 1\]: nan"),
         ({"features": X * 1e300}, "float32"),
         ({"features": X + 2**24}, "beyond 16,777,216"),
-        ({"features": list("abcd")}, "from_table"),
+        ({"features": np.array([1, "b", 3, 4], object)}, "from_table"),
         ({"features": [[1], [1, 2], [1], [1]]}, "differ in shape"),
         ({"features": X[:, 0]}, r"shape \(3,\)"),
         ({"labels": np.eye(4)}, "has one label an example"),
@@ -104,9 +104,16 @@ def test_unusual_fields_must_be_named():
         ([([1, 2], [2, 3])], "one label"),
         ([(X[0], b"maybe")], "row 0 of client 'a': 'maybe'"),
         ([({"p": 1}, b"no")], "shape {'p'"),
+        ([(X[0], b"no"), (X[0] / 2, b"no")], "one dtype"),
         ([], "has an example"),
     ],
 )
 def test_bad_client_data(elements, message):
     with pytest.raises(InputError, match=message):
         from_client_data(Clients(a=elements), test=Clients(t=[(X, Y)]))
+
+
+def test_a_lists_places_cannot_hide_who_is_on_it():
+    data = from_client_data([[([n], n % 2)] for n in range(40)])
+    with pytest.raises(InputError, match="a dict in place of a list"):
+        cdp.train(data, cdp.Settings(population=50))

@@ -32,7 +32,7 @@ def read_as(data):
 @pytest.mark.parametrize(
     ("cells", "options", "kind"),
     [
-        (FILMS, {}, "ids"),
+        (FILMS, {}, "numbers and also categories"),
         (FILMS, {"numeric_columns": "x"}, "numbers"),
         (np.round(100 * COIN), {}, "numbers"),
         (np.round(100 * COIN), {"categorical_columns": "x"}, "categories"),
@@ -56,7 +56,7 @@ def test_amounts_read_as_their_numbers_and_another_unit_as_missing():
     np.testing.assert_array_equal(amounts.features, plain.features)
     with pytest.warns(DataWarning) as warned:
         odd = encode_rows(amounts.encoding, pd.DataFrame({"x": ["9 USD", "", "9 EUR"]}))
-    assert "'9 USD' is not a measure in eur" in str(warned[0].message)
+    assert "'9 USD' is not a number in eur" in str(warned[0].message)
     assert odd[0] == odd[1] != odd[2]
 
 

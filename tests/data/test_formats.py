@@ -168,7 +168,7 @@ def test_leaf_is_a_table_in_a_file_or_a_folder(frame, tmp_path):
     for part in (0, 1):
         save_leaf(tmp_path / f"train/{part}.json", dict([*users.items()][15 * part :][:15]))
     found = {
-        from_table(s, protect_everyone=False).fingerprint()
+        from_table(s, numeric_columns="x0", protect_everyone=False).fingerprint()
         for s in ("train", save_leaf(tmp_path / "t.json", users))
     }
     assert found == {load(frame).fingerprint()}
@@ -185,10 +185,9 @@ def test_leafs_texts_and_empty_users(tmp_path):
 @pytest.mark.parametrize(
     ("x", "y", "message"),
     [
-        ([[1, 2], [3]], [0, 1], "example 1 of user a"),
-        ([[1, 2]], [[0]], "example 0 of user a"),
+        ([[1, 2], [3]], [0, 1], "'x' must hold an array"),
+        ([[1, 2]], [[0]], "'y' must hold one value"),
         ([[1, 2]], [0, 1], "lists of one length"),
-        ([[1], ["?"]], [0, 1], "only numbers or only texts"),
     ],
 )
 def test_refusals_of_leaf(tmp_path, x, y, message):
@@ -249,7 +248,7 @@ def test_unpacking_is_bounded(tmp_path, monkeypatch, name):
     save(pd.DataFrame({"note": notes}), name)
     monkeypatch.setattr(limits, "MAX_UNPACKED_BYTES", 100_000)
     assert (tmp_path / name).stat().st_size < 100_000
-    with pytest.raises(InputError, match="100,000 unpacked bytes"):
+    with pytest.raises(InputError, match="100,000 bytes, once unpacked"):
         read_table(name, ["note"])
 
 

@@ -110,19 +110,29 @@ def test_a_resume_embeds_once_and_takes_only_the_same_encoder(
     assert sorted(texts) == sorted(TABLE["text"])
 
 
-def test_a_name_is_shared_and_only_two_files_are_fetched(folder, monkeypatch):
+def test_a_name_and_its_commit_are_shared_and_only_two_files_are_fetched(
+    folder, make_encoder, tmp_path, monkeypatch
+):
     asked = set()
 
-    def download(name, file):
+    def download(name, file, revision):
         asked.add((name, file))
-        return folder / file.removeprefix("onnx/")
+        return snapshots / (revision or head) / file.removeprefix("onnx/")
+
+    snapshots, head = tmp_path / "snapshots", "first"
+    shutil.copytree(folder, snapshots / "first")
+    shutil.copytree(make_encoder(seed=1), snapshots / "second")
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     data = load("someone/tiny")
     shared = data.shareable["encoding"]
     assert shared == data.encoding and shared["encoder"]["name"] == "someone/tiny"
     assert shared["encoder"]["sha256"] == Encoder.find(folder).pin.sha256
-    np.testing.assert_array_equal(encode_rows(shared, TABLE), encode_rows(data.encoding, TABLE))
+    before, head = encode_rows(data.encoding, TABLE), "second"
+    np.testing.assert_array_equal(encode_rows(shared, TABLE), before)
+    assert (
+        shared["encoder"]["commit"] == "first" != load("someone/tiny").encoding["encoder"]["commit"]
+    )
     assert asked == {("someone/tiny", "onnx/model.onnx"), ("someone/tiny", "tokenizer.json")}
 
 

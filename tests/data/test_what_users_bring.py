@@ -262,7 +262,7 @@ def test_predict_takes_another_notation_and_returns_the_users_own_type(tmp_path)
     np.testing.assert_allclose(pd.read_csv(tmp_path / "out.csv"), wanted, rtol=1e-6)
     with pytest.warns(UserWarning) as caught:
         model.predict(tmp_path / "new.csv")
-    said = [str(each.message) for each in caught if each.category is UserWarning]
+    said = [str(each.message) for each in caught if issubclass(each.category, UserWarning)]
     assert ["--decimal" in message for message in said] == [True, False]
     assert model.predict(frame).dtype == int
     assert train(load(frame.astype(str)), rounds=1).model.predict(frame).dtype.kind == "U"

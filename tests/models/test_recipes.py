@@ -51,7 +51,9 @@ CASES = [
 
 
 def test_every_model_is_among_the_cases():
-    assert {model for model, _ in CASES} == set(MODELS)
+    assert {model for model, _ in CASES} == MODELS.keys() - {
+        "next-character"
+    }  # That is `rnn`'s recipe.
 
 
 @pytest.mark.parametrize(

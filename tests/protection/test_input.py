@@ -2,6 +2,7 @@
 
 import json
 
+import openpyxl
 import pandas as pd
 import pytest
 
@@ -65,7 +66,7 @@ def test_one_users_list_cannot_rename_leafs_column(tmp_path):
     (path := tmp_path / "leaf.json").write_text(
         json.dumps({"users": ["a", "b"], "user_data": users})
     )
-    with pytest.raises(cdp.InputError, match="user b doesn't fit"):
+    with pytest.raises(cdp.InputError, match="not for the user 'b'"):
         cdp.from_table(path)
 
 
@@ -76,3 +77,33 @@ def test_no_clients_value_decides_the_type_of_a_list():
         cdp.from_arrays([[1], [2**30]], [0, 1], [1, 2])
     with pytest.raises(cdp.InputError, match="integers, and others floats"):
         cdp.from_arrays([[1], [2]], [[0, 1], [0.5, 1]], [1, 2])
+
+
+def test_a_merged_cell_stays_with_its_own_client(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["id", "age", "ill"], ["ann", 1, "Yes"], ["bo", 2], ["cy", 7, "No"]):
+        book.active.append(row)
+    book.active.merge_cells("C2:C3")
+    book.save(tmp_path / "table.xlsx")
+    with pytest.raises(cdp.InputError, match="rows 2 to 3 covers other clients"):
+        cdp.from_table(tmp_path / "table.xlsx", **COLUMNS)
+
+
+def test_an_unfinished_json_line_swallows_no_other(tmp_path):
+    row = '{"id": "%s", "ill": "No", "n": '
+    (path := tmp_path / "a.jsonl").write_text(f"{row % 'a'}1}}\n{row % 'z'}\n{row % 'b'}1}}\n}}")
+    with pytest.raises(cdp.InputError, match="on one line: line 2"):
+        cdp.from_table(path, ignore_columns="n", **COLUMNS)
+
+
+def test_one_client_cannot_change_the_type_of_the_predictions():
+    table = pd.DataFrame({"id": range(3), "age": 1, "ill": [0, 1, "refused"]})
+    with pytest.raises(cdp.InputError, match="Some of the labels are text"):
+        cdp.from_table(table, **COLUMNS)
+
+
+def test_one_clients_fractions_change_no_statistic():
+    def shares(*more):
+        return cdp.from_client_data([[([3, 7], 0)], [([1, 2], 1)], *more]).schema.shares
+
+    assert shares() == shares([([0.5, 1], 1)])

@@ -49,6 +49,12 @@ def build(input_shape, outputs):
     loss = tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile("sgd", loss, metrics=["accuracy"])
     return model
+
+def normalising(input_shape, outputs):
+    # It moves its statistics and reads them, even in scoring.
+    rows, layer = tf.keras.Input(input_shape), tf.keras.layers.BatchNormalization(momentum=0.5)
+    both = layer(rows, training=True) + layer(rows, training=False)
+    return tf.keras.Model(rows, tf.keras.layers.Dense(outputs)(both))
 """
 
 
@@ -242,6 +248,9 @@ LANGUAGE = "train --task next-token --label-column note --ignore-columns cost --
         slow("train --clipping per-layer-adaptive --client-dropout 0.1 --tensorboard", False),
         slow("train --model ../own.py:build --sampling-rate 1", False),
         slow("train --model ../own.py:build --sampling-rate 1", True),
+        slow("train --model ../own.py:normalising --sampling-rate 1", False),
+        slow("train --model ../own.py:normalising --sampling-rate 1", True),
+        slow("train --class-weight balanced", False),
         slow("train --test-data ../test.csv", False),
         slow("train --text-encoder ENCODER --text-columns note", False),
         slow("train --text-encoder ENCODER --text-columns note", True),
@@ -311,6 +320,14 @@ def as_client_data(table):
 LOADERS = {
     "arrays": lambda t: cdp.from_arrays(as_images(t), t["ill"], t["id"]),
     "client data": as_client_data,
+    "weights": lambda t: cdp.from_arrays(
+        as_images(t), t["ill"], t["id"], sample_weight=as_images(t)[:, 0, 0, 0].clip(0, 1e6)
+    ),
+    "vectors": lambda t: cdp.from_table(
+        t[["id", "ill", "city"]].assign(image=list(as_images(t))),
+        client_column="id",
+        label_column="ill",
+    ),
     "several labels": lambda t: cdp.from_arrays(
         as_images(t), np.column_stack([t["ill"] == "Yes", t["city"] == "Rome"]) * 1, t["id"]
     ),
@@ -324,6 +341,8 @@ LOADERS = {
         ("arrays", "linear", True),
         slow("client data", "cnn", False),
         slow("arrays", "scatter", False),
+        slow("weights", "linear", True),
+        slow("vectors", "linear", False),
         slow("several labels", "mlp", True),
     ],
 )
@@ -360,7 +379,7 @@ def test_one_person_changes_no_word_of_a_refusal(
     assert 0.9 < np.transpose(tape.moves)[0].max() <= 1 + ROUNDING
 
 
-@pytest.mark.parametrize("cell", ["tall", True, [1], {}, 10**400], ids=lambda c: str(c)[:5])
+@pytest.mark.parametrize("cell", ["tall", True, 10**400], ids=lambda c: str(c)[:5])
 def test_a_bad_value_in_leafs_json_changes_no_other_row(tmp_path, cell):
     def encoded(users):
         (path := tmp_path / "leaf.json").write_text(
@@ -370,5 +389,6 @@ def test_a_bad_value_in_leafs_json_changes_no_other_row(tmp_path, cell):
         return [rows.map(name, cells.category, object).tolist() for name in rows.columns]
 
     users = {"a": {"x": [[10**17 + 1, "red"], [None, None], [2.5, ""]], "y": [0, 1, 1]}}
+    users["b"] = users["a"]
     more = encoded(users | {"z": {"x": [[cell, cell]], "y": [cell]}})
     assert [column[:-1] for column in more] == encoded(users)

@@ -149,10 +149,8 @@ def test_a_damaged_checkpoint_is_named_and_its_copy_goes_on(blobs, train, out, d
     content = bytearray(path.read_bytes())
     content[content.index(b"history/clip_norm.npy") + 400] ^= 1
     path.write_bytes({"cut": content[:-99], "flipped": content, "emptied": b""}[damage])
-    with pytest.raises(cdp.InputError, match=r"checkpoint\.npz is damaged.*backup\.npz"):
-        train(blobs, out, **FIRST)
-    path.unlink()
-    assert train(blobs, out, **FIRST | {"rounds": 51})[0].summary["rounds"] == 51
+    with pytest.warns(UserWarning, match=r"checkpoint\.npz is damaged.*backup\.npz"):
+        assert train(blobs, out, **FIRST | {"rounds": 51})[0].summary["rounds"] == 51
 
 
 def test_an_older_checkpoint_cannot_forget_spent_privacy(blobs, train, out, first_half):
@@ -205,7 +203,7 @@ def test_a_pickle_in_a_checkpoint_is_not_run(blobs, train, out):
             return os.mkdir, (str(out / "ran"),)
 
     np.savez(out / "private" / "checkpoint.npz", header=np.array([Trap()], object))
-    with pytest.raises(cdp.InputError, match="damaged"):
+    with pytest.warns(UserWarning, match="damaged"):
         train(blobs, out, **FIRST)
     assert not (out / "ran").exists()
 

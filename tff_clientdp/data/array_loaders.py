@@ -111,7 +111,7 @@ class ClientDataReader:
             dataset, batched = dataset.batch(_READ_BATCH), True
         for element in dataset:
             features, labels, weights = self._pick(element)
-            pair = _as_arrays(features), _as_arrays(labels), tuple(map(_to_numpy, weights))
+            pair = _as_arrays(features, float), _as_arrays(labels), tuple(map(_to_numpy, weights))
             if not (self._is_batch(dataset, pair) if batched is None else batched):
                 pair = tree.map_structure(lambda part: part[np.newaxis], pair)
             count += max(size := len(tree.flatten(pair)[0]), 1)
@@ -133,7 +133,11 @@ class ClientDataReader:
         )
 
     def _is_batch(self, dataset: Any, parts: tuple[Any, ...]) -> bool:
-        if (could_be := _could_be_batch(*parts[:2])) and not _was_batched(dataset):
+        # Only numbers can be the labels of a sequence's steps.
+        are_names = any(
+            getattr(each.dtype, "kind", "") in (*"SUO",) for each in tree.flatten(parts[1])
+        )
+        if (could_be := _could_be_batch(*parts[:2])) and not (are_names or _was_batched(dataset)):
             raise InputError(
                 "An element could be a batch of examples, or one sequence with a label for each "
                 "step. Say which, with batched=True or batched=False."
@@ -191,10 +195,18 @@ def _only_other(fields: Mapping[Any, Any], taken: list[Any]) -> Any:
     return others[0] if len(others) == 1 else None
 
 
-def _as_arrays(part: Any) -> Any:
-    """A list of numbers is one array, and a dict or a tuple of tensors is several."""
-    several = given_parts(part)
-    return _to_numpy(part) if several is None else {k: _as_arrays(v) for k, v in several.items()}
+def _as_arrays(part: Any, number_type: type | None = None) -> Any:
+    """A list of numbers is one array, and a dict or a tuple of tensors is several.
+
+    Python's own numbers get `number_type`, so that their values don't choose one.
+    """
+    if (several := given_parts(part)) is not None:
+        return {name: _as_arrays(each, number_type) for name, each in several.items()}
+    values = _to_numpy(part)
+    is_untyped = number_type and values.dtype.kind in "biu" and not hasattr(part, "dtype")
+    if is_untyped:
+        _check_lists([part], ())
+    return values.astype(number_type) if is_untyped else values
 
 
 def _to_numpy(tensor: Any) -> np.ndarray:
@@ -220,6 +232,9 @@ def _joined(batches: Sequence[Any], owners: list[str]) -> Any:
                     f"Client {owner!r} has examples of shape {part.shape[1:]}, where earlier ones "
                     f"have {parts[0].shape[1:]}. Pad them to one shape."
                 )
+        if len({part.dtype.kind for part in parts} - {*"SUO"}) > 1 and parts[0].ndim > 1:
+            # Or one client could change the type of them all, which is public.
+            raise InputError("Some examples hold integers, and others floats. Give them one dtype.")
         if len({part.dtype for part in parts}) > 1 and parts[0].ndim == 1:
             # Or one client's type would change how the others' labels are spelt.
             parts = tuple(part.astype(object) for part in parts)
@@ -325,9 +340,11 @@ def from_client_data(
     examples = reader.read(datasets, "the client data")
     schema = _schema(examples, task, classes, padding)
     who = "all the examples of one dataset"
-    return _population(
-        "client data", who, examples, tested, schema, test_fraction, protect_everyone
-    )
+    given = examples, tested, schema, test_fraction, protect_everyone
+    data: Any = _population("client data", who, *given)
+    # Taking a client out of a list renumbers the rest, and so changes who is held out.
+    is_by_place = isinstance(client_data, Sequence) and test is None
+    return replace(data, ids_are_public=True) if is_by_place and not protect_everyone else data
 
 
 def _check_lists(features: Any, labels: Any) -> None:
@@ -388,7 +405,7 @@ def _population(
     declared = read_declared(None, options).in_words(options, test is not None)
     declared += [f"that there are {schema.width:,} classes"] if schema.width else []
     subject, origin = Subject(who, "the labels that were given", declared), TestOrigin()
-    as_text = examples.targets is None and holds_text(examples.rows, LABEL, protect_everyone)
+    as_text = examples.targets is None and holds_text(examples.rows, LABEL)
     if test is None and protect_everyone:
         given = name, examples, schema, subject, True, (), as_text
         return ProtectedData(*given, test_fraction=test_fraction)

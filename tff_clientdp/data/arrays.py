@@ -275,13 +275,13 @@ def _form(found: dict[str, Noised], name: str, labels: np.ndarray) -> dict[str, 
     return {"kinds": agreed, "width": width if deviation else 0, "pads_with_zero": pads}
 
 
-def holds_text(table: Table, column: str, refuses_mixture: bool = False) -> bool:
+def holds_text(table: Table, column: str) -> bool:
     """Whether labels that are held in memory are text, so that predictions should be too."""
     if table.frame[column].dtype.kind in "biuf":
         return False
     given = set(table.frame[column].dropna().to_numpy(object))
     kinds = {isinstance(cell, str | bytes) for cell in given if not is_missing(cell)}
-    if len(kinds) > 1 and refuses_mixture:
+    if len(kinds) > 1:
         # Or one client could change the type of the predictions.
         raise InputError("Some of the labels are text, and others numbers. Give them in one type.")
     return True in kinds

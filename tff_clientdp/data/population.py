@@ -146,7 +146,7 @@ class FederatedData:
     source: BesideTestData | None = None
     weights: np.ndarray | None = None
     test_weights: np.ndarray | None = None
-    labels_are_text: bool = False
+    labels_are_text: bool = True
     array_columns: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

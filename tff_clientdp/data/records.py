@@ -88,7 +88,7 @@ class Records:
     subject: Subject | None = field(repr=False)
     hides_count: bool = field(repr=False)
     facts: tuple[str, ...] = field(default=(), repr=False)
-    labels_are_text: bool = field(default=False, repr=False)
+    labels_are_text: bool = field(default=True, repr=False)
 
     def beside(self, test: Examples, origin: TestOrigin, lenient: bool) -> FederatedData:
         """Fits the public test data, and encodes both sides."""

@@ -124,7 +124,7 @@ def from_table(
         rows = read_table(table, needed, client=client, **how)
         rows.require(named)
         names, typed = sorted(set(rows.columns) - {*needed, *ignored}), rows.typed
-        vectors = [] if task == TASK else _checked_columns(rows, names, needed, named)
+        vectors = _checked_columns(rows, [] if task == TASK else names, needed, named)
     arrays = dict.fromkeys(names, "characters" if rows.has_windows else "numbers")
     arrays = arrays if vectors == names else {}
     classes = CHARACTERS if rows.has_windows and classes is None and task != TASK else classes

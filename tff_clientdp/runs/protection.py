@@ -34,7 +34,7 @@ from tff_clientdp.runs.settings import SCHEDULES, Settings
 from tff_clientdp.runs.storage import folder as storage
 from tff_clientdp.runs.storage.checkpoint import Checkpoint
 from tff_clientdp.runs.storage.migrations import fingerprint_of_format_3
-from tff_clientdp.runs.storage.stored_tables import as_fitted
+from tff_clientdp.runs.storage.stored_tables import as_fitted, with_leafs_columns
 
 OPT_OUT = "--no-protect-everyone (protect_everyone=False)"
 # Below this many clients for each deviation of the budget's noise, a model learns little.
@@ -91,7 +91,7 @@ def as_stored(data: Loaded, saved: Checkpoint) -> FederatedData:
         return _checked(replace(as_fitted(data, saved.fitted), statistics=statistics), saved.data)
     if isinstance(data, FederatedData) and data.statistics and data.statistics.data == saved.data:
         return data
-    encoded = statistics.applied_to(records)
+    encoded = statistics.applied_to(with_leafs_columns(records, statistics.fitted))
     if not statistics.data and fingerprint_of_format_3(encoded) == saved.data:
         return encoded
     return _checked(encoded, saved.data)
@@ -149,8 +149,8 @@ def _check_population(data: Loaded, settings: Settings) -> None:
         )
     if isinstance(data, FederatedData) and data.ids_are_public:
         raise InputError(
-            "population can't hide who is on the list, since so few clients were held out that "
-            "one was moved. Give test data, or another test_fraction."
+            "population can't hide who is on the list, since who was held out depends on the "
+            "other clients. Give test data, another test_fraction, or a dict in place of a list."
         )
 
 

@@ -346,6 +346,6 @@ def load_model(
         shareable,
         shared.get("heads", []),
         words and Vocabulary(words["unit"], tuple(words["tokens"])),
-        shared.get("labels_are_text", False),
+        shared.get("labels_are_text", True),
         shared.get("array_columns", []),
     )

@@ -31,6 +31,7 @@ from tff_clientdp.runs.protection import OPT_OUT, as_stored, check_provable, pre
 from tff_clientdp.runs.run_spec import identify, public_slots
 from tff_clientdp.runs.settings import Execution
 from tff_clientdp.runs.storage import folder as storage
+from tff_clientdp.runs.storage.migrations import without_later_settings
 from tff_clientdp.runs.storage.records import (
     FORMAT,
     SEARCH_FILE,
@@ -293,7 +294,7 @@ def _asked(data: FederatedData, search: PrivateSearch) -> dict[str, Any]:
         "expected_runs": search.selection.expected_runs,
         "budget": search.budget,
         "grid": [job.label for job in search.candidates],
-        "settings": _digest([each.asked for each in run_specs]),
+        "settings": _digest([without_later_settings(each.asked) for each in run_specs]),
         "release": version("tff-clientdp"),
     }
 

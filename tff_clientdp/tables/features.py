@@ -246,12 +246,14 @@ class AsinhTransform:
 class NumericFeatures(NumericColumn):
     """A quantity as features. With `ids`, its values are categories as well.
 
-    With `has_cycles`, it is a timestamp whose hour and weekday are features too.
+    With `has_cycles`, it is a timestamp whose hour and weekday are features too. `quantiles` are
+    evenly spaced, and show a model where its values lie.
     """
 
     bend: AsinhTransform | None = None
     ids: TokenFeatures | None = None
     has_cycles: bool = False
+    quantiles: list[float] | None = None
 
     @property
     def reads_words(self) -> bool:

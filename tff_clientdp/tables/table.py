@@ -12,6 +12,7 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from datetime import date
 from typing import Any
 
 import numpy as np
@@ -203,11 +204,11 @@ class Table:
         return values
 
     def matches(self, column: str, pattern: str) -> np.ndarray:
-        """Flags the cells of text in which a regular expression is found."""
+        """Flags the texts and timestamps in which a regular expression is found."""
         if (texts := self._arrow_texts(column)) is not None:
             return pc.match_substring_regex(texts, pattern).to_numpy()
         search = re.compile(pattern, re.ASCII).search
-        return self.map(column, lambda cell: isinstance(cell, str) and bool(search(cell)), bool)
+        return self.map(column, lambda c: isinstance(c, str | date) and bool(search(str(c))), bool)
 
     def counts(self, column: str) -> Counter[str]:
         codes, cells = self.distinct(column)

@@ -17,6 +17,8 @@ from typing import Any
 
 import tensorflow as tf
 
+# Importing these registers the package's own layers with Keras.
+from tff_clientdp.backends.keras import layers, scattering  # noqa: F401
 from tff_clientdp.errors import InputError
 
 _MEMBER = re.compile(r"metadata\.json|config\.json|model\.weights\.h5|assets/.*")

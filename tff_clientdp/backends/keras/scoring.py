@@ -167,8 +167,12 @@ class Scoring:
             return self._model(features, training=False)
         # Whatever the model draws or writes, nothing of it reaches the next client.
         self._stream.start(tf.zeros([2], tf.int64))
+        moving = self._task.moving(self._model).variables
+        before = list(map(tf.identity, moving))
         with self._stream.capturing():
             outputs = self._model(features, training=False)
+        for variable, value in zip(moving, before, strict=True):
+            variable.assign(value)
         if self._task.traits.writes_variables:
             self._task.restore_frozen(self._model)
         return outputs

@@ -26,6 +26,7 @@ from tff_clientdp.runtime import Shape, tf
 from tff_clientdp.tables.encoding import Encoding
 from tff_clientdp.tables.table import Table
 
+_LATER_SETTINGS = ("class_weight",)
 _HISTORY_1 = (
     *("clip_norm", "signal_to_noise", "accuracy", "rmse", "not_private_cohort_size"),
     *("not_private_norm_quantile", "not_private_between_client_variance"),
@@ -206,3 +207,8 @@ def _plain_cnn(input_shape: Shape, outputs: int) -> tf.keras.Model:
             layers.Dense(outputs),
         ]
     )
+
+
+def without_later_settings(asked: dict[str, Any]) -> dict[str, Any]:
+    """A search stores a hash of its settings, which had no key for any that were added since."""
+    return {k: v for k, v in asked.items() if v is not None or k not in _LATER_SETTINGS}

@@ -22,11 +22,12 @@ from tff_clientdp.errors import InputError
 from tff_clientdp.jsonable import as_json, of_json
 from tff_clientdp.tables import cells
 from tff_clientdp.tables.cells import check_notations
-from tff_clientdp.tables.declared import Options
+from tff_clientdp.tables.declared import Options, read_declared
 from tff_clientdp.tables.encoding import VERSION, Encoding
 from tff_clientdp.tables.features import READERS, NumericColumn
 from tff_clientdp.tables.labels import Labels, numbers_first
 from tff_clientdp.tables.reading import TableSource, read_table
+from tff_clientdp.tables.reading.source import as_cells
 from tff_clientdp.tables.sparse_rows import Features
 from tff_clientdp.tables.table import Table
 
@@ -69,7 +70,31 @@ def encode_rows(
     ]
     names = [column.name for column in columns]
     rows = read_table(table, names, encoding=encoding, keep_empty_rows=True)
-    return replace(fitted, columns=columns).encode(rows)
+    return replace(fitted, columns=columns).encode(
+        _in_plain_cells(rows) if rows.has_windows else rows
+    )
+
+
+def with_leafs_columns(records: Any, fitted: dict[str, Any] | None) -> Any:
+    """Format 3 read LEAF's arrays as the columns x0, x1, …, and its windows as texts."""
+    if not (
+        fitted and fitted.get("encoding") and list(getattr(records.schema, "columns", ())) == ["x"]
+    ):
+        return records
+    options, examples = Options(**fitted["options"]), records.examples
+    rows = replace(examples.rows, has_windows=records.schema.columns["x"] == "characters")
+    schema = TableSchema(options, read_declared(None, options))
+    return replace(records, examples=replace(examples, rows=_in_plain_cells(rows)), schema=schema)
+
+
+def _in_plain_cells(table: Table) -> Table:
+    arrays = table.frame["x"].tolist()
+    if table.has_windows:
+        columns = {"x": [bytes(each).decode("latin-1") for each in arrays]}
+    else:
+        columns = {f"x{place}": list(each) for place, each in enumerate(zip(*arrays, strict=True))}
+    plain = {name: as_cells(values) for name, values in columns.items()}
+    return Table(table.name, table.frame.drop(columns="x").assign(**plain))
 
 
 def as_fitted(data: FederatedData, stored: dict[str, Any] | None) -> FederatedData:
@@ -88,6 +113,11 @@ def as_fitted(data: FederatedData, stored: dict[str, Any] | None) -> FederatedDa
             one_hot, labels = _fit(source.test.rows, Options(**fitted["options"]))
             stored = {"encoding": one_hot and one_hot.to_json(), "labels": as_json(labels)}
         stored = stored or {}
+        if (records := with_leafs_columns(source.records, stored)) is not source.records:
+            test = with_leafs_columns(
+                replace(source.records, examples=source.test), stored
+            ).examples
+            source, fitted = replace(source, records=records, test=test), stored
         if not stored.get("options", {}).items() <= fitted.get("options", {}).items():
             raise InputError(OTHER_OPTIONS)
         if (stored.get("encoding") or {}).get("version") == 1:
@@ -146,7 +176,10 @@ class OneHotEncoding:
         )
 
     def to_json(self) -> dict[str, Any]:
-        return {"version": 1, **asdict(self)}
+        columns = [
+            {k: v for k, v in asdict(c).items() if k != "century_from"} for c in self.columns
+        ]
+        return {"version": 1, "columns": columns}
 
     @property
     def width(self) -> int:

@@ -62,6 +62,8 @@ _STANDARD_ERRORS = 4
 _MAX_CLASSES = 32
 _ROUNDING = 1e-12
 _VECTOR_NORM = 3
+# Below this signal, a feature for each value costs more than it gains.
+_SIGNAL_FOR_CODES = 2000
 
 
 def are_ids(values: np.ndarray, labels: np.ndarray, owners: np.ndarray) -> bool:
@@ -173,7 +175,7 @@ def fit_table(
         _refuse_unread(rest, options)
         # Noise would drown the agreement among the few clients who share an id.
         rest |= dict.fromkeys(_id_columns(rows, index, known, labels, options), "code")
-    else:
+    elif allocation.signal > _SIGNAL_FOR_CODES:
         rest |= dict.fromkeys(_possible_codes(known, kinds, declared, options), "code")
     seen = learn_tokens(rows, index, allocation, rest)
     texts = [name for name in rest if seen[name].kind == "text" and encoder]

@@ -42,7 +42,8 @@ _SHARE_FOR_BUCKETS = 0.08
 _SIGNAL_A_VALUE, _USUAL_VALUES = 30, {"category": 16, "text": 128}
 # A token in 1/n of the rows needs a feature near √n to be learnt as fast as the others.
 _VALUES_AT_UNIT_SCALE, _MAX_SCALE = 20, 10
-_VALUES_TO_SPOT_NAMES, _FEWEST_CODES = 20, 3
+_VALUES_TO_SPOT_NAMES = 20
+_FEWEST_CODES, _MOST_CODES, _SHARE_OF_CODES = 3, 32, 0.9
 
 
 class Seen(NamedTuple):
@@ -124,10 +125,13 @@ def as_columns(
     for name, held in nameable.items():
         seen, listed = found[name], sorted(token for token in held if held[token] > least)
         rest = seen.counts.keys() - listed
-        values = _unlisted_values(seen, rest, allocation, name in kept)
         if seen.kind == "code" and seen.holders is None:
-            # The number stands in for any that is too rare to list.
-            values, listed = 0, listed if len(listed) >= _FEWEST_CODES else []
+            # Codes are few. A count or an age has too many values, or a tail of rare ones.
+            share = sum(map(held.__getitem__, listed)) / allocation.clients
+            are_codes = _FEWEST_CODES <= len(listed) <= _MOST_CODES and share > _SHARE_OF_CODES
+            values, listed = 0, listed if are_codes else []
+        else:
+            values = _unlisted_values(seen, rest, allocation, name in kept)
         if listed or values:
             buckets = min(BUCKETS_A_VALUE * _power_of_two(values), MAX_BUCKETS)
             scale = math.sqrt(_power_of_two(len(rest)) / _VALUES_AT_UNIT_SCALE)

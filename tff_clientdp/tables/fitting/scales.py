@@ -31,6 +31,10 @@ _PARTS = 16
 # The shares of the cost for the magnitudes and for each closer look, if every column needs it.
 _LOOKS = (0.45, 0.3, 0.12, 0.08, 0.05)
 _TAIL_KURTOSIS = 6
+_QUANTILES = 32
+_MOST_IN_A_BIN = 0.7
+# A stray bin lies this many times the width of the bulk away from it.
+_FAR = 12
 
 
 class Spread(NamedTuple):
@@ -69,8 +73,9 @@ def learn_spreads(
         # Fewer columns need less of the budget for the same noise.
         share = min(share, _LOOKS[0] * len(votes) / len(readers))
         for name, parts in poll(sums, release, share * cost, votes).items():
-            known[name] = _refined(known[name], coarse[name], parts, noise[name])
+            refined = _refined(known[name], coarse[name], parts, noise[name])
             noise[name] = parts.deviation
+            known[name] = _without_strays(refined, max(parts.deviation, found[name].deviation))
     return {name: Spread(each, _missing(found[name], each)) for name, each in known.items()}
 
 
@@ -86,8 +91,20 @@ def as_numeric(column: NumericFeatures, spread: Spread) -> tuple[NumericFeatures
         bend = AsinhTransform(*_rounded(median, float(np.median(distances))))
         bent_mean, bent_scale = centre_and_scale(bend(values))
         column = replace(column, bend=replace(bend, mean=bent_mean, scale=bent_scale))
+    width = min(scale, column.bend.width if column.bend else scale)
+    quantiles = [_rounded(each, width)[0] for each in _quantiles(spread.histogram)]
+    column = replace(column, quantiles=quantiles)
     gaps = min(len(values) * spread.missing / (1 - spread.missing), 100 * len(values))
     return column, np.append(values, np.full(round(gaps), np.nan))
+
+
+def _quantiles(known: Histogram) -> list[float]:
+    """A narrow bin that stands alone around a whole number holds only that."""
+    quantiles = known.quantile((np.arange(_QUANTILES) + 0.5) / _QUANTILES)
+    bins, masses = bins_of(quantiles, known.edges), np.pad(known.masses, 1)
+    whole, ends = np.ceil(known.edges[bins] - 1e-6), known.edges[bins + 1]
+    is_alone = masses[bins] + masses[bins + 2] < masses[bins + 1] / 4
+    return np.where(is_alone & (whole < ends) & (ends <= whole + 1), whole, quantiles).tolist()
 
 
 def centre_and_scale(values: np.ndarray) -> tuple[float, float]:
@@ -149,7 +166,8 @@ def _coarse(known: Histogram, noise: float, is_first: bool) -> np.ndarray:
     widths, masses = np.diff(known.edges), known.masses
     is_point = widths <= 2e-9 * np.maximum(np.abs(known.edges[1:]), 1e-5)
     spread, shares = known.sample().std(), masses / masses.sum()
-    is_wide = widths > (0.25 if is_first else 1) * spread
+    # Stray mass far out can make any bin look narrow, but not one that holds most of the rest.
+    is_wide = (widths > (0.25 if is_first else 1) * spread) | (shares > _MOST_IN_A_BIN)
     # A light bin matters too, if its width alone makes much of the spread.
     matters = is_first | (shares > 1 / 4) | (shares * widths**2 > 2 * spread**2)
     return np.flatnonzero(is_wide & matters & (masses > 4 * noise) & ~is_point)
@@ -180,6 +198,16 @@ def _refined(known: Histogram, bins: np.ndarray, found: Noised, noise: float) ->
         edges[each] = list(_edges_within(known, each)[:-1])
         masses[each] = list(np.where(is_kept, parts, rest / max(_PARTS - is_kept.sum(), 1)))
     return Histogram(np.concatenate(edges), np.concatenate(masses))
+
+
+def _without_strays(known: Histogram, noise: float) -> Histogram:
+    """Drops what lies far from the bulk, if noise could have made it. It would ruin the scale."""
+    low, high = known.quantile(np.array([0.15, 0.85]))
+    middles = (known.edges[:-1] + known.edges[1:]) / 2
+    is_far = np.abs(middles - (low + high) / 2) > _FAR * (high - low)
+    # Where the bulk is one value, such as 0, the rest is all that the column has to say.
+    is_stray = known.masses[is_far].sum() < 5 * noise and high - low > 1e-8 * max(abs(high), 1e-5)
+    return known._replace(masses=np.where(is_far & is_stray, 0, known.masses))
 
 
 MAX_HEAD = 512  # Further quantities are only standardised.

@@ -205,7 +205,9 @@ def _from_folder(folder: Path, request: Request) -> Table:
         given = {
             fold(unquote(key)): unquote(value).replace(_HIVE_NULL, "") for key, _, value in keys
         }
-        table = _from_file(path, replace(request, columns=request.columns - given.keys()))
+        is_one_client = request.client in given or not (request.client or given)
+        wanted = request.columns - given.keys()
+        table = _from_file(path, replace(request, columns=wanted, is_one_client=is_one_client))
         return replace(table, frame=table.frame.assign(**given)) if given else table
 
     return joined(folder, ((path, with_its_keys(path)) for path in paths))

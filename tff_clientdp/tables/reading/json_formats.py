@@ -59,6 +59,10 @@ def _values(text: str) -> Iterator[Any]:
     decoder, start = json.JSONDecoder(), 0
     while found := _NOT_SPACE.search(text, start):
         value, start = decoder.raw_decode(text, found.start())
+        is_alone = not found.pos and not _NOT_SPACE.search(text, start)
+        if not is_alone and (end := text.find("\n", found.start(), start)) >= 0:
+            # An unfinished line would otherwise swallow the next client's.
+            raise json.JSONDecodeError("Each record must be on one line", text, end)
         yield value
 
 

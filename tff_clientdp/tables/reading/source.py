@@ -59,6 +59,12 @@ class Request:
     keep_empty_rows: bool = False
     lenient: bool = False
     named: frozenset[str] = frozenset()
+    is_one_client: bool = False
+
+    @property
+    def keeps_clients_apart(self) -> bool:
+        """Rows to predict on keep their empty ones, and are nobody's training data."""
+        return not (self.is_one_client or self.keep_empty_rows)
 
     def __post_init__(self) -> None:
         try:

@@ -132,16 +132,38 @@ def read_workbook(file: IO[bytes], name: str, request: Request) -> Table:
     cells = np.full((len(index), width), "", object)
     for position, (_, row) in zip(index.searchsorted(numbers), body, strict=True):
         cells[position, : len(row)] = row
-    for left, top, right, bottom in merged:
-        # A merged cell's value is stored only at its top left.
-        first, end = index.searchsorted([top, bottom + 1])
-        if first < end and index[first] == top and left <= width:
-            cells[first:end, left - 1 : right] = cells[first, left - 1]
     names = [*map(fold, header), *[""] * (width - len(header))]
+    _fill_merged(cells, index, merged, names, name, request)
     if request.client in names:
         ids = cells[:, names.index(request.client)]
         ids[:] = list(map(_marked_if_rounded, ids))
     return Table.of(name, names, list(cells.T), index)
+
+
+def _fill_merged(
+    cells: np.ndarray,
+    index: np.ndarray,
+    merged: list[tuple[int, int, int, int]],
+    names: list[str],
+    name: str,
+    request: Request,
+) -> None:
+    """A merged cell's value is stored only at its top left, and must stay with its own client."""
+    ids = names.index(request.client) if request.client in names else None
+    # The ids come first, since they say whose the other cells are.
+    for left, top, right, bottom in sorted(merged, key=lambda each: each[0] - 1 != ids):
+        first, end = index.searchsorted([top, bottom + 1])
+        if not (first < end and index[first] == top and left <= len(names)):
+            continue
+        covered = cells[first:end, left - 1 : right]
+        owners = range(first, end) if ids is None else set(cells[first:end, ids])
+        is_shared = request.keeps_clients_apart and left - 1 != ids and len(owners) > 1
+        if is_shared or set(covered.flat) - {"", covered[0, 0]}:
+            raise InputError(
+                f"In {name}, the merged cell of rows {top} to {bottom} covers other clients' rows, "
+                "or hides other values. Unmerge it, and give each row its own value."
+            )
+        covered[:] = covered[0, 0]
 
 
 def _only_sheet(file: IO[bytes], name: str) -> tuple[_Rows, list[tuple[int, int, int, int]]]:
