@@ -1,5 +1,6 @@
-"""Scores the defaults on real tables, with skill and splits as in real_tables.py.
+"""Scores the defaults on real tables, with splits as in real_tables.py.
 
+Skill is measured against the better of a central linear model and central boosted trees.
 A run is told the task and nothing else. Its own noised scores are set beside those on new clients.
 """
 
@@ -12,10 +13,11 @@ import numpy as np
 import pandas as pd
 import real_tables
 from sklearn.metrics import log_loss, roc_auc_score
-from table_sources import FITTED, UNFITTED, Source
+from table_sources import TABLES, UNSEEN, Source
 
 import tff_clientdp as cdp
 
+MODELS = ("linear", "curves")
 SMALL = (100, 300, 1000)
 SMALL_TABLES = ("rwm5yr", "randhie_cost", "flights_july", "egsingle", "guPrenat", "muscatine")
 # What a class gets that was too rare to be published.
@@ -31,6 +33,16 @@ def loss_of(model, rows: pd.DataFrame, classes: np.ndarray | None) -> float:
     known = pd.DataFrame(model.predict_proba(rows), columns=model.classes)
     chances = known.reindex(columns=list(map(str, classes)), fill_value=UNNAMED_CHANCE)
     return log_loss(rows["label"], chances.div(chances.sum(axis=1), axis=0), labels=classes)
+
+
+def mean_over_label(model, rows: pd.DataFrame, classes: np.ndarray | None) -> float:
+    """Returns the mean prediction over the mean label, for a value or the rarer of two classes."""
+    if classes is None:
+        return model.predict(rows).mean() / rows["label"].mean()
+    rarer = rows["label"].astype(str).value_counts(normalize=True).tail(1)
+    if len(classes) > 2 or rarer.index[0] not in model.classes:
+        return np.nan
+    return model.predict_proba(rows)[:, model.classes.index(rarer.index[0])].mean() / rarer.iloc[0]
 
 
 def trial(source: Source, seen: pd.DataFrame, new: pd.DataFrame, classes, settings) -> dict:
@@ -56,6 +68,7 @@ def trial(source: Source, seen: pd.DataFrame, new: pd.DataFrame, classes, settin
         "refused": 0,
         "loss": loss,
         "weights": summary["parameters"],
+        "mean_over_label": mean_over_label(run.model, new, classes),
         "prints_its_loss": float(bool(printed.keys() - {"auc"})),
         "auc_error": auc_error,
         # An AUC that isn't printed counts as a miss.
@@ -75,18 +88,21 @@ def trials(source: Source, most: int | None, seed: int, budgets: list, validatio
         seen, new = real_tables.split(seen, seed + 100)
     kept = np.random.default_rng(seed).permutation(seen["client"].unique())[:most]
     seen = seen[seen["client"].isin(kept)]
-    (constant, _), (central, _) = real_tables.baselines(source, seen, new, classes)
+    (constant, _), (linear, _) = real_tables.baselines(source, seen, new, classes)
+    trees = real_tables.boosted_trees(seen, source).fit(seen, seen["label"])
+    boosted = real_tables.score(trees, new, classes)[0]
+    known = {"constant": constant, "central_linear": linear, "central_trees": boosted}
     return [
-        {"epsilon": epsilon, "clients": len(kept), "constant": constant, "central": central}
-        | {"loss": constant}
-        | trial(source, seen, new, classes, cdp.Settings(epsilon=epsilon, seed=seed))
+        {"epsilon": epsilon, "model": model, "clients": len(kept), **known, "loss": constant}
+        | trial(source, seen, new, classes, cdp.Settings(epsilon=epsilon, model=model, seed=seed))
         for epsilon in budgets
+        for model in MODELS
     ]
 
 
 def main() -> None:
     options = common.parser(__doc__)
-    options.add_argument("--tables", nargs="+", default=[*FITTED, *UNFITTED])
+    options.add_argument("--tables", nargs="+", default=list(TABLES))
     options.add_argument("--epsilons", nargs="+", type=float, default=[1, 3])
     options.add_argument("--seeds", type=int, default=10)
     options.add_argument("--small", action="store_true", help=f"cut tables to {SMALL} clients")
@@ -100,15 +116,21 @@ def main() -> None:
         names = [name for name in names if name in SMALL_TABLES]
     warnings.simplefilter("ignore")
     runs = pd.DataFrame(
-        {"table": name, "fitted_on": name in FITTED, "cut_to": most or "all", **row}
+        {"table": name, "fitted_on": name not in UNSEEN, "cut_to": most or "all", **row}
         for name in names
         for most in (SMALL if arguments.small else [None])
         for seed in seeds
-        for row in trials((FITTED | UNFITTED)[name], most, seed, budgets, arguments.validation)
+        for row in trials(TABLES[name], most, seed, budgets, arguments.validation)
     )
-    keys = ["table", "fitted_on", "cut_to", "epsilon"]
-    means = real_tables.with_skill(runs.groupby(keys, sort=False).mean())
-    worst = real_tables.with_skill(runs).groupby(keys, sort=False)["over_constant"].max()
+    keys = ["table", "fitted_on", "cut_to", "epsilon", "model"]
+    runs["over_linear"] = np.repeat(runs["loss"][::2].to_numpy(), 2) - runs["loss"]
+    grouped = runs.assign(over_constant=runs["loss"] / runs["constant"]).groupby(keys, sort=False)
+    means, worst = grouped.mean(), grouped["over_constant"].max()
+    means = real_tables.with_skill(means.assign(central=means.filter(like="central_").min(axis=1)))
+    possible = (means["constant"] - means["central"]).where(means["skill"].notna())
+    # What the curves add to the linear model's skill, and its standard error over the seeds.
+    means["over_linear"] /= possible
+    means["over_linear_error"] = grouped["over_linear"].sem() / possible
     name = "everyone" + "_small" * arguments.small + "_validation" * arguments.validation
     table = means.assign(worst_over_constant=worst).reset_index()
     common.save_table(table, arguments.results / f"{name}.csv")

@@ -18,6 +18,7 @@ from tff_clientdp.errors import InputError
 from tff_clientdp.privacy.clipping import Released
 from tff_clientdp.privacy.mechanisms.gaussian import Mechanism, MechanismState
 from tff_clientdp.runtime import Cores, Shape, tf
+from tff_clientdp.tables.curves import Curves
 from tff_clientdp.tables.sparse_rows import Features
 
 
@@ -196,6 +197,7 @@ class Network(NamedTuple):
         function: Takes no argument, as in TFF, or `(input_shape, outputs)`.
         is_dense: Whether a built-in model has only layers that need no tracing to be trusted.
         fixed_features: Builds a layer without weights, which each image passes once, ahead of it.
+        curves: Those that are appended to a table's rows ahead of it.
     """
 
     function: ModelFunction
@@ -203,6 +205,7 @@ class Network(NamedTuple):
     is_linear: bool = False
     is_dense: bool = True
     fixed_features: Callable[[], tf.keras.layers.Layer] | None = None
+    curves: Curves | None = None
 
     def builder(self, input_shape: Any, outputs: Any) -> Callable[[], tf.keras.Model]:
         parameters = inspect.signature(self.function).parameters.values()

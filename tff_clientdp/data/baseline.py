@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -13,7 +14,7 @@ from scipy.sparse.linalg import LinearOperator, eigsh
 
 from tff_clientdp.privacy.statistics import ClientIndex, Histogram, bound_for, learn_cap, octaves
 from tff_clientdp.privacy.sums import CONSTANT, NORMS, SIZES, Allocation
-from tff_clientdp.tables.sparse_rows import Features, RowSums, SparseRows, spans, subset
+from tff_clientdp.tables.sparse_rows import Features, RowSums, as_rows, spans, subset
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,15 +46,15 @@ class ByClient:
         return cls(features, rows, labels[rows], ClientIndex(owners[rows]), width)
 
     @functools.cached_property
-    def sparse_rows(self) -> SparseRows:
-        return SparseRows.of(subset(self.features, self.rows))
+    def matrix(self) -> Any:
+        return as_rows(subset(self.features, self.rows))
 
     def dense_outputs(self, tensors: list[np.ndarray]) -> np.ndarray:
         """Takes the kernels and biases of ReLU layers, and of a last one without an activation.
 
         It avoids BLAS, which may round a row by its place among others.
         """
-        outputs = self.sparse_rows.times(tensors[0]) + tensors[1]
+        outputs = self.matrix.times(tensors[0]) + tensors[1]
         for kernel, bias in zip(tensors[2::2], tensors[3::2], strict=True):
             outputs = np.einsum("ri,io->ro", np.maximum(outputs, 0), kernel) + bias
         return outputs.astype(float)
@@ -70,7 +71,7 @@ class ByClient:
 
     def gradient_norms(self, errors: np.ndarray, sizes: np.ndarray | None = None) -> np.ndarray:
         """Returns the norm of each client's summed gradient in the linear model."""
-        sizes, rows = self.index.sizes if sizes is None else sizes, self.sparse_rows
+        sizes, rows = self.index.sizes if sizes is None else sizes, self.matrix
         by_layer = [
             RowSums(rows.subset(span), errors[span], sizes[clients]).norms()
             for clients, span in spans(sizes, rows, errors.shape[1])
@@ -159,7 +160,7 @@ def learn_gradient_statistics(
 
 
 def _measured_spectrum(examples: ByClient) -> tuple[float, float]:
-    rows, count = examples.sparse_rows, len(examples.labels)
+    rows, count = examples.matrix, len(examples.labels)
 
     def second_moment(vector: np.ndarray) -> np.ndarray:
         reach = rows.times(vector[:-1, None]) + vector[-1]

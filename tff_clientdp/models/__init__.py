@@ -1,13 +1,14 @@
 """The built-in models. Each has one spec, which owns its network and its recipe."""
 
 from tff_clientdp.models.cnn import Cnn
-from tff_clientdp.models.dense import Linear, Mlp
+from tff_clientdp.models.curves import Curves
+from tff_clientdp.models.dense import Auto, Linear, Mlp
 from tff_clientdp.models.language import NextCharacter, Ngram, Rnn, Transformer
 from tff_clientdp.models.scatter import Scatter
 from tff_clientdp.models.spec import ModelSpec
 
-_SPECS = Linear(), Mlp(), Cnn(), Scatter(), Ngram(), Rnn(), Transformer(), NextCharacter()
-MODELS: dict[str, ModelSpec] = {spec.name: spec for spec in _SPECS}
+_SPECS = Auto, Linear, Curves, Mlp, Cnn, Scatter, Ngram, Rnn, Transformer, NextCharacter
+MODELS: dict[str, ModelSpec] = {spec.name: spec() for spec in _SPECS}
 
 
 def spec_of(model: object) -> ModelSpec:

@@ -92,5 +92,5 @@ class Cnn(Normalising):
     name, reads_images, plain_client_rate = "cnn", True, 0.1
     rounds, distance, examples, updates = 70, 90, 64, 40_000
 
-    def network(self, settings: Any) -> Network:
+    def network(self, settings: Any, data: FederatedData) -> Network:
         return Network(cnn)

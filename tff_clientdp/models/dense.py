@@ -54,7 +54,7 @@ class Linear(ModelSpec):
     # On images, a client's step is this over the largest eigenvalue of their second moment.
     image_step = 20.0
 
-    def network(self, settings: Any) -> Network:
+    def network(self, settings: Any, data: FederatedData) -> Network:
         widths = tuple(settings.hidden or ())
         return Network(functools.partial(dense, hidden=widths), is_linear=not widths)
 
@@ -74,7 +74,7 @@ class Linear(ModelSpec):
     ) -> None:
         # A stored run has its settings already, and may lack the gradients.
         if outlook.is_table and data.gradients:
-            _fill_for_table(values, self.as_the_head_sees(data.gradients), data, plan())
+            _fill_for_table(values, self.as_the_head_sees(values, data, plan()), data, plan())
         elif data.protected is None and data.classes and image_shape(data.features.shape[1:]):
             assert data.gradients is not None
             rate = rounded(min(self.image_step / data.gradients.top, 2))
@@ -84,16 +84,31 @@ class Linear(ModelSpec):
                 # An adaptive norm takes some 23 rounds to grow tenfold.
                 values.fill(clip_norm=rounded(max(values["client_learning_rate"] / 5, 0.1)))
 
-    def as_the_head_sees(self, gradients: GradientStatistics) -> GradientStatistics:
-        return gradients
+    def as_the_head_sees(self, values: Values, data: Any, plan: Plan) -> GradientStatistics:
+        return data.gradients
+
+
+class Auto(Linear):
+    """Stands for the model that suits the data, until the data is known."""
+
+    name = "auto"
+
+
+def training_and_noise(data: FederatedData, plan: Plan) -> tuple[float, float]:
+    """Returns the clients who train, and the noise of the mean over all rounds, in clip norms."""
+    training = float(plan.clients)
+    if data.protected and data.statistics:
+        training = data.statistics.clients * (1 - data.protected.test_fraction)
+    return training, min(math.hypot(*plan.deviations / plan.clients_per_round) / plan.rounds, 1e6)
 
 
 class Mlp(Linear):
     name, hidden, image_step = "mlp", (64,), 5.0
 
-    def as_the_head_sees(self, gradients: GradientStatistics) -> GradientStatistics:
+    def as_the_head_sees(self, values: Values, data: Any, plan: Plan) -> GradientStatistics:
         """The hidden layers start out keeping a row's length, and ReLU gives its units a mean."""
-        return replace(gradients, top=max(gradients.top, 1 + gradients.trace / math.pi))
+        seen = data.gradients
+        return replace(seen, top=max(seen.top, 1 + seen.trace / math.pi))
 
 
 def _fill_for_table(
@@ -115,13 +130,9 @@ def _fill_for_table(
             stretch = float(weights @ shares) / mean_weight / 2 + 0.5
         curvature = float(min(2 * np.max(shares * (1 - shares)), shares.max()))
         total_curvature, constant_loss = float(1 - shares @ shares), float(-shares @ np.log(shares))
-    training = float(plan.clients)
-    if data.protected and data.statistics:
-        training = data.statistics.clients * (1 - data.protected.test_fraction)
+    training, noise = training_and_noise(data, plan)
     rows, has_clients = training * seen.mean_size, data.test_owners is not None or data.protected
     mean_size = rows / plan.clients
-    # That of the mean over all rounds, in clip norms.
-    noise = min(math.hypot(*plan.deviations / plan.clients_per_round) / rounds, 1e6)
     clipped = _CLIPPED_PER_NOISE * noise * math.sqrt(seen.trace * max(outputs - 1, 1))
     quantile = max(1 - clipped * plan.clients / training, _LEAST_QUANTILE)
     bound = max(float(2 ** seen.norms.quantile(quantile)) / mean_size, 1e-3)

@@ -6,6 +6,7 @@ import functools
 from typing import Any
 
 from tff_clientdp.backends.protocol import Network
+from tff_clientdp.data.population import FederatedData
 from tff_clientdp.models.cnn import Normalising
 from tff_clientdp.runtime import Shape, tf
 
@@ -71,7 +72,7 @@ class Ngram(Normalising):
     name, reads_tokens, plain_client_rate, long_rate = "ngram", True, 30.0, 1000.0
     rounds, distance, examples, updates = 50, 900, 256, 30_000
 
-    def network(self, settings: Any) -> Network:
+    def network(self, settings: Any, data: FederatedData) -> Network:
         return Network(ngram, is_dense=False)
 
 
@@ -79,14 +80,14 @@ class Rnn(Ngram):
     name, hidden, plain_client_rate, long_rate = "rnn", (64,), 1.0, 100.0
     rounds, distance, examples, updates = 150, 300, 32, 60_000
 
-    def network(self, settings: Any) -> Network:
+    def network(self, settings: Any, data: FederatedData) -> Network:
         return Network(functools.partial(rnn, hidden=settings.hidden), is_dense=False)
 
 
 class Transformer(Rnn):
     name, plain_client_rate = "transformer", 0.3
 
-    def network(self, settings: Any) -> Network:
+    def network(self, settings: Any, data: FederatedData) -> Network:
         return Network(functools.partial(transformer, hidden=settings.hidden), is_dense=False)
 
 
@@ -95,7 +96,7 @@ class NextCharacter(Ngram):
 
     name, reads_tokens, reads_windows = "next-character", False, True
 
-    def network(self, settings: Any) -> Network:
+    def network(self, settings: Any, data: FederatedData) -> Network:
         return Network(_last_of_ngram, is_dense=False)
 
 

@@ -28,7 +28,7 @@ _COARSE_BELOW = 60
 class Scatter(ModelSpec):
     name, reads_images, hidden = "scatter", True, (FINE_FEATURES,)
 
-    def network(self, settings: Any) -> Network:
+    def network(self, settings: Any, data: FederatedData) -> Network:
         from tff_clientdp.backends.keras.scattering import Scattering
 
         features = functools.partial(Scattering, COARSE_FEATURES in settings.hidden)

@@ -15,7 +15,7 @@ import numpy as np
 
 from tff_clientdp.backends.protocol import Network, image_shape
 from tff_clientdp.data.population import FederatedData
-from tff_clientdp.errors import InputError
+from tff_clientdp.errors import InputError, check_count
 from tff_clientdp.privacy.clipping import Clipping
 from tff_clientdp.privacy.plan import Plan
 from tff_clientdp.user_code import from_file
@@ -76,7 +76,7 @@ class ModelSpec:
     plain_client_rate: float | None = None
     reads_images = reads_tokens = reads_windows = False
 
-    def network(self, settings: Any) -> Network:
+    def network(self, settings: Any, data: FederatedData) -> Network:
         """Takes filled settings."""
         given = settings.model
         function = from_file(given, "model", "function") if isinstance(given, str) else given
@@ -99,7 +99,9 @@ class ModelSpec:
 
     def check_widths(self, hidden: Sequence[int] | None) -> None:
         if hidden is not None and not self.hidden:
-            raise InputError("hidden is for mlp, rnn, transformer and scatter. Name the model.")
+            raise InputError("hidden is for curves, mlp, rnn, transformer and scatter. Name one.")
+        for width in hidden or ():
+            check_count("hidden", width)
 
     def check(self, data: FederatedData) -> None:
         """Refuses data that the network can't read."""

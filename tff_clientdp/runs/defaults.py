@@ -54,14 +54,15 @@ def with_defaults(
 
 
 def model_for(settings: Settings, data: Loaded | None) -> Any:
-    """On text, the default model is a language model. Words are too many for `ngram`'s table."""
-    if data is None or settings.model != declared(Settings)["model"].default:
+    """Returns the model that `auto` stands for. Words are too many for `ngram`'s table."""
+    if data is None or settings.model != "auto":
         return settings.model
     if isinstance(data, ProtectedData):
         unit, arrays = getattr(data.schema, "unit", None), getattr(data.schema, "columns", {})
     else:
         unit, arrays = data.vocabulary and data.vocabulary.unit, data.array_columns
-    usual = "next-character" if "characters" in arrays.values() else settings.model
+    usual = "next-character" if "characters" in arrays.values() else "linear"
+    usual = "curves" if is_table(data) else usual
     return {"words": "rnn", "characters": "ngram"}.get(unit or "", usual)
 
 

@@ -76,6 +76,9 @@ def identify(
     """
     if saved is None:
         check_provable(data, settings)
+    elif settings.model == "auto" and saved.asked["model"] == "linear":
+        # That was the default when the run was stored.
+        settings = replace(settings, model=saved.settings["model"])
     slots, source = public_slots(data, settings), _model_file_hash(settings)
     asked = settings.as_json() | {"model_file_hash": source}
     if saved is None:

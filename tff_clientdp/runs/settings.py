@@ -94,7 +94,10 @@ def count(placeholder: str = "N", at_least: int = 1, at_most: int = 10**9) -> Fo
 
 def counts(placeholder: str, at_most: int) -> Form:
     def check(name: str, value: Any) -> tuple[int, ...]:
-        return tuple(check_count(name, each, at_most=at_most) for each in as_schedule(name, value))
+        return tuple(
+            check_count(name, each, at_least=0, at_most=at_most)
+            for each in as_schedule(name, value)
+        )
 
     return Form(numbers, placeholder, check)
 
@@ -298,14 +301,15 @@ class _Fields(Generic[Unset]):
     model: str | Callable[..., Any] = setting(
         choice(MODELS, own="FILE.py:FUNCTION"),
         "A built-in model, or your own",
-        "linear",
+        "auto",
+        "`auto`: `curves` for a table, `linear` for arrays, and a language model for text",
         preset=True,
     )
     hidden: Sequence[int] | None = setting(
         counts("600,100", at_most=100_000),
         "The widths of the layers of `mlp`, `rnn` or `transformer`, or the number of `scatter`'s "
-        "features",
-        rule="64; for `scatter` 1920, or 864 under heavy noise",
+        "features or of curves",
+        rule="64; for `scatter` and `curves`, fewer under heavier noise",
     )
     loss: str | Unset = setting(
         choice(("compiled", "standard")),
@@ -373,8 +377,8 @@ class _Fields(Generic[Unset]):
 
     test_tuning: str | Unset = setting(
         choice(("none", "scale", "bias-and-scale")),
-        "What is calibrated after training in `linear` or `mlp`, which then starts from the "
-        "constant guess. Without public test data, the budget pays for that",
+        "What is calibrated after training in `linear`, `curves` or `mlp`, which then starts "
+        "from the constant guess. Without public test data, the budget pays for that",
         "none",
     )
 
@@ -442,7 +446,7 @@ class Settings(_Fields[None]):
         if self.diagnostics and self.trust and noise_of({"trust": self.trust}).by_clients:
             raise InputError("diagnostics read the clients' updates, so they need trust central.")
         if self.test_tuning not in (None, "none") and not spec_of(self.model).has_dense_head:
-            raise InputError("test_tuning is for the models linear and mlp. Leave it out.")
+            raise InputError("test_tuning is for the models linear, curves and mlp. Leave it out.")
         if self.class_weight is not None and self.test_tuning not in (None, "none"):
             raise InputError("test_tuning would undo class_weight. Leave one of them out.")
         spec_of(self.model).check_widths(self.hidden)

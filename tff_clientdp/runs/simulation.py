@@ -123,7 +123,9 @@ class Simulation(contextlib.ExitStack):
             tf.keras.utils.set_random_seed(int(run_spec.secret.generator("model").integers(2**31)))
         spec, is_compiled = spec_of(settings.model), settings.loss == "compiled"
         spec.check(data)
-        network = (saved and stored_network(saved.model, settings.model)) or spec.network(settings)
+        network = (saved and stored_network(saved.model, settings.model)) or spec.network(
+            settings, data
+        )
         self.model = PreparedModel(data, network, self._cores, settings, run_spec.plan)
         if saved is not None:
             self.model.use_frozen(saved.frozen)
@@ -378,7 +380,7 @@ class Simulation(contextlib.ExitStack):
             return None
         data, mends_bias = self._data, self.run_spec.settings.test_tuning == "bias-and-scale"
         scale, *shift = learn_calibration(
-            self._tensors, data.for_statistics, data.baseline, sums, mends_bias
+            self._tensors, self.model.for_statistics, data.baseline, sums, mends_bias
         )
         # Only clipping leaves the weights short of where they belong.
         return [scale if self.run_spec.plan.clipping.bounds_updates else min(scale, 1), *shift]

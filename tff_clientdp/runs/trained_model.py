@@ -224,7 +224,8 @@ class TrainedModel:
         from tff_clientdp.backends.keras.task import outputs_of
 
         if self.encoding is not None:
-            return outputs_of(self.keras, encode_rows(self.encoding, examples, **reading))
+            rows = encode_rows(self.encoding, examples, **reading)
+            return outputs_of(self.keras, rows, is_table=True)
         if self.array_columns and isinstance(examples, str | Path | pd.DataFrame):
             how: Any = {"encoding": reading.get("encoding"), "keep_empty_rows": True}
             table = read_table(examples, self.array_columns, **how)

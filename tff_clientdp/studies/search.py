@@ -24,14 +24,20 @@ from tff_clientdp.privacy.clipping import AdaptiveClipping
 from tff_clientdp.privacy.mechanisms import parts_of
 from tff_clientdp.privacy.plan import Plan, Search
 from tff_clientdp.privacy.secret import Secret
-from tff_clientdp.runs.defaults import DEFAULT_EPSILON, has_guarantee, plan_for, with_defaults
+from tff_clientdp.runs.defaults import (
+    DEFAULT_EPSILON,
+    has_guarantee,
+    is_table,
+    plan_for,
+    with_defaults,
+)
 from tff_clientdp.runs.executors import carry_out
 from tff_clientdp.runs.loop import Job, Trained, run
 from tff_clientdp.runs.protection import OPT_OUT, as_stored, check_provable, prepared
 from tff_clientdp.runs.run_spec import identify, public_slots
 from tff_clientdp.runs.settings import Execution
 from tff_clientdp.runs.storage import folder as storage
-from tff_clientdp.runs.storage.migrations import without_later_settings
+from tff_clientdp.runs.storage.migrations import as_first_hashed, with_linear_default
 from tff_clientdp.runs.storage.records import (
     FORMAT,
     SEARCH_FILE,
@@ -226,6 +232,8 @@ def select_best(
     with storage.locked(out, *storage.RUN_FILES):
         stored = Journal.read(out) if out else None
         data = _data(given, grid, out, stored)
+        if stored and not stored.asked.get("has_curves") and is_table(data):
+            grid = [replace(job, settings=with_linear_default(job.settings)) for job in grid]
         search = PrivateSearch.of(data, grid, selection)
         journal = stored or Journal(_asked(data, search), search.draw())
         if stored and out:
@@ -294,7 +302,8 @@ def _asked(data: FederatedData, search: PrivateSearch) -> dict[str, Any]:
         "expected_runs": search.selection.expected_runs,
         "budget": search.budget,
         "grid": [job.label for job in search.candidates],
-        "settings": _digest([without_later_settings(each.asked) for each in run_specs]),
+        "settings": _digest([as_first_hashed(each.asked) for each in run_specs]),
+        "has_curves": any(each.settings.model == "curves" for each in run_specs) or None,
         "release": version("tff-clientdp"),
     }
 

@@ -1,7 +1,8 @@
-"""A wide table's features, and a linear model's gradients on them, in sparse form."""
+"""A wide table's features in sparse form, and a linear model's gradients on any table's."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -68,8 +69,57 @@ class SparseRows:
         offset = (self.centre @ head).astype(np.float32)
         return lambda rows: rows.raw @ unwhitened - offset
 
+    @property
+    def dense_width(self) -> int:
+        return len(self.centre)
+
+    def sums(self, picker: sparse.csr_matrix) -> tuple[np.ndarray, sparse.csr_matrix]:
+        """Returns `picker @ self[:]` in float64, as its dense head and its sparse tail."""
+        sums, head = picker @ self.raw, len(self.centre)
+        centres = np.outer(picker @ np.ones(len(self)), self.centre)
+        return (sums[:, :head].toarray() - centres) @ self.whitening, sums[:, head:]
+
+
+@dataclass(frozen=True, eq=False)
+class DenseRows:
+    """Does for a narrow table what `SparseRows` does. No row is rounded by its place."""
+
+    values: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    @property
+    def dense_width(self) -> int:
+        return self.shape[1]
+
+    def subset(self, rows: np.ndarray | slice) -> DenseRows:
+        return DenseRows(self.values[rows])
+
+    def times(self, kernel: np.ndarray) -> np.ndarray:
+        return self.multiplier(kernel)(self)
+
+    def multiplier(self, kernel: np.ndarray) -> Callable[[DenseRows], np.ndarray]:
+        by_output = np.ascontiguousarray(kernel.T, np.float32)
+        return lambda rows: np.einsum("ri,oi->ro", rows.values, by_output)
+
+    def sums(self, picker: sparse.csr_matrix) -> tuple[np.ndarray, sparse.csr_matrix]:
+        return picker @ self.values, sparse.csr_matrix((picker.shape[0], 0))
+
 
 Features: TypeAlias = np.ndarray | SparseRows
+
+
+def as_rows(features: Features) -> Any:
+    """Returns `SparseRows` or `DenseRows`, for a linear model to work on."""
+    if isinstance(features, SparseRows):
+        return features
+    flat = features.reshape(len(features), math.prod(features.shape[1:]))
+    return DenseRows(np.ascontiguousarray(flat, np.float32))
 
 
 def subset(features: Features, rows: np.ndarray | slice) -> Features:
@@ -112,8 +162,10 @@ class RowSums:
         weights: Row × output.
     """
 
-    def __init__(self, rows: SparseRows, weights: np.ndarray, sizes: np.ndarray) -> None:
-        (count, outputs), clients, head = weights.shape, len(sizes), len(rows.centre)
+    def __init__(
+        self, rows: SparseRows | DenseRows, weights: np.ndarray, sizes: np.ndarray
+    ) -> None:
+        (count, outputs), clients = weights.shape, len(sizes)
         owners = np.repeat(np.arange(clients), sizes)
         is_broken = np.bincount(owners, ~np.isfinite(weights).all(axis=1), clients) > 0
         weights = np.where(is_broken[owners, None], 0, weights.astype(float))
@@ -122,10 +174,8 @@ class RowSums:
         picker = sparse.csc_matrix(
             (weights.ravel(), lines, np.arange(count + 1) * outputs), (clients * outputs, count)
         ).tocsr()
-        sums, self._outputs = picker @ rows.raw, outputs
-        self._bias = picker @ np.ones(count)
-        self._head = (sums[:, :head].toarray() - np.outer(self._bias, rows.centre)) @ rows.whitening
-        self._tail = sums[:, head:]
+        self._bias, self._outputs = picker @ np.ones(count), outputs
+        self._head, self._tail = rows.sums(picker)
 
     def norms(self) -> np.ndarray:
         """Returns client × (kernel, bias)."""
@@ -140,9 +190,12 @@ class RowSums:
         return np.append(kernel.T, scales[:, 1] @ self._bias.reshape(-1, self._outputs))
 
 
-def spans(sizes: np.ndarray, rows: SparseRows, outputs: int) -> list[tuple[slice, slice]]:
+def spans(
+    sizes: np.ndarray, rows: SparseRows | DenseRows, outputs: int
+) -> list[tuple[slice, slice]]:
     """Splits clients into groups whose sums take some tens of MB. Each is (clients, rows)."""
-    groups = np.cumsum(outputs * (8 * sizes + len(rows.centre) + 1)) // 2**20
+    width = rows.dense_width
+    groups = np.cumsum(outputs * (8 * sizes + width + 1) + sizes * width // 2) // 2**20
     edges = [*np.unique(groups, return_index=True)[1], len(sizes)]
     starts = np.append(0, np.cumsum(sizes))
     return [(slice(a, b), slice(starts[a], starts[b])) for a, b in pairwise(edges)]

@@ -8,6 +8,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tff_clientdp.jsonable import as_json, of_json
+from tff_clientdp.tables.curves import Curves
+
 _PRIME = 2**31 - 1
 
 _ALWAYS_FREE = "batch_input_shape|.*_initializer"
@@ -53,6 +56,27 @@ class Standardised(tf.keras.layers.Layer):
         return centred * tf.math.rsqrt(
             tf.reduce_mean(centred * centred, axes, keepdims=True) + 1e-3
         )
+
+
+@tf.keras.utils.register_keras_serializable("tff_clientdp")
+class WithCurves(tf.keras.layers.Layer):
+    """Appends a table's curves to its encoded rows. It takes them as JSON values."""
+
+    def __init__(self, curves: dict[str, Any], **options: Any) -> None:
+        super().__init__(**options)
+        self.curves = of_json(Curves, curves)
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        curves = self.curves
+        ramps = {name: each.astype(np.float32) for name, each in curves.as_ramps().items()}
+        whitened = inputs[:, curves.start : curves.start + len(ramps["slopes"])]
+        climbed = tf.clip_by_value(tf.matmul(whitened, ramps["slopes"]) + ramps["offsets"], 0, 1)
+        functions = tf.matmul(climbed, ramps["rises"]) + ramps["first"]
+        left, right = (tf.gather(functions, side, axis=1) for side in (curves.left, curves.right))
+        return tf.concat([inputs, left * right * curves.scales], 1)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"curves": as_json(self.curves)}
 
 
 def probed(

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tff_clientdp.backends.keras.compiled import own_loss, with_labels_as_given
 from tff_clientdp.backends.keras.isolation import TracedStep, refuse_leaky_layers, refuse_lost_state
-from tff_clientdp.backends.keras.layers import all_layers, frozen_weights
+from tff_clientdp.backends.keras.layers import WithCurves, all_layers, frozen_weights
 from tff_clientdp.backends.keras.normalisation import (
     MovingStatistics,
     after_round,
@@ -30,8 +30,10 @@ from tff_clientdp.backends.keras.task import (
 )
 from tff_clientdp.backends.protocol import Network, check_weight_count, image_input
 from tff_clientdp.data.arrays import parts_of, shape_of
+from tff_clientdp.data.baseline import ByClient
 from tff_clientdp.data.population import FederatedData, Partition
 from tff_clientdp.errors import InputError
+from tff_clientdp.jsonable import as_json
 from tff_clientdp.privacy.plan import Plan
 from tff_clientdp.runtime import Cores, digest, flatten, unflatten
 from tff_clientdp.tables.sparse_rows import subset
@@ -227,6 +229,10 @@ class PreparedModel:
         if network.fixed_features:
             layer = network.fixed_features()
             features, self.test_features, partition = fixed_features(data, layer, cores)
+        if network.curves:
+            features, self.test_features = map(
+                network.curves.appended_to, (features, self.test_features)
+            )
         build = network.builder(shape_of(features), data.outputs)
         self._trial = trial = as_tensors(self.test_features[:_TRIAL_EXAMPLES])
         model, sample = try_out(build, trial)
@@ -311,6 +317,12 @@ class PreparedModel:
             found["responses"] = responses(self._model, self._trial, self._step)
         return found
 
+    @property
+    def for_statistics(self) -> ByClient:
+        """The data's, as the trained layers take them."""
+        features = self.task.features if self.data.protected else self.test_features
+        return replace(self.data.for_statistics, features=features)
+
     @functools.cached_property
     def scoring(self) -> Scoring:
         data, apart = self.data, self.data.protected is not None
@@ -321,6 +333,11 @@ class PreparedModel:
     def keras(self, weights: np.ndarray) -> tf.keras.Model:
         """Returns the model that takes the data's own features."""
         self.task.assign(self._model, weights)
+        if self._network.curves:
+            rows = tf.keras.Input(self.data.features.shape[1:])
+            return tf.keras.Sequential(
+                [rows, WithCurves(as_json(self._network.curves)), self._model]
+            )
         if self._network.fixed_features is None:
             return self._model
         images = image_input(self.data.features.shape[1:])

@@ -22,7 +22,7 @@ from tff_clientdp.backends.keras.task import (
 )
 from tff_clientdp.data.baseline import ByClient
 from tff_clientdp.runtime import Cores, graph
-from tff_clientdp.tables.sparse_rows import Features, SparseRows, subset
+from tff_clientdp.tables.sparse_rows import Features, SparseRows, as_rows, subset
 
 Guesses = dict[str, np.ndarray]
 
@@ -79,9 +79,9 @@ class Scoring:
     def outputs(self, weights: np.ndarray) -> np.ndarray:
         """Returns the logits or the values of a model that has one head."""
         if self._task.is_linear and (self._apart or isinstance(self._features, SparseRows)):
-            # A sparse product takes each row on its own.
+            # This product takes each row on its own.
             kernel, bias = np.split(weights, [-self._task.shapes[1][0]])
-            return SparseRows.of(self._features).times(kernel.reshape(self._task.shapes[0])) + bias
+            return as_rows(self._features).times(kernel.reshape(self._task.shapes[0])) + bias
         self._task.assign(self._model, weights)
         return self._over_examples(lambda features, *_: self._logits(features))
 

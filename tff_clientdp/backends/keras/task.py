@@ -11,14 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tff_clientdp.backends.keras.layers import frozen_weights, is_usual
+from tff_clientdp.backends.keras.layers import WithCurves, frozen_weights, is_usual
 from tff_clientdp.backends.keras.normalisation import MovingStatistics
 from tff_clientdp.backends.keras.objective import Objective
 from tff_clientdp.backends.protocol import Algorithm, Trainer, Workload, image_shape
 from tff_clientdp.data.arrays import unpacked
 from tff_clientdp.data.population import FederatedData, Partition
 from tff_clientdp.runtime import Cores, graph, unflatten
-from tff_clientdp.tables.sparse_rows import Features, SparseRows
+from tff_clientdp.tables.curves import Curves
+from tff_clientdp.tables.sparse_rows import Features, SparseRows, as_rows, subset
 
 
 class DenseLayer(NamedTuple):
@@ -173,7 +174,7 @@ def gatherer(examples: Features | None) -> Callable[[tf.Tensor], Any]:
     return gather
 
 
-_BATCH = 256
+_BATCH, _TABLE_ROWS = 256, 2**16
 _BATCH_VALUES = 2**26
 
 # Studies train many models on the same data, which pays for its features once.
@@ -191,13 +192,26 @@ def in_batches(function: Callable[..., Any], cores: Cores, *examples: Features) 
     return tf.nest.map_structure(lambda *parts: np.concatenate(parts), *found)
 
 
-def outputs_of(model: tf.keras.Model, examples: Features) -> Any:
+def without_curves(model: tf.keras.Model) -> tuple[Curves | None, tf.keras.Model]:
+    """Returns any curves that a model starts with, and the model that follows them."""
+    if type(model) is tf.keras.Sequential and type(model.layers[0]) is WithCurves:
+        first, *rest = model.layers
+        if len(rest) == 1 and isinstance(rest[0], tf.keras.Model):
+            return first.curves, rest[0]
+    return None, model
+
+
+def outputs_of(model: tf.keras.Model, examples: Features, is_table: bool = False) -> Any:
+    """A linear model on a table's rows needs no graph, and no dense copy of them."""
+    curves, head = without_curves(model)
+    layers = dense_layers(head) if is_table else None
+    if layers == [(True, tf.keras.activations.linear)]:
+        (kernel, bias), starts = head.get_weights(), range(0, len(examples), _TABLE_ROWS)
+        blocks = (subset(examples, slice(start, start + _TABLE_ROWS)) for start in starts)
+        rows = (as_rows(curves.appended_to(each) if curves else each) for each in blocks)
+        return np.concatenate([each.times(kernel) + bias for each in rows])
     if not isinstance(examples, SparseRows):
         return model.predict(as_tensors(examples), batch_size=_BATCH, verbose=0)
-    layers = dense_layers(model) or []
-    if len(layers) == 1 and layers[0] == (True, tf.keras.activations.linear):
-        kernel, bias = model.get_weights()
-        return examples.times(kernel) + bias
     with Cores() as cores:
         return in_batches(compiled(lambda x: model(x, training=False), examples), cores, examples)
 

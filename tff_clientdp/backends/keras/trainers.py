@@ -24,7 +24,7 @@ from tff_clientdp.data.population import WHOLE_CLIENT
 from tff_clientdp.privacy.clipping import Released
 from tff_clientdp.privacy.mechanisms.gaussian import RoundSums, norm
 from tff_clientdp.runtime import Cores, graph, on_one_core, require_full_precision
-from tff_clientdp.tables.sparse_rows import RowSums, SparseRows, spans
+from tff_clientdp.tables.sparse_rows import RowSums, SparseRows, as_rows, spans
 
 _CHUNK_ROWS = 3000
 _LEAST_ROWS, _MOST_ROWS = 50, 6000
@@ -263,7 +263,7 @@ Result = TypeVar("Result")
 class LinearTrainer:
     def __init__(self, task: Task, algorithm: Algorithm, cores: Cores, diagnostics: bool) -> None:
         self._task, self._cores, self._diagnostics = task, cores, diagnostics
-        self._rows, self._outputs = SparseRows.of(task.features), task.shapes[-1][0]
+        self._rows, self._outputs = as_rows(task.features), task.shapes[-1][0]
         mechanism = algorithm.mechanism
         self._statistics = mechanism.statistics
         released = [tf.TensorSpec(v.shape, v.dtype) for v in mechanism.initial_state.released]

@@ -209,6 +209,12 @@ def _plain_cnn(input_shape: Shape, outputs: int) -> tf.keras.Model:
     )
 
 
-def without_later_settings(asked: dict[str, Any]) -> dict[str, Any]:
-    """A search stores a hash of its settings, which had no key for any that were added since."""
-    return {k: v for k, v in asked.items() if v is not None or k not in _LATER_SETTINGS}
+def with_linear_default(settings: Settings) -> Settings:
+    """Before there were curves, that was a table's default."""
+    return replace(settings, model="linear") if settings.model == "auto" else settings
+
+
+def as_first_hashed(asked: dict[str, Any]) -> dict[str, Any]:
+    """A search stores a hash of its settings, in the spelling of the first release to do so."""
+    kept = {k: v for k, v in asked.items() if v is not None or k not in _LATER_SETTINGS}
+    return kept | ({"model": "linear"} if asked["model"] == "auto" else {})
