@@ -46,7 +46,8 @@ The examples are taken from the docstrings, and leave out the `cdp.`."""
 TOPICS = {
     "Data": "from_table from_arrays from_client_data load_data",
     "Training": "train compare sweep Settings Execution load_results load_model",
-    "Accounting": "epsilon delta calibrate_noise calibrate_rounds",
+    "scikit-learn": "PrivateClassifier PrivateRegressor",
+    "Accounting": "epsilon delta calibrate_noise calibrate_rounds budget",
     "Audits": "audit audit_factory",
     "Clipping rules": "AdaptiveClipping FixedClipping PerLayerAdaptiveClipping "
     "PerLayerFixedClipping ScheduledClipping MedianClipping ClippingRule",
@@ -54,7 +55,12 @@ TOPICS = {
     "poisson_cohort TurnSampler CyclicSampler BLT Banded DistributedNoise",
     "Errors": "InputError PrivacyWarning",
 }
-METHODS = {"ClientDPFactory": ["epsilon"], "TurnSampler": ["cohort"], "CyclicSampler": ["cohort"]}
+METHODS = {
+    "PrivateClassifier": ["fit"],
+    "ClientDPFactory": ["epsilon"],
+    "TurnSampler": ["cohort"],
+    "CyclicSampler": ["cohort"],
+}
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -134,6 +134,7 @@ MODELS = {
     "class weights": {"class_weight": {1: 1000}},
     "lookup": {"model": looking_up, "client_learning_rate": 100},
     "whole clients": {},
+    "curves": {"model": "curves", "hidden": [40]},
     "scatter": {"model": "scatter", "client_learning_rate": 100},
 }
 
@@ -363,6 +364,7 @@ KNOWN_CASES = [
     Case("large", model="batch norm", seed=1),
     Case("extreme", model="batch norm", clipping="per layer, adaptive", noise="blt"),
     Case("large", model="batch norm", clipping="the user's", noise="distributed"),
+    Case("extreme", model="curves", loader="file"),
     Case("large", loader="weights"),
     Case("extreme", model="mlp, many epochs", loader="weights"),
     Case("huge", model="class weights", loader="file"),

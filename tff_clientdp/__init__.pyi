@@ -1,5 +1,6 @@
 from .api import audit as audit
 from .api import audit_factory as audit_factory
+from .api import budget as budget
 from .api import compare as compare
 from .api import sweep as sweep
 from .api import train as train
@@ -13,6 +14,8 @@ from .data.built_in import load_data as load_data
 from .data.table_loader import from_table as from_table
 from .errors import InputError as InputError
 from .errors import PrivacyWarning as PrivacyWarning
+from .estimators import PrivateClassifier as PrivateClassifier
+from .estimators import PrivateRegressor as PrivateRegressor
 from .privacy.budget import calibrate_noise as calibrate_noise
 from .privacy.budget import calibrate_rounds as calibrate_rounds
 from .privacy.budget import delta as delta

@@ -3,18 +3,21 @@
 import contextlib
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tff_clientdp.audits.result import Audit
-from tff_clientdp.data.built_in import Data, loaded
+from tff_clientdp.data.built_in import Data, Loaded, loaded
 from tff_clientdp.errors import InputError, check_count, check_number, check_switch
 from tff_clientdp.privacy.accounting.selection import Selection
 from tff_clientdp.report.results import Results, load_results
 from tff_clientdp.runs.defaults import warn_of_unused
 from tff_clientdp.runs.loop import Job, run
-from tff_clientdp.runs.protection import prepared
+from tff_clientdp.runs.parents import started_from
+from tff_clientdp.runs.protection import check_chargeable, prepared
 from tff_clientdp.runs.settings import Execution, Settings
+from tff_clientdp.runs.storage.budget_file import Account, BudgetFile
 from tff_clientdp.runs.storage.folder import (
     REPORT_FILES,
     locked,
@@ -27,6 +30,7 @@ from tff_clientdp.studies import sweeps
 from tff_clientdp.studies.search import select_best
 
 Folder = str | Path | None
+Budget = str | Path | BudgetFile | None
 
 _DEFAULT_SETTINGS, _DEFAULT_EXECUTION = Settings(), Execution()
 
@@ -36,6 +40,9 @@ def train(
     settings: Settings = _DEFAULT_SETTINGS,
     *,
     out: Folder = None,
+    budget: Budget = None,
+    start_from: Folder = None,
+    public_start: bool = False,
     execution: Execution = _DEFAULT_EXECUTION,
 ) -> Results:
     """Trains one model, with (ε, δ) differential privacy for each client.
@@ -49,14 +56,20 @@ def train(
         data: The clients, or a source for `load_data`.
         out: A folder for the checkpoints, results, model and report. The run in it is resumed, and
             a finished one is returned without spending anything.
+        budget: A budget file, which is charged before anything is released.
+        start_from: A finished run, whose encoding and weights this one begins with. The ε of the
+            result is then that of both, and the one in `settings` is this run's own.
+        public_start: Declares that run's data public, so that its ε isn't counted.
 
     Raises:
         InputError: If the settings have no proof, or if training diverges, which spends the budget.
     """
     folder, clients = _checked(settings, execution, out), loaded(data)
+    clients = _with_parent(clients, start_from, public_start, [settings], folder)
     warn_of_unused([settings], clients)
     label = folder.resolve().name if folder else "run"
-    record, model = run(clients, Job(label, settings), folder, execution)
+    account = _account(budget, clients, [settings], folder and (sweep_around(folder) or folder))
+    record, model = run(clients, Job(label, settings, account=account), folder, execution)
     results = Results(Study("train", (record,), {}), folder, model)
     if folder:
         _write_report(results, folder)
@@ -77,6 +90,7 @@ def compare(
     repeats: int = 1,
     include_no_privacy: bool = False,
     out: Folder = None,
+    budget: Budget = None,
     execution: Execution = _DEFAULT_EXECUTION,
 ) -> Results:
     """Trains at each fixed clip norm and with adaptive clipping, at one budget.
@@ -86,12 +100,13 @@ def compare(
     Args:
         include_no_privacy: Also trains without privacy, as it always does on a built-in data set.
             Nothing of the comparison is then safe to share.
+        budget: A budget file, to which every run is charged.
     """
     folder, clients = _checked(settings, execution, out), loaded(data)
     jobs = sweeps.comparison(settings, clip_norms, clients)
-    if check_switch("include_no_privacy", include_no_privacy) or clients.subject is None:
+    if check_switch("include_no_privacy", include_no_privacy) or not (clients.subject or budget):
         jobs.insert(0, sweeps.without_privacy(settings, clients))
-    return _study("compare", clients, jobs, repeats, folder, execution)
+    return _study("compare", clients, jobs, repeats, folder, budget, execution)
 
 
 def sweep(
@@ -103,6 +118,7 @@ def sweep(
     select: bool = False,
     expected_runs: float | None = None,
     out: Folder = None,
+    budget: Budget = None,
     execution: Execution = _DEFAULT_EXECUTION,
 ) -> Results:
     """Trains each combination in `grid`, skipping the runs that `out` holds finished.
@@ -117,21 +133,43 @@ def sweep(
         select: Trains a random number of random combinations instead, and returns only the best
             run. Its ε, like any budget in `settings`, is that of the whole search.
         expected_runs: The mean of that number, 10 by default.
+        budget: A budget file, to which every run is charged, or else the whole search.
     """
     folder, jobs = _checked(settings, execution, out), sweeps.grid(settings, grid)
     if not check_switch("select", select):
         if expected_runs is not None:
             raise InputError("expected_runs is for select. Give that too, or use repeats.")
-        return _study("sweep", data, jobs, repeats, folder, execution)
+        return _study("sweep", data, jobs, repeats, folder, budget, execution)
     if repeats != 1:
         raise InputError("select draws its own number of runs. Give expected_runs, not repeats.")
     selection = Selection() if expected_runs is None else Selection(expected_runs)
     warn_of_unused([job.settings for job in jobs], clients := loaded(data))
-    record, model = select_best(clients, jobs, selection, folder, execution)
+    account = _account(budget, clients, [job.settings for job in jobs], folder)
+    record, model = select_best(clients, jobs, selection, folder, execution, account)
     results = Results(Study("train", (record,), {}), folder, model)
     if folder:
         _write_report(results, folder)
     return results
+
+
+def budget(
+    file: str | Path, epsilon: float | None = None, delta: float | None = None
+) -> BudgetFile:
+    """Makes a budget file, or opens one. It holds a lifetime (ε, δ) for one set of people.
+
+    All the runs that are charged to it keep to that together, even where each was chosen after
+    seeing the last. It covers someone who is at most one client in each run. Nothing is refunded,
+    and putting back an older copy of the file undoes the guarantee.
+
+    Args:
+        epsilon: Makes the file, unless it holds this budget already. `delta` is 1e-5 by default.
+    """
+    path = as_path("file", file)
+    if epsilon is not None:
+        return BudgetFile.made(path, epsilon, delta)
+    if delta is not None:
+        raise InputError("delta goes with epsilon, to make a budget file.")
+    return BudgetFile.opened(path)
 
 
 def audit(
@@ -204,17 +242,42 @@ def _checked(settings: Settings, execution: Execution, out: Folder = None) -> Pa
     return None if out is None else as_path("out", out)
 
 
+def _with_parent(
+    data: Loaded, run: Folder, is_public: bool, runs: Sequence[Settings], out: Path | None
+) -> Loaded:
+    if run is None:
+        if check_switch("public_start", is_public):
+            raise InputError("public_start is for start_from. Give that too.")
+        return data
+    if (folder := as_path("start_from", run)).resolve() == (out and out.resolve()):
+        raise InputError("A run can't start from itself. Give the new run another folder.")
+    return started_from(data, folder, check_switch("public_start", is_public), runs)
+
+
+def _account(
+    file: Budget, data: Loaded, runs: Sequence[Settings], out: Path | None
+) -> Account | None:
+    if file is None:
+        return None
+    opened = file if isinstance(file, BudgetFile) else BudgetFile.opened(as_path("budget", file))
+    check_chargeable(data, runs)
+    return Account(opened, out, any(each.seed is not None for each in runs))
+
+
 def _study(
     kind: str,
     data: Data,
     jobs: list[Job],
     repeats: int,
     out: Path | None,
+    budget: Budget,
     execution: Execution,
 ) -> Results:
     jobs = sweeps.repeated(jobs, check_count("repeats", repeats, at_most=1000))
     load = functools.lru_cache(1)(functools.partial(loaded, data))
     warn_of_unused([job.settings for job in jobs], load(jobs[0].dealing))
+    account = _account(budget, load(jobs[0].dealing), [job.settings for job in jobs], out)
+    jobs = [replace(job, account=account) for job in jobs]
     study = sweeps.run_jobs(kind, load, jobs, out, execution)
     if out:
         _write_report(load_results(out), out)

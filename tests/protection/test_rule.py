@@ -212,7 +212,9 @@ def test_by_default_no_byte_differs_even_in_the_pictures(neighbours):
         ("unique", True, "cost", "--json"),
         ("many rows", True, "ill", "--population 900"),
         ("many rows", False, "cost", "--clipping adaptive"),
-        ("broken", False, "cost", ""),
+        ("broken", False, "cost", "--group-column city"),
+        ("many rows", True, "ill", "--group-column city --model curves --hidden 9"),
+        ("many rows", False, "cost", "--model curves --hidden 9"),
         ("broken", True, "ill", "--model mlp --hidden 3 --batch-size 1000 --sampling-rate 1"),
     ],
 )
@@ -251,6 +253,7 @@ LANGUAGE = "train --task next-token --label-column note --ignore-columns cost --
         slow("train --model ../own.py:normalising --sampling-rate 1", False),
         slow("train --model ../own.py:normalising --sampling-rate 1", True),
         slow("train --class-weight balanced", False),
+        slow("train --group-column note --model curves --hidden 5", True),
         slow("train --test-data ../test.csv", False),
         slow("train --text-encoder ENCODER --text-columns note", False),
         slow("train --text-encoder ENCODER --text-columns note", True),
@@ -284,6 +287,22 @@ def test_the_rule_holds_for_an_extension(neighbours, is_held_out):
     assert_the_rule_holds(outcome)
     assert json.loads(outcome.shared["summary.json"])["rounds"] == 5
     assert epsilon_between(np.linalg.norm(outcome.separations) / (1 + ROUNDING), 9e-6) <= 5
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("blank_pictures")
+@pytest.mark.parametrize("is_held_out", [False, True])
+def test_the_rule_holds_for_a_run_from_another_within_a_budget(neighbours, is_held_out):
+    def job():
+        cdp.budget("budget.json", 8)
+        command("train --out first --budget budget.json --model curves --hidden 5")()
+        command("train --start-from first --budget budget.json --epsilon 2")()
+
+    outcome = neighbours(job, is_held_out=is_held_out)
+    assert_the_rule_holds(outcome)
+    summary = json.loads(outcome.shared["summary.json"])
+    separation = np.linalg.norm(outcome.separations) / (1 + ROUNDING)
+    assert epsilon_between(separation, 9e-6) <= summary["epsilon"] < 4
 
 
 @pytest.mark.slow

@@ -77,6 +77,13 @@ _OUT = Flag("out", str, "DIR", "the folder to write, or to resume (default: a ne
 _JSON = Flag("json", bool, "", "print one JSON object and nothing else")
 _QUIET = Flag("quiet", bool, "", "show no progress bar")
 _REPEATS = Flag("repeats", int, "N", "runs of each setting; with --seed, it and the next seeds")
+_BUDGET = Flag("budget", str, "FILE", "a budget file to charge; see the command budget")
+_START = (
+    Flag(
+        "start-from", str, "RUN", "begin with that run's encoding and weights; its epsilon counts"
+    ),
+    Flag("public-start", bool, "", "declare that run's data public, so that it doesn't count"),
+)
 _SELECT = (
     Flag(
         "select", bool, "", "try random settings and publish only the best; epsilon covers it all"
@@ -95,7 +102,12 @@ _RUN = {
 _RUNNING = (*EXECUTION, _OUT, _JSON, _QUIET)
 _PLANNING = {"privacy": (CLIENTS, *PRIVACY), "output": (_JSON,)}
 
-_OPERANDS = {"report": " DIR [DIR ...]", "predict": " RUN --data FILE --out FILE.csv"}
+_OPERANDS = {
+    "report": " DIR [DIR ...]",
+    "predict": " RUN --data FILE --out FILE.csv",
+    "export": " RUN --out FILE.onnx",
+    "budget": " FILE",
+}
 
 COMMANDS: dict[str, tuple[str, dict[str, tuple[Flag, ...]]]] = {
     "compare": (
@@ -109,10 +121,13 @@ COMMANDS: dict[str, tuple[str, dict[str, tuple[Flag, ...]]]] = {
                 _REPEATS,
             ),
             **_RUN,
-            "running": (*_RUNNING, TENSORBOARD),
+            "running": (*_RUNNING, _BUDGET, TENSORBOARD),
         },
     ),
-    "train": ("Train one model, or resume it.", {**_RUN, "running": (*_RUNNING, TENSORBOARD)}),
+    "train": (
+        "Train one model, or resume it.",
+        {**_RUN, "running": (*_RUNNING, _BUDGET, TENSORBOARD), "an earlier run": _START},
+    ),
     "epsilon": (
         "Print the privacy that given settings spend.",
         {**_PLANNING, "delta": (Flag("delta-at", float, "E", "also print delta at this epsilon"),)},
@@ -120,7 +135,7 @@ COMMANDS: dict[str, tuple[str, dict[str, tuple[Flag, ...]]]] = {
     "calibrate": ("Find the noise, or the rounds, that a budget allows.", _PLANNING),
     "sweep": (
         "Train a grid of settings, or search it privately for the best.",
-        {"sweep": (_REPEATS, *_SELECT), **_RUN, "running": (*_RUNNING, TENSORBOARD)},
+        {"sweep": (_REPEATS, *_SELECT), **_RUN, "running": (*_RUNNING, _BUDGET, TENSORBOARD)},
     ),
     "report": (
         "Write one HTML page for runs, comparisons or sweeps.",
@@ -140,6 +155,28 @@ COMMANDS: dict[str, tuple[str, dict[str, tuple[Flag, ...]]]] = {
                 Flag("text-encoder", str, "NAME_OR_FOLDER", "where the model's encoder is now"),
                 Flag("out", str, "FILE.csv", "gets one row for each row, in order"),
                 Flag("prompt", str, "TEXT", "instead, have a language model continue this"),
+                _JSON,
+            )
+        },
+    ),
+    "export": (
+        "Write a table's model as ONNX, which runs without this package.",
+        {
+            "files": (
+                Flag("out", str, "FILE.onnx", "the file to write"),
+                Flag(
+                    "categories", str, "FILE", "a table of the values that hashed columns will have"
+                ),
+                _JSON,
+            )
+        },
+    ),
+    "budget": (
+        "Make a budget over many runs, or show what has been charged to it.",
+        {
+            "budget": (
+                Flag("epsilon", float, "E", "make the file, with this lifetime epsilon"),
+                Flag("delta", float, "D", "and this delta (default: 1e-5)"),
                 _JSON,
             )
         },
@@ -176,7 +213,9 @@ def build_parser() -> argparse.ArgumentParser:
         for title, flags in groups.items():
             _add_flags(command.add_argument_group(title), flags)
     subparsers.choices["report"].add_argument("folders", nargs="+", metavar="DIR")
-    subparsers.choices["predict"].add_argument("run", metavar="RUN")
+    for name in ("predict", "export"):
+        subparsers.choices[name].add_argument("run", metavar="RUN")
+    subparsers.choices["budget"].add_argument("file", metavar="FILE")
     subparsers.choices["sweep"].add_argument(
         "--grid",
         action="append",

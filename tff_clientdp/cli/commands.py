@@ -137,6 +137,18 @@ def predict(arguments: argparse.Namespace) -> Outcome:
     return Outcome(f"Wrote {counted(len(table), 'prediction')} to {out}", facts)
 
 
+def export(arguments: argparse.Namespace) -> Outcome:
+    if not arguments.out:
+        raise InputError("Give --out, the ONNX file to write.")
+    out = load_model(arguments.run).export(arguments.out, arguments.categories)
+    return Outcome(f"Wrote the model to {out}", {"out": str(out)})
+
+
+def budget(arguments: argparse.Namespace) -> Outcome:
+    file = api.budget(arguments.file, arguments.epsilon, arguments.delta)
+    return Outcome(repr(file), file.summary)
+
+
 _AUDIT_FILE, _AUDIT_FIGURE = "audit.json", "audit.png"
 _OWN_OPTIONS = (
     "clip_norms",
@@ -146,6 +158,9 @@ _OWN_OPTIONS = (
     "expected_runs",
     "canaries",
     "confidence",
+    "budget",
+    "start_from",
+    "public_start",
 )
 
 
@@ -163,7 +178,7 @@ def run_command(arguments: argparse.Namespace) -> Outcome:
     options = given(arguments, *_OWN_OPTIONS)
     match arguments.command:
         case "train":
-            results = api.train(data, settings, out=out, execution=execution)
+            results = api.train(data, settings, out=out, execution=execution, **options)
         case "compare":
             results = api.compare(data, settings, out=out, execution=execution, **options)
         case "sweep":

@@ -116,14 +116,12 @@ def _how_to_resume(arguments: argparse.Namespace) -> str:
 
 
 def _run(arguments: argparse.Namespace) -> Outcome:
-    if arguments.command in ("epsilon", "calibrate"):
-        from tff_clientdp.cli.commands import plan_privacy
+    from tff_clientdp.cli import commands  # `--help` shouldn't wait for it.
 
-        return plan_privacy(arguments)
-    if arguments.command == "predict":
-        from tff_clientdp.cli.commands import predict
-
-        return predict(arguments)
-    from tff_clientdp.cli.commands import run_command
-
-    return run_command(arguments)
+    own = {
+        **dict.fromkeys(("epsilon", "calibrate"), commands.plan_privacy),
+        "predict": commands.predict,
+        "export": commands.export,
+        "budget": commands.budget,
+    }
+    return own.get(arguments.command, commands.run_command)(arguments)

@@ -73,6 +73,22 @@ class Subject(NamedTuple):
     declared: list[str]
 
 
+class Parent(NamedTuple):
+    """The published run that a new one starts from.
+
+    Attributes:
+        model: The name of its model, whose widths are `hidden`.
+        archive: Its `model.keras`.
+        ancestors: As the summary lists them: it, and those that it started from. If its data was
+            declared public, there are none.
+    """
+
+    model: str
+    hidden: tuple[int, ...] | None
+    archive: bytes
+    ancestors: list[dict[str, Any]]
+
+
 class Protected(NamedTuple):
     """Where the held-out clients are protected too, their examples lie among the others.
 
@@ -104,6 +120,7 @@ class FederatedData:
         target_scale: For regression, the mean and deviation that the targets were scaled by.
         weights: Each example's, or each token's, if they were given. `test_weights` likewise.
         array_columns: For features that were arrays in a table's cells, what each column held.
+        groups: Each example's, by its place among the `groups` of `fitted`, or else past them.
         labels_are_text: Whether the labels came as text, even if they spell numbers.
         test_owners: The number of each test example's client, where the test data has clients.
         padding: Among labels for each token, one that doesn't count. No negative one does.
@@ -148,6 +165,9 @@ class FederatedData:
     test_weights: np.ndarray | None = None
     labels_are_text: bool = True
     array_columns: dict[str, str] = field(default_factory=dict)
+    groups: np.ndarray | None = None
+    test_groups: np.ndarray | None = None
+    parent: Parent | None = None
 
     def __post_init__(self) -> None:
         for name in ("features", "labels", "test_features", "test_labels"):
@@ -254,6 +274,9 @@ class FederatedData:
     def fingerprint(self) -> str:
         """Returns a hash of everything here that can change a run's result."""
         digest = hashlib.sha256(repr((self.classes, self.encoding, self.target_scale)).encode())
+        if self.parent:
+            digest.update(self.parent.archive + repr(len(self.parent.ancestors)).encode())
+        optional = self.weights, self.test_weights, self.groups, self.test_groups
         if self.padding is not None:
             digest.update(repr((self.padding, self.vocabulary)).encode())
         partition = self.partition
@@ -261,7 +284,7 @@ class FederatedData:
             *(*stored_arrays(self.features), self.labels),
             *(*stored_arrays(self.test_features), self.test_labels),
             *(partition.order, partition.starts, partition.lengths),
-            *(each for each in (self.weights, self.test_weights) if each is not None),
+            *(each for each in optional if each is not None),
         ):
             digest.update(repr(values.shape).encode())
             if values.dtype.hasobject:

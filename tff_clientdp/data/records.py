@@ -23,7 +23,7 @@ from tff_clientdp.data.baseline import (
     learn_gradient_statistics,
 )
 from tff_clientdp.data.clients import Examples, TestOrigin
-from tff_clientdp.data.population import FederatedData, Partition, Protected, Subject
+from tff_clientdp.data.population import FederatedData, Parent, Partition, Protected, Subject
 from tff_clientdp.data.schemas import Encoded, Fitted, Schema
 from tff_clientdp.errors import InputError, TooFewClientsError, check_number
 from tff_clientdp.jsonable import as_json
@@ -34,6 +34,7 @@ from tff_clientdp.privacy.sums import (
     CLASSES,
     CONSTANT,
     FEW_CLIENTS,
+    GROUPS,
     NORMS,
     SIZES,
     TOKENS,
@@ -89,6 +90,7 @@ class Records:
     hides_count: bool = field(repr=False)
     facts: tuple[str, ...] = field(default=(), repr=False)
     labels_are_text: bool = field(default=True, repr=False)
+    parent: Parent | None = field(default=None, repr=False)
 
     def beside(self, test: Examples, origin: TestOrigin, lenient: bool) -> FederatedData:
         """Fits the public test data, and encodes both sides."""
@@ -129,6 +131,8 @@ class Records:
             fitted=fitted,
             weights=train.weights,
             labels_are_text=self.labels_are_text,
+            groups=train.groups,
+            parent=self.parent,
         )
 
 
@@ -161,6 +165,7 @@ class BesideTestData:
             shareable=shareable,
             source=self,
             test_weights=tested.weights,
+            test_groups=tested.groups,
         )
 
     def masked(self, column: str, names: Sequence[str], public: Collection[str]) -> list[str]:
@@ -297,7 +302,7 @@ OTHER_DATA = (
     "data to resume, or another folder."
 )
 _DELTA_FOR_NAMES = 0.1
-_NAMING = (CLASSES, TOKENS, UNITS, VOCABULARY)
+_NAMING = (CLASSES, GROUPS, TOKENS, UNITS, VOCABULARY)
 # The shares of the budget for the count, and for a second one if the first was too rough.
 _GAUSSIAN_COUNTS, _PURE_COUNTS = (0.003, 0.045), (0.01, 0.07)
 _RECOUNT_BELOW = 14
@@ -320,6 +325,26 @@ class Budget:
     accountant: str
     population: int | None
     is_gaussian: bool
+    most_names_delta: float = 1.0
+
+    @property
+    def most_pure_epsilon(self) -> float:
+        """That of the count."""
+        return 0.0 if self.is_gaussian or self.population else sum(_PURE_COUNTS) * self.epsilon
+
+    @property
+    def most_cost(self) -> float:
+        """That of all the Gaussian statistics, with their counts."""
+        return (self.share + sum(_GAUSSIAN_COUNTS)) * capacity(self.epsilon, self.delta)
+
+    @property
+    def share(self) -> float:
+        """The most of the budget that the statistics take, but for the count."""
+        return _MOST_IF_RETURNED if self.is_gaussian else _MOST_IF_FIXED
+
+    def names_delta(self, needs: Collection[Share]) -> float:
+        is_needed = any(share in needs for share in _NAMING)
+        return min(_DELTA_FOR_NAMES * self.delta, self.most_names_delta) * is_needed
 
 
 class Statistics(msgspec.Struct, frozen=True, eq=False):
@@ -427,7 +452,7 @@ def _allocated(
     clients: int, is_public: bool, needs: dict[Share, float], terms: Budget, secret: Secret
 ) -> tuple[Allocation, list[Allowance]]:
     """Counts the clients, and sets each statistic's limit from that count and the header."""
-    names_delta = _DELTA_FOR_NAMES * terms.delta * any(share in needs for share in _NAMING)
+    names_delta = terms.names_delta(needs)
     known, pure = clients if is_public else terms.population, 0.0
     if known is None and not terms.is_gaussian:
         known, pure = _pure_count(clients, terms.epsilon, secret)
@@ -437,7 +462,7 @@ def _allocated(
     if known is None:
         counted = known = _gaussian_count(clients, sums, whole, _GAUSSIAN_COUNTS)
     limits = {share: share.of(whole, known, columns) for share, columns in needs.items()}
-    most = (_MOST_IF_RETURNED if terms.is_gaussian else _MOST_IF_FIXED) * whole
+    most = terms.share * whole
     squeeze = most / max(sum(limits.values()), most)
     limits = {share: squeeze * limit for share, limit in limits.items()}
     if counted is None:

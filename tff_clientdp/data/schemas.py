@@ -16,13 +16,22 @@ from tff_clientdp.data.text import BREAK, PADDING, TOKEN_UNITS, Vocabulary, spli
 from tff_clientdp.errors import InputError, TooFewClientsError, check_choice
 from tff_clientdp.jsonable import as_json, of_json
 from tff_clientdp.privacy.statistics import ClientIndex
-from tff_clientdp.privacy.sums import CONSTANT, FORMS, NORMS, SIZES, VOCABULARY, Allocation, Share
-from tff_clientdp.tables.cells import as_text
-from tff_clientdp.tables.declared import Declared, Options, template
+from tff_clientdp.privacy.sums import (
+    CONSTANT,
+    FORMS,
+    GROUPS,
+    NORMS,
+    SIZES,
+    VOCABULARY,
+    Allocation,
+    Share,
+)
+from tff_clientdp.tables.cells import as_text, token
+from tff_clientdp.tables.declared import Declared, Options, labels_of_model, of_model, template
 from tff_clientdp.tables.encoding import Encoding
 from tff_clientdp.tables.fitting import fit_table, how_read, table_shares
 from tff_clientdp.tables.fitting.kinds import learn_kinds
-from tff_clientdp.tables.fitting.names import label_shares, learn_labels
+from tff_clientdp.tables.fitting.names import label_shares, learn_groups, learn_labels
 from tff_clientdp.tables.labels import Labels
 from tff_clientdp.tables.sparse_rows import Features, subset
 from tff_clientdp.tables.table import listing, warn
@@ -55,6 +64,7 @@ class Encoded(NamedTuple):
     labels: np.ndarray
     owners: np.ndarray
     weights: np.ndarray | None = None
+    groups: np.ndarray | None = None
 
 
 class Schema(Protocol):
@@ -75,6 +85,9 @@ class Schema(Protocol):
     @property
     def remedy(self) -> tuple[str, dict[str, Any] | None]:
         """What to declare where the clients are too few, and any template for it."""
+
+    def inheriting(self, model: dict[str, Any]) -> Schema:
+        """Returns one that takes from a run's `model.json` what it would otherwise learn."""
 
     def fit(self, examples: Examples, allocation: Allocation) -> Fitted: ...
 
@@ -115,6 +128,8 @@ class TableSchema:
     @property
     def shares(self) -> dict[Share, float]:
         needs = table_shares(self.options, self.declared, self.encoder is not None)
+        if self.options.group and self.options.group not in self.declared.tokens:
+            needs[GROUPS] = 1
         return needs | dict.fromkeys((SIZES, CONSTANT, NORMS), 1.0)
 
     @property
@@ -126,6 +141,14 @@ class TableSchema:
             '"city": {"categories": ["Oslo", "Rome"]}}}'
         )
         return remedy, template(self.options)
+
+    def inheriting(self, model: dict[str, Any]) -> Schema:
+        if not model["encoding"]:
+            raise InputError("The run to start from was not trained on a table's columns.")
+        declared = of_model(model, self.options, self.encoder)
+        if self.declared.classes not in (None, declared.classes):
+            raise InputError("The run to start from has other classes. Leave out --classes.")
+        return replace(self, declared=declared)
 
     def fit(self, examples: Examples, allocation: Allocation) -> Fitted:
         if allocation.signal < _LEAST_SIGNAL and not self.declared.covers(self.options):
@@ -143,7 +166,15 @@ class TableSchema:
             "encoding": encoding.to_json(),
             "labels": as_json(labels),
             "spectrum": None if allocation.sums.is_exact else list(spectrum),
+            **({"groups": self._groups(examples, allocation)} if self.options.group else {}),
         }
+
+    def _groups(self, examples: Examples, allocation: Allocation) -> list[str]:
+        column = str(self.options.group)
+        declared = self.declared.tokens.get(column)
+        return declared or learn_groups(
+            examples.rows, ClientIndex(examples.owners), allocation, column
+        )
 
     def encode(self, examples: Examples, fitted: Fitted, lenient: bool) -> Encoded:
         encoding = self.encoding_of(fitted)
@@ -184,6 +215,7 @@ class ArraySchema:
     padding: int | None = None
     width: int | None = None
     columns: dict[str, str] = field(default_factory=dict)
+    inherited: Declared | None = None
 
     facts = (
         "The features and labels are used as given, and their shapes and types are public. Any "
@@ -203,6 +235,12 @@ class ArraySchema:
         if self.options is None:
             return needs
         return needs | label_shares(self.options, self._declared) | {SIZES: 1, CONSTANT: 1}
+
+    def inheriting(self, model: dict[str, Any]) -> Schema:
+        if model["encoding"] or model.get("vocabulary"):
+            raise InputError("The run to start from was trained on a table or on text.")
+        inherited = labels_of_model(model, self.options) if self.options else None
+        return replace(self, inherited=inherited)
 
     def fit(self, examples: Examples, allocation: Allocation) -> Fitted:
         index, options = ClientIndex(examples.owners), self.options
@@ -249,7 +287,7 @@ class ArraySchema:
 
     @property
     def _declared(self) -> Declared:
-        return Declared(classes=self.options.classes if self.options else None)
+        return self.inherited or Declared(classes=self.options.classes if self.options else None)
 
     def _pads_with_zero(self, fitted: Fitted) -> bool:
         return any(form["pads_with_zero"] for form in fitted["targets"].values())
@@ -259,7 +297,13 @@ def _labelled(features: Features, examples: Examples, fitted: Fitted, lenient: b
     values, kept = of_json(Labels, fitted["labels"]).encode(examples.rows, lenient)
     features = features if kept.all() else subset(features, kept)
     weights = None if examples.weights is None else examples.weights[kept]
-    return Encoded(features, values, examples.owners[kept], weights)
+    groups = None
+    if (names := fitted.get("groups")) is not None:
+        places, column = {name: n for n, name in enumerate(names)}, fitted["options"]["group"]
+        groups = examples.rows.map(column, lambda c: places.get(token(c), len(names)), np.int16)[
+            kept
+        ]
+    return Encoded(features, values, examples.owners[kept], weights, groups)
 
 
 def _label_fields(fitted: Fitted) -> dict[str, Any]:
@@ -316,6 +360,11 @@ class TextSchema:
     def shares(self) -> dict[Share, float]:
         # All of ASCII is in any vocabulary of characters, so few are left to learn.
         return {} if self.tokens else {VOCABULARY: 1 if self.unit == "words" else 0.01}
+
+    def inheriting(self, model: dict[str, Any]) -> Schema:
+        if not (vocabulary := model.get("vocabulary")):
+            raise InputError("The run to start from is no language model.")
+        return replace(self, unit=vocabulary["unit"], tokens=vocabulary["tokens"])
 
     def fit(self, examples: Examples, allocation: Allocation) -> Fitted:
         if self.tokens is not None:

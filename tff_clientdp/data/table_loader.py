@@ -49,6 +49,7 @@ def from_table(
     *,
     client_column: str | None = None,
     label_column: str | None = None,
+    group_column: str | None = None,
     clients: int | None = None,
     test: TableSource | None = None,
     test_fraction: float = 0.2,
@@ -75,6 +76,8 @@ def from_table(
         client_column: Says whose record each row is. It is never a feature. Without it, each file
             of a folder is a client, and so is each that a LEAF or HDF5 file lists.
         label_column: What the model predicts. LEAF's is "y", and that of HDF5 "label".
+        group_column: Also gives the scores for each of this column's commonest values, within
+            the same budget. It stays a feature, unless it is ignored.
         clients: For a table with no ids, how many simulated clients its rows are dealt to.
         test: Public rows, to test on and to fit the encoding to.
         test_fraction: Without test data, the share of clients who give the scores and don't
@@ -118,15 +121,21 @@ def from_table(
     roles = {"the label": [label], "categorical": categorical}
     _check_roles(roles | {"numeric": numeric, "text": text}, ignored)
     needed = [label] if client is None else [client, label]
+    groups = _names(group_column or ())
     named = [*categorical, *numeric, *text, *ignored, *shared]
     with not_private():
-        how: Any = {"encoding": encoding, "lenient": protect_everyone, "named": named}
+        how: Any = {"encoding": encoding, "lenient": protect_everyone, "named": [*named, *groups]}
         rows = read_table(table, needed, client=client, **how)
-        rows.require(named)
+        rows.require([*named, *groups])
         names, typed = sorted(set(rows.columns) - {*needed, *ignored}), rows.typed
         vectors = _checked_columns(rows, [] if task == TASK else names, needed, named)
     arrays = dict.fromkeys(names, "characters" if rows.has_windows else "numbers")
     arrays = arrays if vectors == names else {}
+    if groups and (arrays or task == TASK or groups == [client] or rows.holds_arrays(*groups)):
+        raise InputError(
+            "--group-column (group_column=) needs a table of plain columns, and one of them that "
+            "isn't the client column."
+        )
     classes = CHARACTERS if rows.has_windows and classes is None and task != TASK else classes
     options = Options(
         label,
@@ -141,6 +150,7 @@ def from_table(
         decimal=decimal,
         date_order=date_order,
         vectors=vectors,
+        group=min(groups, default=None),
     )
     name = "table" if isinstance(table, pd.DataFrame) else Path(table).absolute().name
     schema: Schema
@@ -189,7 +199,7 @@ def from_table(
             test_fraction=test_fraction,
         )
     if test is not None:
-        wanted = [label] if is_text else [*names, label]
+        wanted = [label] if is_text else [*names, label, *groups]
         given = read_table(test, wanted, "the test data", client, encoding=encoding)
         tested = _test_examples(given, client)
         if clients is None and tested.has_ids:

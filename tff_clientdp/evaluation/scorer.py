@@ -13,6 +13,7 @@ from tff_clientdp.data.arrays import parts_of
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.evaluation import breakdown
 from tff_clientdp.evaluation.breakdown import across_halves
+from tff_clientdp.evaluation.groups import score_groups
 from tff_clientdp.evaluation.scores import (
     SCORES,
     Estimate,
@@ -36,7 +37,9 @@ if TYPE_CHECKING:
 # Outputs are logits, or values in units of the labels' deviation.
 _WILD_OUTPUT = 1e5
 _SIGNAL_FOR_WEIGHTS = 400
-# The shares of the cost for what the statistics didn't learn, and for all but the first output.
+# The share of the cost that any groups get.
+_FOR_GROUPS = 0.6
+# The shares of the rest for what the statistics didn't learn, and for all but the first output.
 _FOR_CONSTANTS, _FOR_CAP, _FOR_OTHERS = 0.15, 0.03, 0.3
 
 
@@ -72,7 +75,8 @@ class Scorer:
 
     def at_the_end(self, weights: np.ndarray, sums: Sums) -> dict[str, Any]:
         """Returns keys of the summary, for all of the allowance of `sums`."""
-        index, whole = self._data.scored.index, sums.allowance
+        index, has_groups = self._data.scored.index, self._data.groups is not None
+        whole = sums.allowance * (1 - _FOR_GROUPS * has_groups)
         is_known = self._has_one_label and not sums.is_exact
         share = 1.0 if is_known else 1 - _FOR_CONSTANTS - _FOR_CAP
         outputs, means = self._constants(sums, whole * _FOR_CONSTANTS)
@@ -107,6 +111,10 @@ class Scorer:
             metrics[name] = self._own_metric(sums, whole * for_others / others, caps[None], pair)
         if self._has_one_label:
             scores["mean_of"] = self._class_names and self._class_names[_watched(means[""])]
+        if self._has_one_label and has_groups:
+            usual = float(means[""][_watched(means[""]) if self._data.classes else 0])
+            found_terms = ours[""], theirs[""]
+            scores["group_scores"] = self._by_group(sums, caps[""], found_terms, outputs[""], usual)
         if sums.is_exact and ours:
             name = next(iter(ours))
             scores |= self._in_detail(weights, ours[name], theirs[name], outputs[name])
@@ -200,6 +208,15 @@ class Scorer:
             found[key] = value if high - low < 2 * abs(value) else None
             found |= {"interval": [low, high]} if key == "value" and found[key] else {}
         return found
+
+    def _by_group(
+        self, sums: Sums, cap: float, terms: tuple[Terms, Terms], output: Output, usual: float
+    ) -> list[dict[str, Any]]:
+        data: Any = self._data
+        groups = (data.groups if data.protected else data.test_groups)[data.scored.rows]
+        asked = sums, sums.allowance * _FOR_GROUPS, data.scored.index, cap, groups
+        found = score_groups(*asked, data.fitted["groups"], terms, output, usual)
+        return [{"by": data.fitted["options"]["group"], **entry} for entry in found]
 
     def _in_detail(self, weights: np.ndarray, ours: Terms, theirs: Terms, output: Output) -> dict:
         data, examples = self._data, self._data.scored

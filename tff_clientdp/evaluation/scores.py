@@ -289,7 +289,7 @@ def score_output(
     if has_auc:
         ours["auc"] = _auc(sums, costs["auc"], index, cap, model, output.second)
         theirs["auc"] = Estimate(0.5, 0.0, 0.0)
-    (found, intervals), (level, ranges) = (_shown(each, output, sums) for each in (ours, theirs))
+    (found, intervals), (level, ranges) = (shown(each, output, sums) for each in (ours, theirs))
     scores = found | {"intervals": intervals, "constant": level}
     scores["learnt_nothing"] = _learnt_nothing(gain, ours, theirs, sums.is_exact)
     if sums.is_exact:
@@ -358,7 +358,7 @@ def _auc(
     return Estimate(found.value, found.sampling / (1 - share), found.noise + noise)
 
 
-def _shown(
+def shown(
     estimates: dict[str, Estimate], output: Output, sums: Sums
 ) -> tuple[dict[str, float | None], dict[str, list[float]]]:
     values: dict[str, float | None] = {}

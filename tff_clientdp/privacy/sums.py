@@ -181,7 +181,8 @@ def _largest(votes: sparse.csr_matrix, most: int) -> sparse.csr_matrix:
     return sparse.csr_matrix((cells.data[kept], (cells.row[kept], cells.col[kept])), votes.shape)
 
 
-# Labels, categories or words, and units each get this share of the δ that pays for names.
+# Labels, categories or words, and units each get an equal share of the δ that pays for names.
+# So do any groups.
 _LISTS_OF_NAMES = 3
 
 
@@ -210,6 +211,7 @@ UNNAMED = Share("the share of other labels", 60, 0.001, 0.06)
 TARGET = Share("the target's scale", 60, 0.005, 0.2)
 SCALES = Share("the centres and scales", 80, 0.01, 0.16)
 TOKENS = Share("the categories and words", 700, 0.01, 0.06)
+GROUPS = Share("the groups' names", 300, 0.005, 0.05)
 TEXT_CENTRES = Share("the encoded texts' centres", 300, 0.005, 0.03)
 VECTORS = Share("the vectors' lengths", 30, 0.001, 0.02)
 WHITENING = Share("the whitening", 100, 0.01, 0.06)
@@ -244,7 +246,7 @@ class Allocation:
 
     @property
     def delta_a_list(self) -> float:
-        return self.names_delta / _LISTS_OF_NAMES
+        return self.names_delta / (_LISTS_OF_NAMES + (GROUPS in self.limits))
 
     @property
     def signal(self) -> float:

@@ -307,6 +307,8 @@ def page_figures(study: Study) -> dict[str, Plot]:
     curves = {name for run in study.runs for name in run.summary.get("curves", {})}
     if curves:
         figures["Charts of the predictions on the test data"] = _curves_figure(study, lines, curves)
+    if (run := only_run(study)) and run.summary.get("effects", {}).get("columns"):
+        figures["Charts of how each column moves the prediction"] = _effects_figure(run)
     shown = _PRIVACY_COLUMNS if only_run(study) else ["clip_norm"] if _is_comparison(study) else []
     for description, columns in {
         "Charts of privacy and noise by round": [c for c in _PRIVACY_COLUMNS if c not in shown],
@@ -350,6 +352,33 @@ def _curves_figure(study: Study, lines: Sequence[Line], curves: set[str]) -> Plo
     if _is_comparison(study):
         by_fixed_clip_norm(figure.add_subplot(1, across, across), lines, "mean_prediction")
     _add_legend(figure, named)
+    return figure
+
+
+def _effects_figure(run: RunRecord) -> Plot:
+    effects = run.summary["effects"]
+    columns, of = effects["columns"], effects["of"]
+    down = math.ceil(len(columns) / 3)
+    figure = _blank(0.4 + 0.75 * down * _PANEL_HEIGHT)
+    what = "the prediction" if of is None else f"the probability of {of[:40]}"
+    figure.suptitle(f"How each column moves {what}", fontsize=11, parse_math=False)
+    widest = 1.1 * max(abs(effect) for each in columns.values() for effect in each["effects"]) or 1
+    for number, (name, each) in enumerate(columns.items(), start=1):
+        axes, values = figure.add_subplot(down, 3, number), each["values"]
+        if each["is_ordered"]:
+            # Quantiles are evenly spaced, so that a long tail doesn't squeeze the rest.
+            axes.plot(each["effects"], color=_BLUE, marker="o", markersize=3)
+            ticks = range(0, len(values), math.ceil(len(values) / 4))
+            labels = [v if isinstance(v := values[n], str) else f"{v:.6g}" for n in ticks]
+            axes.set_xticks(ticks, labels, parse_math=False)
+            axes.set_ylim(-widest, widest)
+        else:
+            axes.barh(range(len(values)), each["effects"], color=_BLUE)
+            labels = [str(value)[:22] for value in values]
+            axes.set_yticks(range(len(values)), labels, parse_math=False)
+            axes.set_xlim(-widest, widest)
+        _dress(axes, "", "")
+        axes.set_title(name[:40], loc="left", fontsize=10.5, fontweight="bold", parse_math=False)
     return figure
 
 

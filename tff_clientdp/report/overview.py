@@ -18,7 +18,7 @@ from tff_clientdp.report.repeats import (
     together_in_words,
     values_of,
 )
-from tff_clientdp.report.tables import printed_table, rounds_done
+from tff_clientdp.report.tables import group_scores_table, printed_table, rounds_done
 from tff_clientdp.report.text import (
     ACCOUNTANT_NAMES,
     counted,
@@ -26,6 +26,7 @@ from tff_clientdp.report.text import (
     format_epsilon,
     format_number,
     format_score,
+    ranged,
 )
 from tff_clientdp.runs.storage.records import RunRecord, Study, Summary
 
@@ -100,7 +101,12 @@ def run_facts(run: RunRecord) -> dict[str, str]:
         facts["Clip norm"] = f"{format_number(summary['clip_norm'])} ({summary['clipping']}{last})"
     if mechanism := mechanism_of(summary):
         facts["Mechanism"] = mechanism
-    if search:
+    if summary.get("own_epsilon"):
+        facts["Privacy"] += (
+            ", with what it started from counted. This run alone takes "
+            f"ε = {format_epsilon(summary['own_epsilon'])}"
+        )
+    elif search:
         facts["Privacy"] += ", with the search counted"
     elif summary.get("training_epsilon") is not None:
         facts["Privacy"] += (
@@ -124,17 +130,17 @@ def _score_facts(run: RunRecord) -> dict[str, str]:
     for name in names or ["accuracy"]:
         if is_noised and summary.get(name) is None:
             continue
-        text = _ranged(name, summary.get(name), summary.get("intervals", {}).get(name))
+        text = ranged(name, summary.get(name), summary.get("intervals", {}).get(name))
         if summary.get("constant", {}).get(name) is not None:
             beside = "the mean label is" if name == "mean_prediction" else "a constant guess gets"
             interval = summary.get("constant_intervals", {}).get(name)
-            text += f"; {beside} {_ranged(name, summary['constant'][name], interval)}"
+            text += f"; {beside} {ranged(name, summary['constant'][name], interval)}"
         facts[SCORE_NAMES[name]] = text
     gain = summary.get("gain") or [None]
     # It is shown only where its interval tells on which side of the constant the model is.
     if None not in gain and not gain[1] < 0 < gain[2]:
         loss = "mean squared error" if "rmse" in names else "log loss"
-        facts["Gain"] = f"{_ranged(loss, gain[0], gain[1:])} less {loss} than a constant guess"
+        facts["Gain"] = f"{ranged(loss, gain[0], gain[1:])} less {loss} than a constant guess"
     if summary.get("mean_of") and SCORE_NAMES["mean_prediction"] in facts:
         facts[SCORE_NAMES["mean_prediction"]] += f", for class {summary['mean_of']}"
     for name, each in summary.get("metrics", {}).items():
@@ -158,14 +164,12 @@ def _score_facts(run: RunRecord) -> dict[str, str]:
             f"{counted(examples, 'example')}{whose}. In brackets are 95% intervals, from "
             f"resampling the {'clients' if clients else 'examples'}."
         )
+    for row in group_scores_table(run):
+        (column, name), *scores = row.items()
+        facts[f"{column}: {name}"] = "; ".join(f"{what} {text}" for what, text in scores)
     if note := summary.get("scores_note"):
         facts["Scores"] = note
     return facts | ({"Warning": summary["verdict"]} if summary.get("verdict") else {})
-
-
-def _ranged(name: str, value: float | None, interval: Sequence[float | None] | None) -> str:
-    ends = " ({} to {})".format(*(format_score(name, end) for end in interval)) if interval else ""
-    return format_score(name, value) + ends
 
 
 def _verdicts(runs: Sequence[RunRecord]) -> list[str]:

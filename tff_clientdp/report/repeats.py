@@ -16,8 +16,8 @@ from tff_clientdp.privacy.mechanisms import NOISES, noise_of
 from tff_clientdp.privacy.participation import PoissonSampling, participation_named
 from tff_clientdp.privacy.plan import Plan
 from tff_clientdp.report.text import ACCOUNTANT_NAMES, format_delta, format_epsilon
-from tff_clientdp.runs.storage.migrations import plan_of_summary
-from tff_clientdp.runs.storage.records import RunRecord, Summary
+from tff_clientdp.runs.storage.migrations import plan_spent
+from tff_clientdp.runs.storage.records import MODEL_FILE, RunRecord
 
 METRIC_NAMES = {"accuracy": "Accuracy", "rmse": "RMSE"}
 SCORE_NAMES = METRIC_NAMES | {
@@ -129,7 +129,6 @@ def constant_score(runs: Iterable[RunRecord], name: str) -> float | None:
     return scores.pop() if len(scores) == 1 else None
 
 
-_SUM = "sum"
 _MOST_NAMED = 8
 
 
@@ -160,7 +159,7 @@ def together(runs: Sequence[RunRecord]) -> Together:
     if len(by_label(run for run in protected if run.summary["seeded"])) > 1:
         return none("several were seeded, and may share their noise. Leave out the seed")
     try:
-        (epsilon, accountant), delta = spent_together([_plan_of(run.summary) for run in protected])
+        (epsilon, accountant), delta = spent_together(_plans(protected))
     except (InputError, KeyError, TypeError, ValueError):
         return none("a summary doesn't describe a mechanism that this version knows")
     if not (math.isfinite(epsilon) and delta < 1):
@@ -179,7 +178,7 @@ def together_in_words(runs: Sequence[RunRecord]) -> list[str]:
     if found.epsilon is None or found.delta is None:
         said.append(f"The private runs have no ε together: {found.no_guarantee}.")
     elif len(protected) > 1:
-        method = ACCOUNTANT_NAMES.get(found.accountant or _SUM, "adding up")
+        method = ACCOUNTANT_NAMES[found.accountant or "sum"]
         said.append(
             f"Publishing the {len(protected):,} private runs together: "
             f"ε = {format_epsilon(found.epsilon)} at δ = {format_delta(found.delta)}, by {method}."
@@ -198,14 +197,16 @@ def _distinct(runs: list[RunRecord]) -> list[RunRecord]:
     return list({run.folder.resolve() if run.folder else run: run for run in runs}.values())
 
 
-def _plan_of(summary: Summary) -> Plan:
-    """Returns what a run has spent. One that diverged pays for its whole plan."""
-    if "plan" not in summary:
-        return plan_of_summary(summary)
-    plan = Plan.from_json(summary["plan"])
-    return (
-        plan if summary["diverged"] or plan.is_more_than_training else plan.first(summary["rounds"])
-    )
+def _plans(runs: list[RunRecord]) -> list[Plan]:
+    """A run that others started from counts once, whether or not it is among these."""
+    here = {run.summary.get("model_sha256", {}).get(MODEL_FILE) for run in runs}
+    earlier = {
+        each["model_sha256"]: Plan.from_json(each["plan"])
+        for run in runs
+        for each in run.summary.get("started_from", [])
+        if each["model_sha256"] not in here
+    }
+    return [*(plan_spent(run.summary) for run in runs), *earlier.values()]
 
 
 def _limits(runs: list[RunRecord]) -> list[str]:

@@ -19,7 +19,7 @@ from tff_clientdp.errors import InputError
 from tff_clientdp.privacy.participation import participation_named
 from tff_clientdp.report import overview, statement, tables
 from tff_clientdp.report.repeats import by_label, private, shared, together, values_of
-from tff_clientdp.report.tables import group_table, printed_table, setting_text
+from tff_clientdp.report.tables import group_scores_table, group_table, printed_table, setting_text
 from tff_clientdp.report.text import counted, format_bytes, format_number, printable
 from tff_clientdp.runs.storage.folder import (
     make_folder,
@@ -54,6 +54,10 @@ def as_page(study: Study) -> str:
         subtitle=_subtitle(study),
         figures=figures,
         groups={run.label: rows for run in _detailed(study) if (rows := group_table(run))},
+        by_group={run.label: rows for run in _detailed(study) if (rows := group_scores_table(run))},
+        has_effects=any(
+            "effects" in run.summary for run in filter(None, [overview.only_run(study)])
+        ),
         has_noise=any(run.rounds["signal_to_noise"].notna().any() for run in study.runs),
         alerts=statement.alerts(study.runs),
         sections=statement.sections(study.runs),

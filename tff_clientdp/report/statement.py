@@ -85,7 +85,7 @@ def sections(runs: Runs) -> list[Section]:
     found = [
         Section("What this is about", _all_said(runs, runs, [_about, _made_by])),
         Section("Who is protected", said(_client, _unit)),
-        Section("The guarantee", [*_guarantees(runs), *said(_extension)]),
+        Section("The guarantee", [*_guarantees(runs), *said(_extension, _ancestors)]),
         Section("What was declared public", said(_declared)),
         Section("Which files may be shared", [_shareable(runs)]),
         Section("The search", said(_search, _search_secrecy)),
@@ -231,13 +231,29 @@ def _extension(run: RunRecord) -> str | None:
     )
 
 
+def _ancestors(run: RunRecord) -> str | None:
+    if not (ancestors := run.summary.get("started_from")):
+        return None
+    earlier = "; ".join(
+        f"ε = {format_epsilon(each['epsilon'])}, model {each['model_sha256'][:12]}"
+        for each in ancestors
+    )
+    return (
+        f"The encoding and the first weights come from earlier runs ({earlier}). ε counts those "
+        f"and this run's own ε = {format_epsilon(run.summary['own_epsilon'])} together, for "
+        "someone who is one client in each. It needs all that they assume, and takes every run's "
+        "budget as fixed beforehand. A budget file covers deciding afterwards."
+    )
+
+
 def _ledgers(protected: Runs, among: Runs) -> list[str]:
     def entry(number: int, run: RunRecord) -> str | None:
         if not (ledger := run.summary.get("ledger", [])) or number > len(ledger):
             return None
         if number == len(ledger):
+            earlier = ", with the earlier runs" * ("started_from" in run.summary)
             return (
-                f"In all: {guarantee([run])}. That is less than the sum of these lines. "
+                f"In all{earlier}: {guarantee([run])}. That is less than the sum of these lines. "
                 "Gaussian releases combine more cheaply than by adding their ε, and groups that "
                 "share no client don't add up."
             )
@@ -323,7 +339,7 @@ def _no_guarantee(run: RunRecord) -> str | None:
 
 
 def _seeded(run: RunRecord) -> str | None:
-    if not run.summary["seeded"]:
+    if not any(each["seeded"] for each in [run.summary, *run.summary.get("started_from", [])]):
         return None
     return (
         "A seed was set, and a seeded run is only as private as its seed is secret. Whoever knows "

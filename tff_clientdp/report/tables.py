@@ -27,6 +27,7 @@ from tff_clientdp.report.text import (
     format_epsilon,
     format_number,
     format_score,
+    ranged,
 )
 from tff_clientdp.runs.storage.records import RunRecord
 
@@ -213,6 +214,21 @@ def group_table(run: RunRecord) -> list[dict[str, str]]:
         | {heading(name): cell(group, name) for name in names}
         for group in run.summary.get("groups", [])
     ]
+
+
+def group_scores_table(run: RunRecord) -> list[dict[str, str]]:
+    """Returns the scores for each value of the group column, but for those that none has."""
+    groups, rows = run.summary.get("group_scores", []), []
+    names = SCORE_NAMES | {"mean_label": "Mean label"}
+    shown = [name for name in names if any(group.get(name) is not None for group in groups)]
+    for group in groups:
+        row = {group["by"]: group["name"], "Share": f"{group['share']:.0%}"}
+        for name in shown:
+            row[names[name]] = ranged(name, group.get(name), group["intervals"].get(name))
+            if (constant := group["constant"].get(name)) is not None:
+                row[names[name]] += f", constant {format_score(name, constant)}"
+        rows.append(row)
+    return rows
 
 
 def rounds_done(runs: Sequence[RunRecord]) -> str:

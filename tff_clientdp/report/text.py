@@ -16,6 +16,7 @@ _SPELT = {"ε": "epsilon", "δ": "delta", "β": "beta", "₁": "1", "≤": "<=",
 ACCOUNTANT_NAMES = {
     "pld": "the PLD accountant",
     "rdp": "the RDP accountant",
+    "sum": "adding up",
     "moments": "the moments accountant",
     "tf-privacy": "TensorFlow Privacy's accountant",
 }
@@ -87,6 +88,11 @@ def format_score(metric: str, mean: float | None, spread: float = math.nan) -> s
         return ABSENT
     values = [mean] if math.isnan(spread) else [mean, spread]
     return " ± ".join(f"{v:.2%}" if metric == "accuracy" else format_number(v) for v in values)
+
+
+def ranged(name: str, value: float | None, interval: Sequence[float | None] | None) -> str:
+    ends = " ({} to {})".format(*(format_score(name, end) for end in interval)) if interval else ""
+    return format_score(name, value) + ends
 
 
 def format_bytes(count: float) -> str:

@@ -19,6 +19,7 @@ from tff_clientdp.evaluation.scores import SCORES
 from tff_clientdp.models import MODELS, spec_of
 from tff_clientdp.models.spec import ADAPTIVE_RATES, Outlook, Values
 from tff_clientdp.privacy.accounting.calibration import make_plan
+from tff_clientdp.privacy.accounting.filter import Filter
 from tff_clientdp.privacy.accounting.spending import capacity, default_delta, is_sampled, spent
 from tff_clientdp.privacy.clipping import CLIPPINGS, Clipping
 from tff_clientdp.privacy.mechanisms import PART_FIELDS, parts_of
@@ -42,6 +43,8 @@ def with_defaults(
     settings = replace(settings, model=model_for(settings, data))
     spec, on_table = spec_of(settings.model), data is not None and is_table(data)
     values = Values({name: value for name, value in vars(settings).items() if value is not None})
+    if data is not None and data.parent and data.parent.hidden:
+        values.fill(hidden=data.parent.hidden)
     values.fill(clipping=spec.usual_clipping(on_table))
     worth = parts_of(settings.sampling, settings.choices).noise.clients_worth(clients)
     budget = settings.epsilon or DEFAULT_EPSILON, settings.delta or default_delta(clients)
@@ -57,6 +60,8 @@ def model_for(settings: Settings, data: Loaded | None) -> Any:
     """Returns the model that `auto` stands for. Words are too many for `ngram`'s table."""
     if data is None or settings.model != "auto":
         return settings.model
+    if data.parent:
+        return data.parent.model
     if isinstance(data, ProtectedData):
         unit, arrays = getattr(data.schema, "unit", None), getattr(data.schema, "columns", {})
     else:
@@ -147,11 +152,13 @@ def plan_for(
     clients: int,
     data: FederatedData | None = None,
     done: Plan | None = None,
+    budget: Filter | None = None,
 ) -> Plan:
     """Returns the plan of all that a run on `data` releases.
 
     Args:
         done: For an extension, the rounds and the releases that have been made.
+        budget: A budget file's, against which noise is calibrated too.
     """
     statistics = data.statistics if data else None
     is_counted = bool(data and statistics and data.client_ids and settings.population is None)
@@ -176,6 +183,8 @@ def plan_for(
             names_delta=names_delta,
             **settings.choices,
         )
+        if budget and settings.epsilon and settings.noise_multiplier is None:
+            plan = budget.with_enough_noise(plan, settings.epsilon, done.rounds if done else 0)
         return replace(plan, is_counted=done.is_counted if done else is_counted)
 
     if data is None or statistics is None or not has_guarantee(settings):
@@ -197,12 +206,12 @@ def plan_for(
     if statistics.terms.is_gaussian and is_sampled(plan):
         raise InputError("The count was paid for as if no run were sampled, so this has no proof.")
     # The held-out clients don't train, so the scores get all that the statistics left.
-    budget = max(least, spent(plan).epsilon)
-    whole, scores = _capacity(plan, budget), ()
+    epsilon = max(least, spent(plan).epsilon)
+    whole, scores = _capacity(plan, epsilon), ()
     if data.protected and (cost := whole - plan.cost(HELD_OUT)) > 1e-4 * whole:
         scores = (Allowance(SCORES, HELD_OUT, cost),)  # type: ignore[assignment]
     last = (replace(each, after_round=plan.rounds) for each in (*calibration, *scores))
-    return replace(plan, allowances=(*made, *last), budget=budget)
+    return replace(plan, allowances=(*made, *last), budget=epsilon)
 
 
 def _capacity(plan: Plan, epsilon: float) -> float:

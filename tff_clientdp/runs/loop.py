@@ -29,6 +29,7 @@ from tff_clientdp.runs.protection import as_stored, prepared
 from tff_clientdp.runs.run_spec import RunSpec, identify
 from tff_clientdp.runs.settings import Execution, Settings
 from tff_clientdp.runs.storage import folder as storage
+from tff_clientdp.runs.storage.budget_file import Account
 from tff_clientdp.runs.storage.checkpoint import Checkpoint
 from tff_clientdp.runs.storage.folder import has_model
 from tff_clientdp.runs.storage.records import (
@@ -58,13 +59,14 @@ _LONGEST_NAME = 200
 
 @dataclass(frozen=True)
 class Job:
-    """One run of several. `search` is the one that it is part of, if any."""
+    """One run of several. `search` is the one that it is part of, and `account` pays for it."""
 
     label: str
     settings: Settings
     dealing: Dealing = ()
     repeat: int = 0
     search: Search | None = None
+    account: Account | None = None
 
     @property
     def name(self) -> str:
@@ -156,14 +158,24 @@ def steps(
         raise InputError("tensorboard logs go into the run's folder. Give out.")
     with storage.locked(out, *storage.RUN_FILES):
         saved = storage.load_checkpoint(out) if out else None
-        data = as_stored(data, saved) if saved else prepared(data, [job.settings], out)
-        run_spec = identify(data, job.settings, saved, job.search)
+        account = job.account
+        data = (
+            as_stored(data, saved)
+            if saved
+            else prepared(data, [job.settings], out, account=account)
+        )
+        run_spec = identify(
+            data, job.settings, saved, job.search, account.filter if account else None
+        )
         warn_if_weak(run_spec.plan)
         if data.protected and job.settings.eval_every:
             unused = "eval_every is not used: protected clients give scores only at the end."
             warnings.warn(unused, stacklevel=2)
         yield runner.start(data, run_spec, execution, saved)
-        if saved and out and _is_finished(data, run_spec, out):
+        is_finished = bool(saved and out and _is_finished(data, run_spec, out))
+        if account:
+            account.charge(run_spec.plan, out, is_finished)
+        if out and is_finished:
             # Someone may have signed for these files, so they stay as they are.
             return read_run(out, job.label)
         # What an untrusted server will see is recorded before it is sent.

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -32,6 +33,7 @@ from tff_clientdp.runs.defaults import (
 )
 from tff_clientdp.runs.settings import SCHEDULES, Settings
 from tff_clientdp.runs.storage import folder as storage
+from tff_clientdp.runs.storage.budget_file import Account
 from tff_clientdp.runs.storage.checkpoint import Checkpoint
 from tff_clientdp.runs.storage.migrations import fingerprint_of_format_3
 from tff_clientdp.runs.storage.stored_tables import as_fitted, with_leafs_columns
@@ -42,7 +44,11 @@ _WEAK_SIGNAL = 200
 
 
 def prepared(
-    data: Loaded, runs: Sequence[Settings], folder: Path | None, is_search: bool = False
+    data: Loaded,
+    runs: Sequence[Settings],
+    folder: Path | None,
+    is_search: bool = False,
+    account: Account | None = None,
 ) -> FederatedData:
     """Returns the data for new runs. Whatever they pay for together is learnt once, and stored."""
     for settings in runs:
@@ -57,14 +63,18 @@ def prepared(
     if folder and (stored := storage.read_statistics(folder)):
         _check_reuse(stored, terms, runs[0].seed is not None)
         return _checked(stored.applied_to(data), stored.data)
-    try:
-        data = learn_statistics(data, terms, Secret.from_seed(runs[0].seed))
-    except TooFewClientsError as error:
-        assert isinstance(data, ProtectedData)
-        raise InputError(_refusal(data, terms, str(error), folder)) from None
-    assert data.statistics is not None
-    if folder:
-        storage.write_statistics(folder, data.statistics)
+    paid: Any = contextlib.nullcontext()
+    if account and terms:
+        terms, paid = _prepaid(account, data, terms, 1 if is_search else len(runs))
+    with paid:
+        try:
+            data = learn_statistics(data, terms, Secret.from_seed(runs[0].seed))
+        except TooFewClientsError as error:
+            assert isinstance(data, ProtectedData)
+            raise InputError(_refusal(data, terms, str(error), folder)) from None
+        assert data.statistics is not None
+        if folder:
+            storage.write_statistics(folder, data.statistics)
     show(_notices(data, data.statistics))
     return data
 
@@ -91,7 +101,7 @@ def as_stored(data: Loaded, saved: Checkpoint) -> FederatedData:
         return _checked(replace(as_fitted(data, saved.fitted), statistics=statistics), saved.data)
     if isinstance(data, FederatedData) and data.statistics and data.statistics.data == saved.data:
         return data
-    encoded = statistics.applied_to(with_leafs_columns(records, statistics.fitted))
+    encoded = statistics.applied_to(with_leafs_columns(records, statistics.asked))
     if not statistics.data and fingerprint_of_format_3(encoded) == saved.data:
         return encoded
     return _checked(encoded, saved.data)
@@ -129,6 +139,40 @@ def check_provable(data: Loaded, settings: Settings) -> None:
         )
     check_number("epsilon", settings.epsilon or 1, at_least=1e-3, at_most=100_000)
     check_number("delta", settings.delta or 0.1, at_least=1e-30, at_most=0.1)
+
+
+def check_chargeable(data: Loaded, runs: Sequence[Settings]) -> None:
+    """Refuses what would make a budget file's ε untrue for anyone in the data."""
+    if not all(map(has_guarantee, runs)) or any(each.diagnostics for each in runs):
+        raise InputError(
+            "A budget can't pay for a run without a guarantee, or for diagnostics. Use fixed or "
+            "adaptive clipping with noise."
+        )
+    if not protects_everyone(data):
+        raise InputError(f"A budget can't cover unprotected clients. Leave out {OPT_OUT}.")
+
+
+def protects_everyone(data: Loaded) -> bool:
+    """Whether none of a user's clients became public test data."""
+    is_held_out = isinstance(data, FederatedData) and data.subject and data.protected is None
+    return not is_held_out or (
+        data.subject is not None and "the test data" in data.subject.declared
+    )
+
+
+def _prepaid(account: Account, data: Loaded, terms: Budget, runs: int) -> tuple[Budget, Any]:
+    """Returns the terms within the budget file's δ, and the block that learns under them."""
+    costs = account.filter
+    count, whole = (
+        costs.of_pure(terms.most_pure_epsilon),
+        costs.of_budget(terms.epsilon, terms.delta),
+    )
+    if not account.has_prepaid:
+        account.file.check_room(count + runs * whole)
+    # Each run gets the share of the δ for names that it takes of the budget, less some rounding.
+    terms = replace(terms, most_names_delta=0.9 * costs.names_delta * whole / costs.capacity)
+    names_delta = terms.names_delta(data.schema.shares if isinstance(data, ProtectedData) else ())
+    return terms, account.prepaid(count + costs.of_gaussian(terms.most_cost), names_delta)
 
 
 def _check_population(data: Loaded, settings: Settings) -> None:

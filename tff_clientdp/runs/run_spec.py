@@ -12,6 +12,7 @@ import pandas as pd
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.errors import InputError
 from tff_clientdp.evaluation.scorer import verdict
+from tff_clientdp.privacy.accounting.filter import Filter
 from tff_clientdp.privacy.accounting.spending import (
     describe_privacy,
     epsilon_by_round,
@@ -22,6 +23,7 @@ from tff_clientdp.privacy.plan import Plan, Search
 from tff_clientdp.privacy.schedules import compact
 from tff_clientdp.privacy.secret import Secret
 from tff_clientdp.runs.defaults import DEFAULT_EPSILON, default_momentum, plan_for, with_defaults
+from tff_clientdp.runs.parents import with_ancestors
 from tff_clientdp.runs.protection import check_provable
 from tff_clientdp.runs.settings import SCHEDULES, FilledSettings, Settings
 from tff_clientdp.runs.storage.checkpoint import Checkpoint
@@ -67,12 +69,14 @@ def identify(
     settings: Settings,
     saved: Checkpoint | None = None,
     search: Search | None = None,
+    budget: Filter | None = None,
 ) -> RunSpec:
     """Decides whether a request starts a run, resumes it, extends it, or conflicts with it.
 
     Args:
         data: As `prepared` gives it for a new run, or `as_stored` for the one in `saved`.
         search: The one that the run is part of.
+        budget: That of the file that it is charged to.
     """
     if saved is None:
         check_provable(data, settings)
@@ -83,11 +87,11 @@ def identify(
     asked = settings.as_json() | {"model_file_hash": source}
     if saved is None:
         filled = replace(with_defaults(settings, slots, data), model_file_hash=source)
-        plan = plan_for(filled, slots, data)
+        plan = plan_for(filled, slots, data, budget=budget)
         # A later release may optimise otherwise, so the run keeps the parts that it got.
         filled = replace(filled, **plan.choices())
     else:
-        asked, filled, plan = _resumed(data, saved, settings, asked)
+        asked, filled, plan = _resumed(data, saved, settings, asked, budget)
     rows = max(plan.clients_per_round) / slots * data.partition.lengths.sum()
     # A user's own examples are in memory already, and their number is not public.
     if data.subject is None and rows > MAX_ROWS_A_ROUND:
@@ -132,7 +136,11 @@ def _model_file_hash(settings: Settings) -> str | None:
 
 
 def _resumed(
-    data: FederatedData, saved: Checkpoint, settings: Settings, asked: dict[str, Any]
+    data: FederatedData,
+    saved: Checkpoint,
+    settings: Settings,
+    asked: dict[str, Any],
+    budget: Filter | None,
 ) -> tuple[dict[str, Any], FilledSettings, Plan]:
     if data.statistics and settings.epsilon is None:
         # These defaults only tell a conflict, and on such data they need a budget.
@@ -154,7 +162,7 @@ def _resumed(
     old, plan = _stored_run(saved, now)
     if not changed:
         return saved.asked, old, plan
-    return asked, *_extended(data, saved, old, plan, asked, changed)
+    return asked, *_extended(data, saved, old, plan, asked, changed, budget)
 
 
 def _stored_run(saved: Checkpoint, now: FilledSettings) -> tuple[FilledSettings, Plan]:
@@ -174,6 +182,7 @@ def _extended(
     planned: Plan,
     asked: dict[str, Any],
     changed: list[str],
+    budget: Filter | None,
 ) -> tuple[FilledSettings, Plan]:
     """Returns the run with more rounds, which is the only change allowed."""
     if (asked["rounds"] or planned.rounds + 1) <= planned.rounds:
@@ -196,7 +205,7 @@ def _extended(
     released = saved.final["rounds"] if saved.final else 0
     made = tuple(each for each in planned.allowances if each.after_round <= released)
     done = replace(planned.first(saved.rounds_done), allowances=made)
-    plan = plan_for(new, planned.clients, data, done)
+    plan = plan_for(new, planned.clients, data, done, budget)
     if plan.rounds <= planned.rounds:
         if plan.training != replace(planned.training, is_extended=False):
             raise _conflict(saved, asked, changed)
@@ -306,6 +315,8 @@ def summarise(
         **({"protects_everyone": True} if data.protected and not plan.no_guarantee else {}),
         **scores,
     }
+    if data.parent:
+        summary |= with_ancestors(summary, data.parent)
     return summary | {"verdict": verdict(summary)}
 
 

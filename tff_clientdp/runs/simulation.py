@@ -31,6 +31,7 @@ from tff_clientdp.privacy.mechanisms.gaussian import Release
 from tff_clientdp.privacy.participation import Order
 from tff_clientdp.privacy.secret import coins_of
 from tff_clientdp.privacy.sums import CALIBRATION, ExactSums, NoisedSums, Sums
+from tff_clientdp.runs.defaults import is_table
 from tff_clientdp.runs.run_spec import RunSpec, check_model, rounds_table, summarise
 from tff_clientdp.runs.settings import Execution
 from tff_clientdp.runs.storage.checkpoint import Checkpoint
@@ -157,7 +158,7 @@ class Simulation(contextlib.ExitStack):
         self.coins, order = coins, saved.state.get("order") if saved else None
         self.cohorts = Cohorts(self.run_spec, task, order, coins)
         self._average = self.model.first_weights
-        if self._is_tuned:
+        if self._is_tuned and not data.parent:
             self._average = constant_start(self._tensors, data.baseline)
         self._server = self.algorithm.initial_state(self._average)
         self._final, self._rounds_sent = saved.final if saved else None, 0
@@ -361,6 +362,10 @@ class Simulation(contextlib.ExitStack):
             if (sums := self._sums(SCORES)) is not None:
                 scores = self._scorer.at_the_end(self._calibrated(calibration), sums)
         self._final = {"rounds": self.rounds_done, "calibration": calibration, "scores": scores}
+        if is_table(self._data):
+            # The user's own model may fail on made-up rows, and an encoder be on another machine.
+            with contextlib.suppress(InputError, tf.errors.OpError):
+                scores["effects"] = self.trained_model().largest_effects(scores.get("mean_of"))
         last: dict[str, Any] = {name: scores.get(name) for name in ("accuracy", "rmse", "log_loss")}
         if self._data.protected:
             for name in last.keys() & scores.get("intervals", {}).keys():

@@ -29,12 +29,15 @@ from tff_clientdp.runs.storage import folder as storage
 from tff_clientdp.runs.storage import records
 from tff_clientdp.runs.storage.folder import MARK
 from tff_clientdp.runs.storage.stored_tables import encode_rows, stored_encoding
-from tff_clientdp.tables.cells import as_text
-from tff_clientdp.tables.encoding import with_encoder_at
-from tff_clientdp.tables.reading import read_table
+from tff_clientdp.tables.cells import as_text, fold
+from tff_clientdp.tables.effects import Effect, effects
+from tff_clientdp.tables.encoding import Encoding, with_encoder_at
+from tff_clientdp.tables.reading import TableSource, read_table
+from tff_clientdp.tables.sparse_rows import Features
 
 _LENGTH = 48  # for a model that doesn't fix its input's
 _TEXTS_AT_ONCE = 256
+_COLUMNS_SHOWN = 9
 
 
 def probabilities(outputs: np.ndarray, kind: str | None, are_probabilities: bool) -> np.ndarray:
@@ -151,7 +154,7 @@ class TrainedModel:
         if not self._has_one_label:
             return self._by_head(examples, labels, reading)
         return self.predict_table(examples, **reading)["prediction"].to_numpy(
-            self._labels.dtype if self.classes else None
+            self.labels.dtype if self.classes else None
         )
 
     def predict_proba(self, examples: Examples, **reading: Unpack[Reading]) -> np.ndarray:
@@ -164,7 +167,83 @@ class TrainedModel:
 
     def predict_table(self, examples: Examples, **reading: Unpack[Reading]) -> pd.DataFrame:
         """Returns a row for each example: `prediction` and, for classes, `probability_CLASS`."""
-        outputs = self._outputs(examples, **reading)
+        return self._as_table(self._outputs(examples, **reading))
+
+    def effects(self, columns: Iterable[str] | None = None) -> pd.DataFrame:
+        """Returns how each column of a table moves the prediction. It spends no privacy.
+
+        A row has a `column`, a `value` in that column's own units, and for classes a `class`.
+        `prediction` is the mean prediction when the column has that value, and `effect` is how far
+        that lies from the overall mean. The other columns vary on their own, as the encoding says
+        that they do. So this describes the model, and shows no cause.
+
+        Args:
+            columns: Those to show. By default all that have values or categories to name.
+        """
+        names = [columns] if isinstance(columns, str) else columns
+        mean, found = self._effects(None if names is None else list(map(fold, names)))
+        # Of two classes, the first says nothing more.
+        outputs = list(enumerate(self.labels.tolist() or [None]))[len(mean) == 2 :]
+        rows = [
+            (column, value, label, said[place], said[place] - mean[place])
+            for column, each in found.items()
+            for place, label in outputs
+            for value, said in zip(each.values, each.predictions, strict=True)
+        ]
+        table = pd.DataFrame(rows, columns=["column", "value", "class", "prediction", "effect"])
+        return table if self.classes else table.drop(columns="class")
+
+    def largest_effects(self, watched: str | None) -> dict[str, Any]:
+        """Returns those for a run's summary, on the value or on the class that is `watched`."""
+        names = self.shareable.get("classes") or self.classes or ()
+        place = names.index(watched) if watched in names else len(names) - 1
+        mean, found = self._effects(None)
+        moves = {name: each.predictions[:, place] - mean[place] for name, each in found.items()}
+        moves = {name: each for name, each in moves.items() if np.isfinite(each).all()}
+        columns = {}
+        for name in sorted(moves, key=lambda name: -np.ptp(moves[name]))[:_COLUMNS_SHOWN]:
+            values, _, is_ordered = found[name]
+            kept = np.argsort(-np.abs(moves[name]), kind="stable")[: 32 if is_ordered else 8]
+            kept = np.sort(kept) if is_ordered else kept[np.argsort(moves[name][kept])]
+            columns[name] = {
+                "values": [values[n] for n in kept],
+                "effects": [float(f"{each:.4g}") for each in moves[name][kept]],
+                "is_ordered": is_ordered,
+            }
+        return {"of": names[place] if names else None, "columns": columns}
+
+    def export(self, path: str | Path, categories: TableSource | None = None) -> Path:
+        """Writes a table's model as ONNX, which takes each column's raw numbers or categories.
+
+        Args:
+            categories: A table with the values that will occur in columns whose rare values are
+                hashed. They are written into the file, and any other value then gives NaN.
+
+        Raises:
+            InputError: If a column or a layer can't be expressed in ONNX. It is named.
+        """
+        from tff_clientdp.runs.export import as_onnx
+
+        path = records.as_path("path", path)
+        storage.refuse_foreign(path.parent, path.name, kind="onnx")
+        content = as_onnx(
+            self._table_encoding, self.keras, self.labels, self.target_scale, categories
+        )
+        storage.make_folder(path.parent)
+        storage.write_atomically(path, content)
+        return path
+
+    def continue_text(
+        self, prompt: str, tokens: int = 200, temperature: float = 0.7, seed: int | None = None
+    ) -> str:
+        """Returns what a language model writes after `prompt`. A temperature of 0 draws nothing."""
+        return continuation(self.keras, self._tokens, prompt, tokens, temperature, seed)
+
+    def log_likelihood(self, texts: Iterable[str]) -> np.ndarray:
+        """Returns the natural logarithm of the probability that a text starts with each."""
+        return log_likelihoods(self.keras, self._tokens, texts)
+
+    def _as_table(self, outputs: Any) -> pd.DataFrame:
         is_one_value = [head[1] for head in self.heads] == ["values"] and outputs.shape[1:] == (1,)
         if not (self._has_one_label or is_one_value):
             raise InputError("This model gives several labels an example. Use predict.")
@@ -177,18 +256,25 @@ class TrainedModel:
             return pd.DataFrame({"prediction": mean + deviation * outputs[:, 0]})
         table = pd.DataFrame(as_probabilities(outputs), columns=self.classes)
         table = table.add_prefix("probability_")
-        table.insert(0, "prediction", self._labels[outputs.argmax(axis=1)])
+        table.insert(0, "prediction", self.labels[outputs.argmax(axis=1)])
         return table
 
-    def continue_text(
-        self, prompt: str, tokens: int = 200, temperature: float = 0.7, seed: int | None = None
-    ) -> str:
-        """Returns what a language model writes after `prompt`. A temperature of 0 draws nothing."""
-        return continuation(self.keras, self._tokens, prompt, tokens, temperature, seed)
+    def _effects(self, names: list[str] | None) -> tuple[np.ndarray, dict[str, Effect]]:
+        from tff_clientdp.backends.keras.task import outputs_of
 
-    def log_likelihood(self, texts: Iterable[str]) -> np.ndarray:
-        """Returns the natural logarithm of the probability that a text starts with each."""
-        return log_likelihoods(self.keras, self._tokens, texts)
+        def predict(rows: Features) -> np.ndarray:
+            table = self._as_table(outputs_of(self.keras, rows, is_table=True))
+            return table.iloc[:, 1 if self.classes else 0 :].to_numpy()
+
+        return effects(self._table_encoding, predict, names)
+
+    @property
+    def _table_encoding(self) -> Encoding:
+        if not (self.encoding and isinstance(found := stored_encoding(self.encoding), Encoding)):
+            raise InputError(
+                "That needs a model of a table's columns, whose encoding is not of version 1."
+            )
+        return found
 
     @property
     def _tokens(self) -> Vocabulary:
@@ -197,7 +283,8 @@ class TrainedModel:
         return self.vocabulary
 
     @property
-    def _labels(self) -> np.ndarray:
+    def labels(self) -> np.ndarray:
+        """The classes, in the type that they were given in."""
         names = list(self.classes or ())
         if not self.labels_are_text:
             if sorted(name.lower() for name in names) == ["false", "true"]:

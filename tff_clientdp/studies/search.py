@@ -37,6 +37,7 @@ from tff_clientdp.runs.protection import OPT_OUT, as_stored, check_provable, pre
 from tff_clientdp.runs.run_spec import identify, public_slots
 from tff_clientdp.runs.settings import Execution
 from tff_clientdp.runs.storage import folder as storage
+from tff_clientdp.runs.storage.budget_file import Account
 from tff_clientdp.runs.storage.migrations import as_first_hashed, with_linear_default
 from tff_clientdp.runs.storage.records import (
     FORMAT,
@@ -138,6 +139,10 @@ class PrivateSearch:
         search = Search(selection.expected_runs, rivals, budget if data.statistics else None)
         return cls(selection, tuple(replace(job, search=search) for job in jobs_at(each)), budget)
 
+    def plan(self, data: FederatedData) -> Plan:
+        """Returns one that stands for the whole search."""
+        return replace(_plan(data, self.candidates[0]), search=self.candidates[0].search)
+
     def draw(self) -> list[int]:
         secret = Secret.from_seed(self.candidates[0].settings.seed)
         return self.selection.draw(len(self.candidates), secret.generator("search"))
@@ -221,7 +226,12 @@ _NO_SCORE = "The model has no score on the test data."
 
 
 def select_best(
-    given: Loaded, grid: Sequence[Job], selection: Selection, out: Path | None, execution: Execution
+    given: Loaded,
+    grid: Sequence[Job],
+    selection: Selection,
+    out: Path | None,
+    execution: Execution,
+    account: Account | None = None,
 ) -> Trained:
     """Returns the winner, and its model unless `out` held it already."""
     check_grid(grid)
@@ -231,20 +241,24 @@ def select_best(
         raise InputError("A search on Ray keeps its best model in a folder. Give out.")
     with storage.locked(out, *storage.RUN_FILES):
         stored = Journal.read(out) if out else None
-        data = _data(given, grid, out, stored)
+        data = _data(given, grid, out, stored, account)
         if stored and not stored.asked.get("has_curves") and is_table(data):
             grid = [replace(job, settings=with_linear_default(job.settings)) for job in grid]
         search = PrivateSearch.of(data, grid, selection)
         journal = stored or Journal(_asked(data, search), search.draw())
         if stored and out:
             stored.check(_asked(data, search), out)
+        if account:
+            account.charge(search.plan(data), out, journal.is_published)
         if out and journal.is_published:
             shutil.rmtree(out / _RUNS, ignore_errors=True)  # A crash may have left it.
             return read_run(out), None
         if out and stored and stored.asked.get("release") != version("tff-clientdp"):
             # The proof needs runs that are all alike. Nothing of the earlier ones was published.
-            data = prepared(given, [job.settings for job in grid], out, is_search=True)
+            data = prepared(given, [job.settings for job in grid], out, True, account)
             search = PrivateSearch.of(data, grid, selection)
+            if account:
+                account.charge(search.plan(data), out)
             journal = Journal(_asked(data, search), journal.draws)
             shutil.rmtree(out / _RUNS, ignore_errors=True)
         journal.save(out)
@@ -275,7 +289,11 @@ def select_best(
 
 
 def _data(
-    given: Loaded, grid: Sequence[Job], out: Path | None, stored: Journal | None
+    given: Loaded,
+    grid: Sequence[Job],
+    out: Path | None,
+    stored: Journal | None,
+    account: Account | None,
 ) -> FederatedData:
     """The count, the encoding and the hold-out's coins are drawn once, outside the search."""
     if out and stored and not stored.asked.get("is_protected"):
@@ -291,7 +309,7 @@ def _data(
             f"The search's count and encoding are gone from {out / 'private'}, and ε doesn't "
             "cover learning them again. Restore them, or start another search in another folder."
         )
-    return prepared(given, [job.settings for job in grid], out, is_search=True)
+    return prepared(given, [job.settings for job in grid], out, True, account)
 
 
 def _asked(data: FederatedData, search: PrivateSearch) -> dict[str, Any]:

@@ -27,6 +27,7 @@ from tff_clientdp.runs.protection import prepared
 from tff_clientdp.runs.settings import Execution, Settings
 from tff_clientdp.runs.storage import folder as storage
 from tff_clientdp.runs.storage.folder import refuse_foreign
+from tff_clientdp.runs.storage.migrations import plan_spent
 from tff_clientdp.runs.storage.records import (
     FORMAT,
     STUDY_FILE,
@@ -189,6 +190,9 @@ def run_jobs(
         # Asking first refuses a folder with other settings before anything in it is rewritten.
         finished = {job.name: _finished(load, job, out / job.name) for job in jobs} if out else {}
         records = list(filter(None, finished.values()))
+        for job in jobs:
+            if job.account and (record := finished.get(job.name)):
+                job.account.charge(plan_spent(record.summary), record.folder, is_finished=True)
         waiting = [job for job in jobs if finished.get(job.name) is None]
         if fresh := [job for job in waiting if not (out and storage.has_started(out / job.name))]:
             load = _with_statistics(load, fresh, out)
@@ -210,7 +214,7 @@ def _with_statistics(load: Loader, jobs: Sequence[Job], out: Path | None) -> Loa
     """A user's data is counted and encoded once for all the runs. No grid can deal it anew."""
     if load(jobs[0].dealing).subject is None:
         return load
-    data = prepared(load(()), [job.settings for job in jobs], out)
+    data = prepared(load(()), [job.settings for job in jobs], out, account=jobs[0].account)
     return lambda _: data
 
 

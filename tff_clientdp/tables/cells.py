@@ -16,10 +16,10 @@ UNREADABLE = math.inf
 DECIMALS = (".", ",")
 DATE_ORDERS = ("dmy", "mdy")
 # How a missing value is spelt, whether it is an id, a label or a feature.
-_BLANKS = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "?", "<na>", "\\n", "."})
+BLANKS = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "?", "<na>", "\\n", "."})
 # These can be a class or a category, as in none, mild and severe. They are no id and no quantity.
 _PLACEHOLDERS = frozenset({"none", "-", "--", "–", "—"})
-MISSING_NUMBERS = _BLANKS | _PLACEHOLDERS | {"nat"}
+MISSING_NUMBERS = BLANKS | _PLACEHOLDERS | {"nat"}
 TOTAL = re.compile(r"(grand |sub ?-?)?(totals?|sum):?")
 
 _INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\0\u200b\ufeff]")
@@ -304,7 +304,7 @@ def is_missing(cell: object, as_name: bool = False) -> bool:
     (True, True, False)
     """
     text = fold(cell)
-    return text in _BLANKS or (text in _PLACEHOLDERS and not as_name)
+    return text in BLANKS or (text in _PLACEHOLDERS and not as_name)
 
 
 def token(cell: object) -> str:

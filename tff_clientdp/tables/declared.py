@@ -17,6 +17,7 @@ from tff_clientdp.tables.encoding import Encoding
 from tff_clientdp.tables.features import FORGIVING_READERS, MAX_MAGNITUDE, NumericFeatures, words
 from tff_clientdp.tables.labels import TASKS, check_classes
 from tff_clientdp.tables.table import listing
+from tff_clientdp.tables.text_encoder import Encoder
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Options:
     text: list[str] = field(default_factory=list)
     typed_categorical: list[str] = field(default_factory=list)
     vectors: list[str] = field(default_factory=list)
+    group: str | None = None
 
     def __post_init__(self) -> None:
         numeric, categorical, text = map(set, (self.numeric, self.categorical, self.text))
@@ -103,7 +105,7 @@ class Declared:
 def read_declared(source: PublicSource | None, options: Options) -> Declared:
     """Joins the facts in `source` to those that the table's options give."""
     facts = {} if source is None else _read(source)
-    declared = _of_model(facts, options) if "encoding" in facts else _of_columns(facts, options)
+    declared = of_model(facts, options) if "encoding" in facts else _of_columns(facts, options)
     typed = [name for name in options.typed_categorical if name not in options.numeric]
     kinds = dict.fromkeys(typed, "category") | declared.kinds
     named = {"number": options.numeric, "category": options.categorical, "text": options.text}
@@ -184,8 +186,8 @@ def _of_columns(facts: Mapping[str, Any], options: Options) -> Declared:
 def _known(name: str, options: Options) -> str:
     if name not in (*options.features, options.label):
         raise InputError(
-            f"The public facts name the column {name!r}, which is neither the label nor among the "
-            f"features, {listing(options.features)}."
+            f"The public facts or the earlier model name the column {name!r}, which is neither the "
+            f"label nor among the features, {listing(options.features)}."
         )
     return name
 
@@ -224,14 +226,21 @@ def _scale(name: str, said: Mapping[str, Any], reader: str, options: Options) ->
     return [mean, scale]
 
 
-def _of_model(model: Mapping[str, Any], options: Options) -> Declared:
-    """Takes the `model.json` of a run on public data."""
+def of_model(
+    model: Mapping[str, Any], options: Options, encoder: Encoder | None = None
+) -> Declared:
+    """Takes the `model.json` of an earlier run. Any text encoder of its must be `encoder`."""
     try:
         encoding = Encoding.from_json(model["encoding"])
     except (KeyError, TypeError, ValueError, msgspec.ValidationError):
         encoding = None
-    if encoding is None or encoding.encoder:
-        raise InputError("A public model.json must be of this version, without a text encoder.")
+    if encoding is None:
+        raise InputError("That model.json holds no encoding of this version. Train it again.")
+    if (
+        len({each and each.pin.sha256 for each in (encoding.encoder, encoding.encoder and encoder)})
+        > 1
+    ):
+        raise InputError("That model needs its own text encoder. Give it, with --start-from.")
     columns = [
         replace(column, kind=QUANTITIES.get(column.kind, column.kind))
         if isinstance(column, NumericFeatures)
@@ -240,9 +249,14 @@ def _of_model(model: Mapping[str, Any], options: Options) -> Declared:
     ]
     if options.label in [_known(column.name, options) for column in columns]:
         raise InputError(f"The public model takes the label, {options.label!r}, as a feature.")
+    declared = labels_of_model(model, options)
+    encoding = replace(encoding, columns=columns, encoder=encoding.encoder and encoder)
+    return replace(declared, encoding=encoding.to_json())
+
+
+def labels_of_model(model: Mapping[str, Any], options: Options) -> Declared:
     if model.get("classes"):
         label: dict[str, Any] = {"categories": model["classes"]}
     else:
         label = dict(zip(("mean", "scale"), model.get("target_scale") or (), strict=False))
-    declared = _of_columns({"columns": {options.label: label} if label else {}}, options)
-    return replace(declared, encoding=replace(encoding, columns=columns).to_json())
+    return _of_columns({"columns": {options.label: label} if label else {}}, options)

@@ -76,6 +76,17 @@ class Encoding:
         ids = [c.ids for c in self.columns if isinstance(c, NumericFeatures) and c.ids]
         return sum(column.width for column in (*self.columns, *ids))
 
+    @property
+    def token_shares(self) -> dict[str, np.ndarray]:
+        """The share of the rows that has each listed token, by column, where that is known."""
+        found, place = {}, 0
+        for column in self.columns:
+            tokens = column.ids if isinstance(column, NumericFeatures) else column
+            if isinstance(tokens, TokenFeatures):
+                end = place + len(tokens.listed)
+                found[column.name], place = np.array(self.centre[place:end]) / STEPS, end
+        return found
+
     def encode(self, table: Table) -> Features:
         raw, head = RawRows(self.columns, table, self.encoder), self._head()
         if raw.buckets or raw.width > MAX_DENSE_WIDTH:

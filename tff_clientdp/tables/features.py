@@ -128,7 +128,7 @@ CUT = 3
 # Features and the whitening are whole multiples of 1 / STEPS. Their products then add up without
 # rounding in float64, so every machine gets the same features, whichever rows lie beside them.
 STEPS = 2**16
-_EXCESS_WEIGHT = 0.1
+EXCESS_WEIGHT = 0.1
 _WORD = re.compile(r"\w+")
 
 
@@ -269,7 +269,7 @@ class NumericFeatures(NumericColumn):
         scaled = self.standardize(table, values)
         forms = [scaled.clip(-CUT, CUT)]
         if self.bend:
-            forms += [self.bend(values).clip(-CUT, CUT), _EXCESS_WEIGHT * (scaled - forms[0])]
+            forms += [self.bend(values).clip(-CUT, CUT), EXCESS_WEIGHT * (scaled - forms[0])]
         for cycles in _CYCLES if self.has_cycles else ():
             # A week's cycles follow the day alone, and together tell each day from the others.
             turns = cycles * (values if cycles >= 1 else np.floor(values))

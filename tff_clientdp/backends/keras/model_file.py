@@ -7,9 +7,11 @@ whatever a configuration names. So only layers, arithmetic and the user's own ob
 import builtins
 import functools
 import importlib
+import io
 import json
 import re
 import sys
+import tempfile
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -133,3 +135,16 @@ def _resolve(module: str | None, name: str) -> Any:
 
 def _is_arithmetic(function: Any) -> bool:
     return callable(function) and bool(_ARITHMETIC.fullmatch(function.__module__ or ""))
+
+
+def load_weights(model: tf.keras.Model, content: bytes) -> None:
+    """Gives a model the weights of a saved one. Nothing else of the file is read."""
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            with zipfile.ZipFile(io.BytesIO(content)) as archive:
+                model.load_weights(archive.extract("model.weights.h5", scratch))
+        except (OSError, ValueError, LookupError, zipfile.error) as error:
+            raise InputError(
+                "The weights of the run to start from don't fit this model, or are from the other "
+                f"version of Keras: {str(error)[:300]}"
+            ) from error

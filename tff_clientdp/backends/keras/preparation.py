@@ -13,6 +13,7 @@ import tensorflow as tf
 from tff_clientdp.backends.keras.compiled import own_loss, with_labels_as_given
 from tff_clientdp.backends.keras.isolation import TracedStep, refuse_leaky_layers, refuse_lost_state
 from tff_clientdp.backends.keras.layers import WithCurves, all_layers, frozen_weights
+from tff_clientdp.backends.keras.model_file import load_weights
 from tff_clientdp.backends.keras.normalisation import (
     MovingStatistics,
     after_round,
@@ -240,6 +241,8 @@ class PreparedModel:
         check_inputs(model, trial)
         self.twin = twin = twin_of(build, model, trial)
         self._model, self._given = model, given_weights(model, twin)
+        if data.parent:
+            load_weights(self._as_saved(data), data.parent.archive)
         refuse_leaky_layers(twin)
         own = own_loss(model, sample, data.padding) if settings.loss == "compiled" else None
         probes, weights = probed(twin, trial), _example_weights(data, settings.class_weight)
@@ -333,14 +336,17 @@ class PreparedModel:
     def keras(self, weights: np.ndarray) -> tf.keras.Model:
         """Returns the model that takes the data's own features."""
         self.task.assign(self._model, weights)
+        return self._as_saved(self.data)
+
+    def _as_saved(self, data: FederatedData) -> tf.keras.Model:
         if self._network.curves:
-            rows = tf.keras.Input(self.data.features.shape[1:])
+            rows = tf.keras.Input(data.features.shape[1:])
             return tf.keras.Sequential(
                 [rows, WithCurves(as_json(self._network.curves)), self._model]
             )
         if self._network.fixed_features is None:
             return self._model
-        images = image_input(self.data.features.shape[1:])
+        images = image_input(data.features.shape[1:])
         return tf.keras.Sequential([*images, self._network.fixed_features(), self._model])
 
     def _without_failing_clients(self) -> Partition:

@@ -49,6 +49,11 @@ class Selection:
         worst = np.maximum(*(self._divergences(plans, group) for group in (TRAINING, HELD_OUT)))
         return first.pure_epsilon + _RENYI.converted(worst, first.delta - first.names_delta)
 
+    def divergence(self, plans: Sequence[Plan], order: float) -> float:
+        """Bounds the search at one Rényi order, but for any pure ε. Higher orders bound it too."""
+        worst = np.maximum(*(self._divergences(plans, group) for group in (TRAINING, HELD_OUT)))
+        return float(worst[np.array(_RENYI.orders) >= order].min())
+
     def _divergences(self, plans: Sequence[Plan], group: str) -> np.ndarray:
         """Bounds, for a client of one group, the search and what was released once before it."""
         orders = np.array(_RENYI.orders)

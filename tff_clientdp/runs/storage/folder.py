@@ -44,6 +44,7 @@ _SIGNS = {
     "audit.json": (b'"format"', b'"canaries_in"'),
     "model.json": (b'"format"', b'"classes"', b'"encoding"'),
     "rounds.csv": (rb"\A\W*round\W+epsilon\W+nominal_epsilon",),
+    "onnx": (rb"\A.{,8}tff_clientdp",),
     "predictions": (rb'\A"?prediction"?(,probability_[^,\n]*|,"probability_([^"]|"")*")*\n',),
 }
 # Release 0.1.0 marked nothing: the widths of its figures, and the files that stood beside them.
@@ -51,7 +52,7 @@ _UNMARKED = {
     "figure.png": (1320, ["summary.json", "study.json"]),
     "audit.png": (900, ["audit.json"]),
 }
-_PRIVATE = re.compile(r"\.gitignore|\..*\.partial|(model|statistics)\.json|frozen-\w+\.npz")
+_PRIVATE = re.compile(r"\.gitignore|\..*\.partial|(model|statistics|budget)\.json|frozen-\w+\.npz")
 _ENOUGH = 2**22
 
 

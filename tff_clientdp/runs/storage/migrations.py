@@ -52,6 +52,15 @@ def migrate(version: int, fields: dict[str, Any]) -> dict[str, Any]:
     return _from_format_3(fields) if version < 4 else fields
 
 
+def plan_spent(summary: Mapping[str, Any]) -> Plan:
+    """Returns what a run has spent. One that diverged pays for its whole plan."""
+    if "plan" not in summary:
+        return plan_of_summary(summary)
+    plan = Plan.from_json(summary["plan"])
+    is_whole = summary["diverged"] or plan.is_more_than_training
+    return plan if is_whole else plan.first(summary["rounds"])
+
+
 def plan_of_summary(summary: Mapping[str, Any]) -> Plan:
     """Returns what a run has spent, from a summary that doesn't hold its plan."""
     settings, clients, done = summary["settings"], summary["clients"], summary["rounds"]

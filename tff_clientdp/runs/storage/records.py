@@ -73,6 +73,8 @@ class Scores(TypedDict, total=False):
     curves: dict[
         str, list[list[float | None]]
     ]  # x, y and any interval: calibration, roc, residuals
+    group_scores: list[dict[str, Any]]  # for each value of the group column, with intervals
+    effects: dict[str, Any]  # for a table: how the columns that matter most move the prediction
     learnt_nothing: bool | None  # None where noised scores can't tell
     diverged: bool
     verdict: str | None  # what went wrong, and the likely remedy
@@ -104,6 +106,9 @@ class Extras(Scores, total=False):
     protects_everyone: bool
     scores_note: str
     selection: Chosen  # the search that this run won
+    started_from: list[dict[str, Any]]  # each earlier run's model hash, ε, δ and plan
+    own_epsilon: float | None  # with `own_delta`, where `epsilon` counts those runs too
+    own_delta: float
     plan: dict[str, Any]  # all that decides ε, as `Plan.to_json` gives it
     subject: dict[str, Any]  # for a user's data: who a client is, the label, and what was declared
     version: str  # the package's
@@ -204,7 +209,7 @@ def read_run(folder: Path, label: str | None = None) -> RunRecord:
         is_low = (
             isinstance(value, int | float) and value < (name == "clients") and "mean" not in name
         )
-        is_empty = value == [] and name not in ("public_facts", "groups")
+        is_empty = value == [] and name not in ("public_facts", "groups", "group_scores")
         if is_low or is_empty or (name in known and value not in known[name]):
             raise damaged(path, f"its {name} can't be {value!r}")
     norms = np.array(summary["settings"].get("clip_norm"))

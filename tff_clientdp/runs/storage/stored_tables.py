@@ -75,16 +75,15 @@ def encode_rows(
     )
 
 
-def with_leafs_columns(records: Any, fitted: dict[str, Any] | None) -> Any:
+def with_leafs_columns(records: Any, options: dict[str, Any] | None) -> Any:
     """Format 3 read LEAF's arrays as the columns x0, x1, …, and its windows as texts."""
-    if not (
-        fitted and fitted.get("encoding") and list(getattr(records.schema, "columns", ())) == ["x"]
-    ):
+    arrays = getattr(records.schema, "columns", {})
+    if list(arrays) != ["x"] or not (options or {}).get("features"):
         return records
-    options, examples = Options(**fitted["options"]), records.examples
-    rows = replace(examples.rows, has_windows=records.schema.columns["x"] == "characters")
-    schema = TableSchema(options, read_declared(None, options))
-    return replace(records, examples=replace(examples, rows=_in_plain_cells(rows)), schema=schema)
+    stored, examples = of_json(Options, options), records.examples
+    rows = _in_plain_cells(replace(examples.rows, has_windows=arrays["x"] == "characters"))
+    schema = TableSchema(stored, read_declared(None, stored))
+    return replace(records, examples=replace(examples, rows=rows), schema=schema)
 
 
 def _in_plain_cells(table: Table) -> Table:
@@ -113,10 +112,10 @@ def as_fitted(data: FederatedData, stored: dict[str, Any] | None) -> FederatedDa
             one_hot, labels = _fit(source.test.rows, Options(**fitted["options"]))
             stored = {"encoding": one_hot and one_hot.to_json(), "labels": as_json(labels)}
         stored = stored or {}
-        if (records := with_leafs_columns(source.records, stored)) is not source.records:
-            test = with_leafs_columns(
-                replace(source.records, examples=source.test), stored
-            ).examples
+        options = stored.get("options")
+        if (records := with_leafs_columns(source.records, options)) is not source.records:
+            tested = replace(source.records, examples=source.test)
+            test = with_leafs_columns(tested, options).examples
             source, fitted = replace(source, records=records, test=test), stored
         if not stored.get("options", {}).items() <= fitted.get("options", {}).items():
             raise InputError(OTHER_OPTIONS)

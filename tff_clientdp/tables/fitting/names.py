@@ -14,6 +14,7 @@ from tff_clientdp.privacy.statistics import ClientIndex
 from tff_clientdp.privacy.sums import (
     CLASSES,
     FEW_CLIENTS,
+    GROUPS,
     KINDS,
     TARGET,
     TOKENS,
@@ -29,7 +30,7 @@ from tff_clientdp.tables.fitting.scales import centre_and_scale, has_long_tail, 
 from tff_clientdp.tables.labels import Labels, check_classes, numbers_first, yes_and_no
 from tff_clientdp.tables.table import Table, listing, warn
 
-MAX_LISTED = 128
+MAX_LISTED, MAX_GROUPS = 128, 20
 MIN_SHARE = 0.01
 BUCKETS_A_VALUE, MAX_BUCKETS = 16, 2**18
 TEXT_VALUES = 100
@@ -96,6 +97,15 @@ def learn_tokens(
         return Seen(kind, counts[name, kind], holders.get((name, kind)))
 
     return {name: seen(name, kind) for name, kind in kinds.items()}
+
+
+def learn_groups(rows: Table, index: ClientIndex, allocation: Allocation, column: str) -> list[str]:
+    """Returns the commonest values of the group column that may be published, in order."""
+    shares, names = token_shares(rows, index, column, tokens_of("category"))
+    asked = GROUPS.name, allocation.cost(GROUPS), shares.sign(), names, MAX_GROUPS
+    counts = allocation.sums.names(*asked, allocation.delta_a_list)
+    common = sorted((name for name in counts if counts[name] > FEW_CLIENTS), key=counts.__getitem__)
+    return sorted(common[-MAX_GROUPS:], key=numbers_first)
 
 
 def as_columns(
