@@ -29,6 +29,8 @@ nav:
       - how-to/install.md
       - how-to/compare.md
       - how-to/tables.md
+      - how-to/put-to-work.md
+      - how-to/again.md
       - how-to/tff.md
       - how-to/data.md
       - how-to/language-models.md

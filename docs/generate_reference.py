@@ -114,7 +114,8 @@ def commands_page() -> Iterator[str]:
         yield f"## `{name}`\n\n{command.description}\n\n`{command.usage}`"
         own, links = [], []
         for title, actions in flags_by_group(command).items():
-            others = [action for action in actions if action.dest not in settings]
+            # The budget file's ε is no setting, though it has the name of one.
+            others = [a for a in actions if a.dest not in settings or name == "budget"]
             if len(others) < len(actions):
                 links.append(f"the [{title} settings](settings.md#{title})")
             common = [action.dest for action in shared.get(title, [])]

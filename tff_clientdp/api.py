@@ -14,12 +14,13 @@ from tff_clientdp.privacy.accounting.selection import Selection
 from tff_clientdp.report.results import Results, load_results
 from tff_clientdp.runs.defaults import warn_of_unused
 from tff_clientdp.runs.loop import Job, run
-from tff_clientdp.runs.parents import started_from
+from tff_clientdp.runs.parents import started_from, with_own_seed
 from tff_clientdp.runs.protection import check_chargeable, prepared
 from tff_clientdp.runs.settings import Execution, Settings
 from tff_clientdp.runs.storage.budget_file import Account, BudgetFile
 from tff_clientdp.runs.storage.folder import (
     REPORT_FILES,
+    has_started,
     locked,
     refuse_foreign,
     sweep_around,
@@ -68,7 +69,10 @@ def train(
     clients = _with_parent(clients, start_from, public_start, [settings], folder)
     warn_of_unused([settings], clients)
     label = folder.resolve().name if folder else "run"
-    account = _account(budget, clients, [settings], folder and (sweep_around(folder) or folder))
+    settings = with_own_seed(settings, clients.parent)
+    # A run of a sweep shares that sweep's statistics.
+    study = sweep_around(folder) if folder and has_started(folder) else None
+    account = _account(budget, clients, [settings], study or folder)
     record, model = run(clients, Job(label, settings, account=account), folder, execution)
     results = Results(Study("train", (record,), {}), folder, model)
     if folder:
@@ -260,7 +264,7 @@ def _account(
     if file is None:
         return None
     opened = file if isinstance(file, BudgetFile) else BudgetFile.opened(as_path("budget", file))
-    check_chargeable(data, runs)
+    check_chargeable(data, runs, opened.ledger)
     return Account(opened, out, any(each.seed is not None for each in runs))
 
 

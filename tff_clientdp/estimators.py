@@ -46,7 +46,7 @@ class _PrivateEstimator(BaseEstimator):
 
     def __init__(
         self,
-        epsilon: float = 8.0,
+        epsilon: float | None = None,
         *,
         delta: float | None = None,
         classes: Iterable[object] | None = None,
@@ -152,6 +152,7 @@ class PrivateClassifier(ClassifierMixin, _PrivateEstimator):
     in a `Pipeline` is outside ε. It needs none: it learns its own encoding privately.
 
     Args:
+        epsilon: By default that of `settings`, or else 8.
         classes: The labels, if they are public. By default those that many clients hold.
         categorical_columns: As in `from_table`. So is `public`.
         budget: A budget file, to which each fit is charged.

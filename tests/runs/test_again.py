@@ -83,7 +83,7 @@ def test_each_run_of_a_family_counts_once():
 
 def test_a_parent_that_would_make_epsilon_untrue_is_refused_unless_it_is_public():
     train("open", clipping="none", epsilon=None)
-    train("held out", load(protect_everyone=False))
+    train("held out", load(protect_everyone=False, test=visits(99, 1)))
     for parent, cause in (
         ("open", "no guarantee"),
         ("held out", "unprotected"),
@@ -168,6 +168,31 @@ def test_the_charge_is_on_disk_before_each_release_and_a_kill_costs_nothing_more
     assert used() == before
     train("copy", budget="b.json", epsilon=2, rounds=7)
     assert used() > 2 * before
+    with pytest.raises(cdp.InputError, match="Give its --budget again"):
+        train("run", epsilon=2, rounds=7)
+
+
+def test_an_older_copy_that_is_put_back_pays_for_itself():
+    cdp.budget("b.json", 5)
+    train("run", budget="b.json")
+    shutil.copytree("run", "backup")
+    train("run", budget="b.json", epsilon=1.5, rounds=5)
+    before = used()
+    shutil.rmtree("run")
+    train(shutil.copytree("backup", "run"), budget="b.json", epsilon=1.5, rounds=5)
+    assert used() == pytest.approx(2 * before, rel=0.05)
+
+
+def test_a_parent_must_be_charged_too_and_shares_no_noise_with_its_child():
+    cdp.budget("b.json", 5)
+    first = train("first", seed=0)
+    with pytest.raises(cdp.InputError, match="wasn't charged"):
+        train(budget="b.json", start_from="first")
+    train("first", budget="b.json", seed=0)
+    second = train(budget="b.json", start_from="first", seed=0)
+    assert second.summary["clients"] != first.summary["clients"]
+    assert set(second.rounds["epsilon"]) == {second.summary["epsilon"]}
+    assert len(cdp.budget("b.json").summary["charges"]) == 2
 
 
 def test_each_refusal_for_too_few_clients_is_charged():
@@ -229,8 +254,13 @@ def test_a_study_pays_for_its_statistics_once(select):
 
 def test_a_budget_refuses_what_has_no_guarantee():
     cdp.budget("b.json", 4)
-    for data, settings in ((load(), {"clipping": "median"}), (load(protect_everyone=False), {})):
-        with pytest.raises(cdp.InputError, match="A budget can't"):
+    for data, settings, cause in (
+        (load(), {"clipping": "median"}, "without a guarantee"),
+        (load(protect_everyone=False, test=visits(99, 1)), {}, "unprotected clients"),
+        (load(), {"model": "cnn"}, "needs images"),
+        (load(), {"noise_multiplier": 3, "sampling_rate": 0.1}, "sampled rounds"),
+    ):
+        with pytest.raises(cdp.InputError, match=cause):
             train(None, data, "b.json", **settings)
     with open("other.json", "w") as file:
         json.dump({"mine": 1}, file)

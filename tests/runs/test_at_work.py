@@ -88,7 +88,7 @@ def test_both_engines_train_the_same_curves():
 
 def test_effects_are_in_the_users_units(run):
     effects = run.model.effects()
-    age = effects[effects["column"] == "age"]
+    age = effects[effects["column"] == "age"].astype({"value": float})
     assert 20 <= age["value"].min() < 26 and 74 < age["value"].max() <= 82
     np.testing.assert_allclose(age["effect"], (age["value"] - 50) ** 2 / 10 - 30, atol=9)
     assert effects.query("column == 'income'")["effect"].abs().max() < 6

@@ -165,7 +165,10 @@ COMMANDS: dict[str, tuple[str, dict[str, tuple[Flag, ...]]]] = {
             "files": (
                 Flag("out", str, "FILE.onnx", "the file to write"),
                 Flag(
-                    "categories", str, "FILE", "a table of the values that hashed columns will have"
+                    "categories",
+                    str,
+                    "FILE",
+                    "a table of public values that hashed columns will have",
                 ),
                 _JSON,
             )
@@ -174,7 +177,7 @@ COMMANDS: dict[str, tuple[str, dict[str, tuple[Flag, ...]]]] = {
     "budget": (
         "Make a budget over many runs, or show what has been charged to it.",
         {
-            "budget": (
+            "the file": (
                 Flag("epsilon", float, "E", "make the file, with this lifetime epsilon"),
                 Flag("delta", float, "D", "and this delta (default: 1e-5)"),
                 _JSON,

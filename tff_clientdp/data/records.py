@@ -332,16 +332,6 @@ class Budget:
         """That of the count."""
         return 0.0 if self.is_gaussian or self.population else sum(_PURE_COUNTS) * self.epsilon
 
-    @property
-    def most_cost(self) -> float:
-        """That of all the Gaussian statistics, with their counts."""
-        return (self.share + sum(_GAUSSIAN_COUNTS)) * capacity(self.epsilon, self.delta)
-
-    @property
-    def share(self) -> float:
-        """The most of the budget that the statistics take, but for the count."""
-        return _MOST_IF_RETURNED if self.is_gaussian else _MOST_IF_FIXED
-
     def names_delta(self, needs: Collection[Share]) -> float:
         is_needed = any(share in needs for share in _NAMING)
         return min(_DELTA_FOR_NAMES * self.delta, self.most_names_delta) * is_needed
@@ -462,7 +452,7 @@ def _allocated(
     if known is None:
         counted = known = _gaussian_count(clients, sums, whole, _GAUSSIAN_COUNTS)
     limits = {share: share.of(whole, known, columns) for share, columns in needs.items()}
-    most = terms.share * whole
+    most = (_MOST_IF_RETURNED if terms.is_gaussian else _MOST_IF_FIXED) * whole
     squeeze = most / max(sum(limits.values()), most)
     limits = {share: squeeze * limit for share, limit in limits.items()}
     if counted is None:

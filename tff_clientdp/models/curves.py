@@ -32,7 +32,7 @@ _MOST_CURVE_VALUES = 4e7
 class Curves(Linear):
     """Its width is the number of curves, which are as many as stand out from the noise."""
 
-    name, hidden = "curves", (0,)
+    name, hidden, reads_tables = "curves", (0,), True
 
     def network(self, settings: Any, data: FederatedData) -> Network:
         curves = _candidates(data).first(settings.hidden[0])
@@ -41,11 +41,6 @@ class Curves(Linear):
     def check_widths(self, hidden: Sequence[int] | None) -> None:
         if hidden is not None and (len(hidden) > 1 or hidden[0] > MAX_CURVES):
             raise InputError(f"For curves, hidden is their number, which is at most {MAX_CURVES}.")
-
-    def check(self, data: FederatedData) -> None:
-        super().check(data)
-        if not data.encoding:
-            raise InputError("The curves model needs a table. For this data, use linear or mlp.")
 
     def as_the_head_sees(self, values: Values, data: Any, plan: Plan) -> GradientStatistics:
         seen, candidates = data.gradients, _candidates(data)

@@ -22,6 +22,7 @@ from tff_clientdp.user_code import from_file
 
 # A client's step that suits these optimisers, whatever the model.
 ADAPTIVE_RATES = {"adam": 0.001, "rmsprop": 0.001}
+_NEEDS = "The {} model needs {}. For this data, use linear or mlp."
 
 
 class Values(dict[str, Any]):
@@ -74,7 +75,7 @@ class ModelSpec:
     hidden: tuple[int, ...] | None = None
     has_dense_head = False
     plain_client_rate: float | None = None
-    reads_images = reads_tokens = reads_windows = False
+    reads_images = reads_tables = reads_tokens = reads_windows = False
 
     def network(self, settings: Any, data: FederatedData) -> Network:
         """Takes filled settings."""
@@ -103,12 +104,18 @@ class ModelSpec:
         for width in hidden or ():
             check_count("hidden", width)
 
+    def check_kind(self, is_table: bool, is_text: bool) -> None:
+        """Refuses what shows before any privacy is spent on an encoding."""
+        if self.name and self.reads_tokens != is_text:
+            raise InputError("The task next-token goes with the models ngram, rnn and transformer.")
+        if self.reads_images if is_table else self.reads_tables:
+            raise InputError(_NEEDS.format(self.name, "images" if is_table else "a table"))
+
     def check(self, data: FederatedData) -> None:
         """Refuses data that the network can't read."""
         if not self.name:
             return
-        if self.reads_tokens != bool(data.vocabulary):
-            raise InputError("The task next-token goes with the models ngram, rnn and transformer.")
+        self.check_kind(bool(data.encoding), bool(data.vocabulary))
         if data.features.dtype != "float32" or isinstance(data.outputs, dict):
             raise InputError(
                 "Several inputs or outputs, text, and integers beyond float32 need a model of your "
@@ -118,10 +125,8 @@ class ModelSpec:
             raise InputError(
                 "LEAF's windows of text go with the model next-character, or your own."
             )
-        if self.reads_images and (data.encoding or not image_shape(data.features.shape[1:])):
-            raise InputError(
-                f"The {self.name} model needs images. For this data, use linear or mlp."
-            )
+        if self.reads_images and not image_shape(data.features.shape[1:]):
+            raise InputError(_NEEDS.format(self.name, "images"))
 
 
 def rounded(value: float) -> float:

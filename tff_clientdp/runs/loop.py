@@ -29,7 +29,7 @@ from tff_clientdp.runs.protection import as_stored, prepared
 from tff_clientdp.runs.run_spec import RunSpec, identify
 from tff_clientdp.runs.settings import Execution, Settings
 from tff_clientdp.runs.storage import folder as storage
-from tff_clientdp.runs.storage.budget_file import Account
+from tff_clientdp.runs.storage.budget_file import Account, is_charged
 from tff_clientdp.runs.storage.checkpoint import Checkpoint
 from tff_clientdp.runs.storage.folder import has_model
 from tff_clientdp.runs.storage.records import (
@@ -175,7 +175,11 @@ def steps(
         is_finished = bool(saved and out and _is_finished(data, run_spec, out))
         if account:
             account.charge(run_spec.plan, out, is_finished)
+        elif out and is_charged(out) and not is_finished:
+            raise InputError(f"The run in {out} is charged to a budget. Give its --budget again.")
         if out and is_finished:
+            if account:
+                account.finish(out)
             # Someone may have signed for these files, so they stay as they are.
             return read_run(out, job.label)
         # What an untrusted server will see is recorded before it is sent.
@@ -192,6 +196,8 @@ def steps(
                 progress.show(record)
         if out and not record.summary["diverged"]:
             record = storage.finish_run(out, record, (yield runner.model_files()))
+            if account:
+                account.finish(out)
     return replace(record, folder=out)
 
 

@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from tff_clientdp.data.built_in import Loaded
+from tff_clientdp.data.clients import DEALT
 from tff_clientdp.data.population import FederatedData, Parent
 from tff_clientdp.data.records import ProtectedData
 from tff_clientdp.errors import InputError
 from tff_clientdp.models import MODELS
 from tff_clientdp.privacy.accounting.spending import finite_or_none, spent_together
 from tff_clientdp.privacy.plan import Plan
+from tff_clientdp.privacy.secret import Secret
 from tff_clientdp.runs.protection import protects_everyone
 from tff_clientdp.runs.settings import Settings
 from tff_clientdp.runs.storage.folder import has_model
@@ -51,6 +53,14 @@ def started_from(data: Loaded, folder: Path, is_public: bool, runs: Sequence[Set
     return replace(data, parent=parent)
 
 
+def with_own_seed(settings: Settings, parent: Parent | None) -> Settings:
+    """A run with its parent's seed would repeat that noise, which cancels between the two."""
+    if parent is None or settings.seed is None:
+        return settings
+    drawn = Secret.from_seed(settings.seed).generator(hashlib.sha256(parent.archive).hexdigest())
+    return replace(settings, seed=int(drawn.integers(2**53)))
+
+
 def with_ancestors(summary: Mapping[str, Any], parent: Parent) -> dict[str, Any]:
     """Returns the keys of a run's summary that change because it has a parent."""
     if not parent.ancestors:
@@ -75,12 +85,14 @@ def _ancestors(summary: Any, archive: bytes, folder: Path, claims_everyone: bool
     if summary["epsilon"] is None:
         raise InputError(f"{folder} has no guarantee, so no run from it has one. {_IF_PUBLIC}")
     # A summary without a subject is of a built-in data set, or from before everyone was protected.
-    declared = summary.get("subject", {}).get("declared", [])
+    is_tested = "the test data" in summary.get("subject", {}).get("declared", [])
+    is_counted = summary.get("plan", {}).get("is_counted") or DEALT in summary["public_facts"]
+    is_tested &= bool(is_counted or summary["settings"].get("population"))
     is_built_in = "subject" not in summary and "version" in summary
-    covers_everyone = summary.get("protects_everyone") or "the test data" in declared or is_built_in
+    covers_everyone = summary.get("protects_everyone") or is_tested or is_built_in
     if claims_everyone and not covers_everyone:
         raise InputError(
-            f"{folder} left its held-out clients unprotected, and its encoding shows them. Train "
+            f"{folder} left some clients, or their number, unprotected. Train "
             f"afresh, or with --no-protect-everyone. {_IF_PUBLIC}"
         )
     own = {

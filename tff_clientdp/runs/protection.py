@@ -18,6 +18,7 @@ from tff_clientdp.data.records import (
     learn_statistics,
     show,
 )
+from tff_clientdp.data.schemas import TextSchema
 from tff_clientdp.errors import InputError, TooFewClientsError, check_number
 from tff_clientdp.models import spec_of
 from tff_clientdp.privacy.accounting.spending import default_delta
@@ -28,12 +29,13 @@ from tff_clientdp.runs.defaults import (
     DEFAULT_EPSILON,
     has_guarantee,
     is_table,
+    model_for,
     plan_for,
     with_defaults,
 )
 from tff_clientdp.runs.settings import SCHEDULES, Settings
 from tff_clientdp.runs.storage import folder as storage
-from tff_clientdp.runs.storage.budget_file import Account
+from tff_clientdp.runs.storage.budget_file import Account, Ledger
 from tff_clientdp.runs.storage.checkpoint import Checkpoint
 from tff_clientdp.runs.storage.migrations import fingerprint_of_format_3
 from tff_clientdp.runs.storage.stored_tables import as_fitted, with_leafs_columns
@@ -65,6 +67,13 @@ def prepared(
         return _checked(stored.applied_to(data), stored.data)
     paid: Any = contextlib.nullcontext()
     if account and terms:
+        is_sampled = not (_terms(data, runs, is_search=False) or terms).is_gaussian
+        if is_sampled and (is_search or any(each.noise_multiplier for each in runs)):
+            raise InputError(
+                "What sampled rounds cost a budget file is known only after the count, unless "
+                "their noise follows from --epsilon in a plain run. Leave out the noise multiplier "
+                "or the search, or use --sampling-rate 1."
+            )
         terms, paid = _prepaid(account, data, terms, 1 if is_search else len(runs))
     with paid:
         try:
@@ -141,7 +150,7 @@ def check_provable(data: Loaded, settings: Settings) -> None:
     check_number("delta", settings.delta or 0.1, at_least=1e-30, at_most=0.1)
 
 
-def check_chargeable(data: Loaded, runs: Sequence[Settings]) -> None:
+def check_chargeable(data: Loaded, runs: Sequence[Settings], ledger: Ledger) -> None:
     """Refuses what would make a budget file's ε untrue for anyone in the data."""
     if not all(map(has_guarantee, runs)) or any(each.diagnostics for each in runs):
         raise InputError(
@@ -150,14 +159,18 @@ def check_chargeable(data: Loaded, runs: Sequence[Settings]) -> None:
         )
     if not protects_everyone(data):
         raise InputError(f"A budget can't cover unprotected clients. Leave out {OPT_OUT}.")
+    if data.parent and {each["model_sha256"] for each in data.parent.ancestors} - {*ledger.models}:
+        raise InputError(
+            "The run to start from, or one before it, wasn't charged to this budget. Repeat its "
+            "command with --budget, which charges it and trains nothing."
+        )
 
 
 def protects_everyone(data: Loaded) -> bool:
-    """Whether none of a user's clients became public test data."""
-    is_held_out = isinstance(data, FederatedData) and data.subject and data.protected is None
-    return not is_held_out or (
-        data.subject is not None and "the test data" in data.subject.declared
-    )
+    """Whether a user's data was loaded with the protection on. Built-in data has no other way."""
+    if isinstance(data, ProtectedData) or data.subject is None or data.source is None:
+        return True
+    return data.source.lenient
 
 
 def _prepaid(account: Account, data: Loaded, terms: Budget, runs: int) -> tuple[Budget, Any]:
@@ -172,7 +185,7 @@ def _prepaid(account: Account, data: Loaded, terms: Budget, runs: int) -> tuple[
     # Each run gets the share of the δ for names that it takes of the budget, less some rounding.
     terms = replace(terms, most_names_delta=0.9 * costs.names_delta * whole / costs.capacity)
     names_delta = terms.names_delta(data.schema.shares if isinstance(data, ProtectedData) else ())
-    return terms, account.prepaid(count + costs.of_gaussian(terms.most_cost), names_delta)
+    return terms, account.prepaid(count + whole, names_delta)
 
 
 def _check_population(data: Loaded, settings: Settings) -> None:
@@ -205,6 +218,9 @@ def _provable(data: Loaded, runs: Sequence[Settings]) -> list[Settings]:
     for settings in runs:
         try:
             check_provable(data, settings)
+            if isinstance(data, ProtectedData):
+                is_text = isinstance(data.schema, TextSchema)
+                spec_of(model_for(settings, data)).check_kind(is_table(data), is_text)
             if not sound:
                 _try_out(settings)
             sound.append(settings)

@@ -269,6 +269,8 @@ class Simulation(contextlib.ExitStack):
             statistic_bound=self.algorithm.mechanism.statistic_bound,
             facts=[task.objective.sentence, *(fact for fact in applies if applies[fact])],
         )
+        if "own_epsilon" in summary:
+            rounds["epsilon"] = summary["epsilon"] or np.nan
         return RunRecord(label, summary, rounds)
 
     def trained_model(self) -> TrainedModel:
@@ -362,8 +364,8 @@ class Simulation(contextlib.ExitStack):
             if (sums := self._sums(SCORES)) is not None:
                 scores = self._scorer.at_the_end(self._calibrated(calibration), sums)
         self._final = {"rounds": self.rounds_done, "calibration": calibration, "scores": scores}
-        if is_table(self._data):
-            # The user's own model may fail on made-up rows, and an encoder be on another machine.
+        if is_table(self._data) and "encoder" not in (self._data.encoding or {}):
+            # The user's own model may fail on made-up rows.
             with contextlib.suppress(InputError, tf.errors.OpError):
                 scores["effects"] = self.trained_model().largest_effects(scores.get("mean_of"))
         last: dict[str, Any] = {name: scores.get(name) for name in ("accuracy", "rmse", "log_loss")}

@@ -11,7 +11,7 @@ import re
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias, TypedDict, Unpack
 
@@ -217,7 +217,8 @@ class TrainedModel:
 
         Args:
             categories: A table with the values that will occur in columns whose rare values are
-                hashed. They are written into the file, and any other value then gives NaN.
+                hashed. They are written into the file, so they must be public. Any other value
+                then gives NaN.
 
         Raises:
             InputError: If a column or a layer can't be expressed in ONNX. It is named.
@@ -226,9 +227,9 @@ class TrainedModel:
 
         path = records.as_path("path", path)
         storage.refuse_foreign(path.parent, path.name, kind="onnx")
-        content = as_onnx(
-            self._table_encoding, self.keras, self.labels, self.target_scale, categories
-        )
+        # A class that is too rare to share keeps its placeholder.
+        names = replace(self, classes=self.shareable.get("classes") or self.classes).labels
+        content = as_onnx(self._table_encoding, self.keras, names, self.target_scale, categories)
         storage.make_folder(path.parent)
         storage.write_atomically(path, content)
         return path

@@ -19,7 +19,7 @@ from tff_clientdp.data.population import FederatedData
 from tff_clientdp.data.records import ProtectedData
 from tff_clientdp.errors import InputError, InterruptionError, PrivacyWarning, is_out_of_memory
 from tff_clientdp.privacy.accounting.selection import Selection, check_selectable
-from tff_clientdp.privacy.accounting.spending import LARGE_EPSILON
+from tff_clientdp.privacy.accounting.spending import LARGE_EPSILON, default_delta
 from tff_clientdp.privacy.clipping import AdaptiveClipping
 from tff_clientdp.privacy.mechanisms import parts_of
 from tff_clientdp.privacy.plan import Plan, Search
@@ -35,7 +35,7 @@ from tff_clientdp.runs.executors import carry_out
 from tff_clientdp.runs.loop import Job, Trained, run
 from tff_clientdp.runs.protection import OPT_OUT, as_stored, check_provable, prepared
 from tff_clientdp.runs.run_spec import identify, public_slots
-from tff_clientdp.runs.settings import Execution
+from tff_clientdp.runs.settings import Execution, Settings
 from tff_clientdp.runs.storage import folder as storage
 from tff_clientdp.runs.storage.budget_file import Account
 from tff_clientdp.runs.storage.migrations import as_first_hashed, with_linear_default
@@ -241,6 +241,8 @@ def select_best(
         raise InputError("A search on Ray keeps its best model in a folder. Give out.")
     with storage.locked(out, *storage.RUN_FILES):
         stored = Journal.read(out) if out else None
+        if account and not stored:
+            _check_room(account, grid[0].settings, selection)
         data = _data(given, grid, out, stored, account)
         if stored and not stored.asked.get("has_curves") and is_table(data):
             grid = [replace(job, settings=with_linear_default(job.settings)) for job in grid]
@@ -252,6 +254,8 @@ def select_best(
             account.charge(search.plan(data), out, journal.is_published)
         if out and journal.is_published:
             shutil.rmtree(out / _RUNS, ignore_errors=True)  # A crash may have left it.
+            if account:
+                account.finish(out)
             return read_run(out), None
         if out and stored and stored.asked.get("release") != version("tff-clientdp"):
             # The proof needs runs that are all alike. Nothing of the earlier ones was published.
@@ -285,7 +289,18 @@ def select_best(
         record = replace(record, label=out.resolve().name if out else "run")
         if out and winner[1]:
             record = _publish(record, winner[1], Journal(journal.asked, []), out)
+            if account:
+                account.finish(out)
     return record, winner[1]
+
+
+def _check_room(account: Account, settings: Settings, selection: Selection) -> None:
+    """It errs on the dear side, since a search that is refused later has paid for nothing."""
+    costs, epsilon = account.filter, settings.epsilon or DEFAULT_EPSILON
+    run = costs.of_budget(epsilon, settings.delta or default_delta(1))
+    account.file.check_room(
+        run + epsilon / 2 + math.log(selection.expected_runs) / (costs.order - 1)
+    )
 
 
 def _data(

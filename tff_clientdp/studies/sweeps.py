@@ -193,6 +193,8 @@ def run_jobs(
         for job in jobs:
             if job.account and (record := finished.get(job.name)):
                 job.account.charge(plan_spent(record.summary), record.folder, is_finished=True)
+                if record.folder and storage.has_model(record.folder):
+                    job.account.finish(record.folder)
         waiting = [job for job in jobs if finished.get(job.name) is None]
         if fresh := [job for job in waiting if not (out and storage.has_started(out / job.name))]:
             load = _with_statistics(load, fresh, out)

@@ -30,7 +30,7 @@ layers = tf.keras.layers
 def set_up(data, model, cores, hidden=(), epochs=2, rate=0.05):
     settings = SimpleNamespace(model=model, hidden=hidden, loss="standard", client_loss="mean")
     settings.class_weight, plan = None, Plan(1, (1,), (0,), 0.1, clipping=NoClipping())
-    prepared = PreparedModel(data, spec_of(model).network(settings), cores, settings, plan)
+    prepared = PreparedModel(data, spec_of(model).network(settings, None), cores, settings, plan)
     task = prepared.task
     mechanism = Mechanism(cdp.FixedClipping(), (0.0,), (1.0,), len(task.shapes))
     pool = KerasTrainer(task, Algorithm(mechanism, ServerOptimizer(), 16, epochs, rate), cores)

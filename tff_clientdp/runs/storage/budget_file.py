@@ -25,7 +25,7 @@ from tff_clientdp.jsonable import as_json
 from tff_clientdp.privacy.accounting.filter import Filter
 from tff_clientdp.privacy.plan import Plan
 from tff_clientdp.runs.storage import folder as storage
-from tff_clientdp.runs.storage.records import FORMAT, read_json
+from tff_clientdp.runs.storage.records import FORMAT, MODEL_FILE, read_json
 
 _KEYS = "private/budget.json"
 _USUAL_DELTA = 1e-5
@@ -35,7 +35,7 @@ class Charge(msgspec.Struct):
     """What one run, or one study, has cost.
 
     Attributes:
-        prepaid: The most that its statistics could cost, which was charged before they were learnt.
+        prepaid: One run's whole budget, which was charged before the statistics were learnt.
         is_open: Whether nothing of those statistics has been stored or shown yet.
         parts: What its statistics and each run did cost. The prepaid amount counts towards them.
     """
@@ -54,8 +54,18 @@ class Charge(msgspec.Struct):
 
 
 class Ledger(msgspec.Struct):
+    """All that the file holds.
+
+    Attributes:
+        seals: By a run's key, a random value that changes whenever the run starts or ends. A
+            folder that lacks it is an older copy, and so another run.
+        models: The hashes of those that were paid for.
+    """
+
     filter: Filter
     charges: dict[str, Charge]
+    seals: dict[str, str] = {}
+    models: list[str] = []
 
     @property
     def left(self) -> float:
@@ -127,7 +137,7 @@ class BudgetFile:
             f"All the runs that are charged to this budget keep to ε = {facts['epsilon']:g} at "
             f"δ = {facts['delta']:g} together.",
             *(f"  {c['date']}  {c['used']:6.1%}  {c['run']}" for c in facts["charges"]),
-            f"{facts['used']:.1%} is used. One more run can have up to "
+            f"{facts['used']:.1%} is used. One run without sampling can have up to "
             f"ε = {facts['largest_next_epsilon']:g}.",
         ]
         seeded = (
@@ -168,7 +178,9 @@ class BudgetFile:
                 f"The budget {self.path} has too little δ left for names. Lower delta."
             )
         remedy = (
-            f"One more run can have up to --epsilon {largest:g}." if largest else "It is spent."
+            f"One run without sampling can have up to --epsilon {largest:g}."
+            if largest
+            else "It is spent."
         )
         return InputError(
             f"This would take {cost / whole:.1%} of the budget {self.path}, of which "
@@ -180,6 +192,10 @@ def _largest_epsilon(ledger: Ledger) -> float:
     return math.floor(1000 * ledger.filter.largest_epsilon(ledger.left, _USUAL_DELTA)) / 1000
 
 
+def is_charged(folder: Path) -> bool:
+    return (folder / _KEYS).exists()
+
+
 @dataclass(frozen=True, eq=False)
 class Account:
     """Charges a run or a study, whose statistics are kept in `folder`, to a budget file."""
@@ -188,7 +204,7 @@ class Account:
     folder: Path | None
     is_seeded: bool
     # Those of work without a folder, which is never resumed.
-    _keys: dict[str, str] = field(default_factory=dict)
+    _keys: dict[str, Any] = field(default_factory=dict)
 
     @property
     def filter(self) -> Filter:
@@ -197,7 +213,7 @@ class Account:
     @property
     def has_prepaid(self) -> bool:
         """Whether a run that was killed while it learnt its statistics has paid for them."""
-        if not (self.folder and (self.folder / _KEYS).exists()):
+        if not (self.folder and is_charged(self.folder)):
             return False
         last = self.file.ledger.charges.get(self._key(self.folder, "study"))
         return bool(last and last.is_open)
@@ -226,15 +242,33 @@ class Account:
             if not math.isfinite(own):
                 raise InputError("This run has no finite cost, so no budget can pay for it.")
             key = self._key(folder, "run", is_new=folder is None)
+            seals = self._keys_of(folder).get("seals", [])
             paid = {k: (c, cost) for c in ledger.charges.values() for k, cost in c.parts.items()}
             moved = [paid[k][1] for k in paid if k.partition(" ")[0] == key.partition(" ")[0]]
             if is_finished and max(moved, default=0) >= own:
                 return
+            if key in ledger.seals and ledger.seals[key] not in seals:
+                key = self._key(folder, "run", is_new=True)
+            self._seal(ledger, folder, key)
             charge = paid[key][0] if key in paid else None
             charge = charge or self._charge(ledger, self._key(self.folder, "study"))
             for part, cost in (("statistics", shared), (key, own)):
                 charge.parts[part] = max(charge.parts.get(part, 0), cost)
             charge.names_delta, charge.is_open = max(charge.names_delta, plan.names_delta), False
+
+    def finish(self, folder: Path) -> None:
+        """Notes the run's model as paid for, so that another run may start from it."""
+        digest = hashlib.sha256((folder / MODEL_FILE).read_bytes()).hexdigest()
+        with self.file.changed() as ledger:
+            if digest not in ledger.models:
+                ledger.models.append(digest)
+                self._seal(ledger, folder, self._key(folder, "run"))
+
+    def _seal(self, ledger: Ledger, folder: Path | None, key: str) -> None:
+        """The folder keeps the last seal too, in case the ledger is never saved."""
+        if folder:
+            last, ledger.seals[key] = ledger.seals.get(key), secrets.token_hex(16)
+            self._keep(folder, "seals", [last, ledger.seals[key]])
 
     def _close(self, key: str) -> None:
         with self.file.changed() as ledger:
@@ -248,12 +282,19 @@ class Account:
 
     def _key(self, folder: Path | None, role: str, is_new: bool = False) -> str:
         """Returns a random key that the folder keeps, and a hash of where that folder is."""
-        path = folder and folder / _KEYS
-        keys = self._keys if path is None else read_json(path) if path.exists() else {}
-        if is_new or role not in keys:
-            keys[role] = secrets.token_hex(16)
-            if folder and path:
-                storage.make_private_folder(folder)
-                storage.write_json(path, {"format": FORMAT} | keys, 0o600)
+        if is_new or role not in self._keys_of(folder):
+            self._keep(folder, role, secrets.token_hex(16))
         place = os.fsencode(folder.resolve()) if folder else b""
-        return f"{keys[role]} {hashlib.sha256(place).hexdigest()[:16]}"
+        return f"{self._keys_of(folder)[role]} {hashlib.sha256(place).hexdigest()[:16]}"
+
+    def _keys_of(self, folder: Path | None) -> dict[str, Any]:
+        if folder is None:
+            return self._keys
+        return read_json(folder / _KEYS) if is_charged(folder) else {"format": FORMAT}
+
+    def _keep(self, folder: Path | None, name: str, value: Any) -> None:
+        keys = self._keys_of(folder)
+        keys[name] = value
+        if folder:
+            storage.make_private_folder(folder)
+            storage.write_json(folder / _KEYS, keys, 0o600)
