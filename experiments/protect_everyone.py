@@ -104,7 +104,7 @@ def main() -> None:
     options = common.parser(__doc__)
     options.add_argument("--tables", nargs="+", default=list(TABLES))
     options.add_argument("--epsilons", nargs="+", type=float, default=[1, 3])
-    options.add_argument("--seeds", type=int, default=10)
+    options.add_argument("--seeds", type=int, default=5)
     options.add_argument("--small", action="store_true", help=f"cut tables to {SMALL} clients")
     options.add_argument("--validation", action="store_true", help="score inside the run's part")
     arguments = common.parse(options)

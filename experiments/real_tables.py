@@ -1,4 +1,4 @@
-"""Scores real tables, with an unprotected fifth, between a constant guess and a central model.
+"""Scores the linear model, with an unprotected fifth, between a constant and a central model.
 
 Skill is (the constant's loss − ours) / (the constant's loss − the central model's). Each seed keeps
 another fifth of the clients from the run altogether, and scores on those.
@@ -108,7 +108,7 @@ def trials(source: Source, seed: int, budgets: dict) -> list[dict]:
     rows = []
     for budget, epsilon in budgets.items():
         privacy = {"epsilon": epsilon} if epsilon else {"clipping": "none"}
-        settings = cdp.Settings(seed=seed, **privacy)
+        settings = cdp.Settings(model="linear", seed=seed, **privacy)
         run = cdp.train(data, settings, execution=cdp.Execution(progress=False))
         loss, mean = score(run.model, new, classes)
         rows.append(

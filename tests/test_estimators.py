@@ -56,7 +56,7 @@ def few_rounds(kind):
     return kind(10_000, random_state=0, settings=cdp.Settings(rounds=20))
 
 
-CANNOT_APPLY = {}
+CANNOT_APPLY = {"check_fit2d_1sample": "One client is too few to publish a class of."}
 
 
 @pytest.mark.slow

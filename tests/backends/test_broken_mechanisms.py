@@ -149,6 +149,7 @@ def test_a_named_check_catches(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["half the noise", "no clipping"])
+@pytest.mark.slow
 def test_the_audit_catches(name, monkeypatch, blobs):
     BREAKAGES[name][0](monkeypatch)
     settings = cdp.Settings(rounds=1, sampling_rate=1, epsilon=2, clipping=FIXED, seed=0)

@@ -97,6 +97,7 @@ def fit(name, engine="fast", out=None):
     [(name, "fast") for name in CASES]
     + [pytest.param(name, "tff", marks=pytest.mark.tff) for name in ("several", "adam")],
 )
+@pytest.mark.slow
 def test_one_client_trains_and_scores_as_in_keras(name, engine):
     features, labels, build, loss = CASES[name]
     results, reference = fit(name, engine), build()
@@ -219,6 +220,7 @@ def test_unlisted_fields_and_endless_datasets_are_refused():
         cdp.from_client_data(Clients(FIELDS.repeat()), feature_key="a")
 
 
+@pytest.mark.slow
 def test_bytes_with_no_channel_axis_train_with_a_warning(train):
     digits = cdp.load_data()
     data = from_arrays(

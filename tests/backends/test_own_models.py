@@ -57,6 +57,7 @@ def test_moving_statistics_are_those_of_the_data_however_hard_updates_are_clippe
     assert results.summary["accuracy"] > 0.85 and "moving statistics" in results.statement
 
 
+@pytest.mark.slow
 def test_under_heavy_noise_a_variance_stays_positive_and_a_run_resumes(tmp_path, blank_pictures):
     data, model = (
         beside_tests(X, FLAGS, protect_everyone=False),
@@ -79,6 +80,7 @@ def test_a_constraint_holds_in_the_saved_model_under_noise():
 
 
 @pytest.mark.parametrize(("width", "loss"), [(1, "mse"), (6, "sparse_categorical_crossentropy")])
+@pytest.mark.slow
 def test_protected_labels_from_1_to_5_reach_a_compiled_loss_as_given(width, loss):
     ratings = 1 + np.digitize(X[:, 0], [-0.8, -0.25, 0.25, 0.8])
     model = stack(lambda: layers.Dense(width, "softmax" if width > 1 else None), loss=loss)
@@ -107,6 +109,7 @@ def test_class_weights_raise_a_rare_classs_share_of_the_predictions():
         fit(data, "linear", class_weight={"rare": 3})
 
 
+@pytest.mark.slow
 def test_a_list_of_datasets_with_text_and_weights_trains_protected_and_predicts(
     tmp_path, blank_pictures
 ):
@@ -173,6 +176,7 @@ def test_unnamed_padding_under_a_sigmoid_is_refused():
         fit(beside_tests(X, labels), stack(lambda: layers.Dense(4, "sigmoid")))
 
 
+@pytest.mark.slow
 def test_a_model_with_tensorflows_own_initialiser_loads(tmp_path, blank_pictures):
     model = stack(lambda: layers.Dense(2, kernel_initializer=tf.random_normal_initializer()))
     trained = fit(beside_tests(X, FLAGS), model, out=tmp_path, rounds=1).model

@@ -45,6 +45,7 @@ class Tokens(tf.keras.Model):
         return self.head(self.drop(self.read(self.embed(tokens)), training=training))
 
 
+@pytest.mark.slow
 def test_an_elaborate_model_learns(blobs, train):
     options = {"server_optimizer": "adam", "sampling_rate": 0.3, "clipping": "none"}
     record, _ = train(blobs, model=Tokens, rounds=25, seed=0, **options)

@@ -39,6 +39,7 @@ def test_compare_needs_no_argument_and_its_private_models_learn(tmp_path):
     assert len(list(tmp_path.glob("runs/*/figure.png"))) == 1
 
 
+@pytest.mark.slow
 def test_the_fast_engine_imports_no_tff(tmp_path):
     assert "tensorflow_federated" not in imported_by("train --rounds 1", tmp_path)
 
@@ -74,6 +75,7 @@ def test_no_tff_worker_outlives_the_program(tmp_path, ending):
     assert ("To resume" in output) == (ending == signal.SIGINT)
 
 
+@pytest.mark.slow
 def test_tensorflow_starts_without_its_notices():
     environment = {name: v for name, v in os.environ.items() if name != "TF_CPP_MIN_LOG_LEVEL"}
     command = [sys.executable, "-c", "import tff_clientdp.backends.keras"]

@@ -71,6 +71,7 @@ def test_an_array_in_a_cell_keeps_its_order_values_and_shape(kind, tmp_path):
     assert data.labels.tolist() == LABELS.tolist() and data.clients == 20
 
 
+@pytest.mark.slow
 def test_flat_images_train_a_cnn_that_predicts_from_the_file(tmp_path, blank_pictures):
     path = as_leaf(tmp_path / "leaf.json", IMAGES.reshape(60, -1).tolist(), LABELS.tolist())
     flags = ["--data", str(path), "--out"]
@@ -104,6 +105,7 @@ def test_other_nested_columns_are_refused_by_name_or_ignored(cells, tmp_path):
     np.testing.assert_array_equal(load(path, ignore_columns=["odd"]).features, load(FRAME).features)
 
 
+@pytest.mark.slow
 def test_leafs_windows_of_text_are_sequences_whose_labels_keep_their_case(tmp_path):
     text = "To be, or not to be? That is the question. " * 3
     windows, nexts = zip(*((text[n : n + 20], text[n + 20]) for n in range(60)), strict=True)
@@ -224,8 +226,9 @@ CODES = {
 }
 
 
-@pytest.mark.parametrize("protected", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("protected", [False, True])
 @pytest.mark.parametrize("name", CODES)
+@pytest.mark.slow
 def test_numbers_that_are_codes_are_learnt_from_as_categories(name, protected):
     rng, codes = np.random.default_rng(1), np.array(CODES[name])
     places = rng.integers(len(codes), size=12_000)
@@ -234,6 +237,7 @@ def test_numbers_that_are_codes_are_learnt_from_as_categories(name, protected):
     assert np.mean(model.predict(frame) == frame["label"]) > 0.95
 
 
+@pytest.mark.slow
 def test_a_timestamps_hour_and_weekday_are_features():
     times = pd.Series(pd.date_range("2023-01-01", periods=5000, freq="97min"))
     demand = 10 * times.dt.hour.between(17, 21) - 5 * (times.dt.weekday == 6)

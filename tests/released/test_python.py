@@ -266,6 +266,7 @@ def test_a_model_with_a_layer_of_the_users_own(tmp_path):
 
 
 @pytest.mark.usefixtures("blank_pictures")
+@pytest.mark.slow
 def test_a_comparison_and_a_sweep(tmp_path):
     # A finished comparison returns the same, and takes no training.
     stored = shutil.copytree(FORMAT_1 / "comparison", tmp_path / "compared")
@@ -289,6 +290,7 @@ def test_a_comparison_and_a_sweep(tmp_path):
     assert len(both.table) == len(compared.table) + 1
 
 
+@pytest.mark.slow
 def test_an_audit():
     audit = cdp.audit(digits(), SHORT, canaries=50, confidence=0.9, execution=QUIET)
     assert (audit.refuted, audit.confidence) == (False, 0.9)

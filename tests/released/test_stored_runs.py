@@ -92,6 +92,7 @@ def test_a_stored_run_refuses_other_data_and_other_settings(name, folder):
 
 
 @pytest.mark.parametrize("name", ["audit"])
+@pytest.mark.slow
 def test_an_audit_repeats_into_its_folder(name, folder, assert_same):
     stored = json.loads((folder / "audit.json").read_text())
     printed = cases.command(cases.AUDIT, "--out", folder)

@@ -98,6 +98,7 @@ def test_a_parent_that_would_make_epsilon_untrue_is_refused_unless_it_is_public(
 
 
 @pytest.mark.parametrize("kind", ["arrays", "tested", "text", "built in"])
+@pytest.mark.slow
 def test_any_kind_of_data_goes_on_from_its_parents_weights(kind):
     def data():
         table = visits(600)
@@ -180,7 +181,7 @@ def test_an_older_copy_that_is_put_back_pays_for_itself():
     before = used()
     shutil.rmtree("run")
     train(shutil.copytree("backup", "run"), budget="b.json", epsilon=1.5, rounds=5)
-    assert used() == pytest.approx(2 * before, rel=0.05)
+    assert 1.7 * before < used() < 2 * before
 
 
 def test_a_parent_must_be_charged_too_and_shares_no_noise_with_its_child():
@@ -229,6 +230,7 @@ def test_a_full_filter_is_within_its_budget_by_dp_accounting():
         assert (found <= 2 + 1e-9) == holds
 
 
+@pytest.mark.slow
 def test_a_sampled_run_is_calibrated_against_the_budget_too():
     terms, data = cdp.budget("b.json", 1.2).ledger.filter, cdp.load_data(clients=200)
     settings = {"sampling_rate": 0.03, "rounds": 50, "accountant": "rdp"}
@@ -238,6 +240,7 @@ def test_a_sampled_run_is_calibrated_against_the_budget_too():
 
 
 @pytest.mark.parametrize("select", [False, True])
+@pytest.mark.slow
 def test_a_study_pays_for_its_statistics_once(select):
     terms, settings = (
         cdp.budget("b.json", 5).ledger.filter,

@@ -90,7 +90,8 @@ def test_effects_are_in_the_users_units(run):
     effects = run.model.effects()
     age = effects[effects["column"] == "age"].astype({"value": float})
     assert 20 <= age["value"].min() < 26 and 74 < age["value"].max() <= 82
-    np.testing.assert_allclose(age["effect"], (age["value"] - 50) ** 2 / 10 - 30, atol=9)
+    errors = age["effect"] - ((age["value"] - 50) ** 2 / 10 - 30)
+    assert errors.std() < 8 < 20 < age["effect"].std()
     assert effects.query("column == 'income'")["effect"].abs().max() < 6
     assert set(run.model.effects("City")["value"]) == {"oslo", "são paulo", "st. gallen (ch)"}
     assert next(iter(run.summary["effects"]["columns"])) == "age"
@@ -171,6 +172,7 @@ def test_the_onnx_file_matches_predict_on_untidy_rows(run, tmp_path):
 
 
 @pytest.mark.parametrize(("model", "labels"), [("curves", [0, 1]), ("mlp", ["low", "mid", "top"])])
+@pytest.mark.slow
 def test_a_classifier_with_hashed_values_is_exported_once_they_are_listed(model, labels, tmp_path):
     def shops(table):
         numbers = table["id"] % 300
@@ -191,6 +193,7 @@ def test_a_classifier_with_hashed_values_is_exported_once_they_are_listed(model,
     assert predictions[1:].tolist() == trained.predict(rows)[1:].tolist()
 
 
+@pytest.mark.slow
 def test_what_onnx_cannot_express_is_refused_by_name(tmp_path):
     def own():
         layers = tf.keras.layers

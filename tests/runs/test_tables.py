@@ -64,6 +64,7 @@ def test_large_costs_are_learnt_without_bias():
     assert ours.mean() == pytest.approx(central.mean(), rel=0.12)
 
 
+@pytest.mark.slow
 def test_a_numeric_film_id_is_learnt_from():
     rng = np.random.default_rng(0)
     films = rng.integers(1400, size=40_000)
@@ -71,7 +72,7 @@ def test_a_numeric_film_id_is_learnt_from():
     table = pd.DataFrame({"user": np.arange(len(films)) // 20, "film": films, "liked": liked})
     columns = {"client_column": "user", "label_column": "liked", "protect_everyone": False}
     as_ids, as_numbers = (
-        fit(cdp.from_table(table, **columns, **how)).summary
+        fit(cdp.from_table(table, **columns, **how), model="linear").summary
         for how in ({}, {"numeric_columns": "film"})
     )
     assert as_ids["auc"] > 0.7 and not as_ids["learnt_nothing"]
@@ -122,6 +123,7 @@ def test_an_interval_resamples_clients_and_not_rows():
     assert widths[1] == pytest.approx(widths[0] / 5, rel=0.3)
 
 
+@pytest.mark.slow
 def test_a_run_that_diverges_fails_stays_stopped_and_is_a_row_in_a_comparison(tmp_path):
     data, wild = (
         load("cost", SEEN[:600], protect_everyone=False),

@@ -87,6 +87,7 @@ def test_a_model_is_saved_over_its_own_files_only(sweep, tmp_path):
             model.save(folder)
 
 
+@pytest.mark.slow
 def test_extending_one_run_refreshes_or_removes_every_page_of_it(run, sweep, tmp_path):
     run("report sweep --out elsewhere")
     run("report sweep --out edited")
