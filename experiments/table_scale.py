@@ -25,6 +25,7 @@ def table(rows: int, numbers: int, categories: list[int], clients: int) -> pd.Da
 
 TABLES = {
     "1,000,000 rows of 20 numbers and 8 columns of 10 categories": (10**6, 20, [10] * 8, 50_000),
+    "1,000,000 rows of 30 numbers, each a client": (10**6, 30, [], 10**9),
     "600,000 rows of one column of 1,000 categories": (600_000, 0, [1000], 5000),
     "1,000,000 rows of a number and 100,000 ids": (10**6, 1, [100_000], 50_000),
 }

@@ -26,7 +26,7 @@ _USUAL_TAIL = 4
 # The factor on the clip norm, where the curves make up most of a row.
 _SHORTER_ERRORS = 0.3
 # The curves of all rows are held in memory.
-_MOST_CURVE_VALUES = 4e7
+_MOST_CURVE_VALUES = 3e7
 
 
 class Curves(Linear):

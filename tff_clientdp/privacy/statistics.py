@@ -13,6 +13,7 @@ from tff_clientdp.privacy.sums import Noised, Parts, Sums
 _CUT_PER_NOISE = 2
 # How far the large clients' mean may lie from the others', and their share that goes unseen.
 _HOW_UNLIKE, _UNSEEN_SHARE = 0.2, 0.1
+_CLIENTS_AT_ONCE = 2**16
 
 
 class ClientIndex:
@@ -89,8 +90,14 @@ def poll(
     """
     shares = np.array([(weights or {}).get(column, 1.0) for column in votes])
     scales = np.sqrt(shares / shares.sum())
-    joined = sparse.hstack([s * each for s, each in zip(scales, votes.values(), strict=True)])
-    values, deviation = sums.total(name, cost, joined)
+    columns = list(map(sparse.csr_matrix, votes.values()))
+
+    def joined(start: int) -> sparse.csr_matrix:
+        own = (each[start : start + _CLIENTS_AT_ONCE] for each in columns)
+        return sparse.hstack([s * each for s, each in zip(scales, own, strict=True)], "csr")
+
+    starts = range(0, columns[0].shape[0] or 1, _CLIENTS_AT_ONCE)
+    values, deviation = sums.total(name, cost, map(joined, starts))
     parts = np.split(values, np.cumsum([each.shape[1] for each in votes.values()]))
     # Rounding keeps the order of the clients from breaking ties.
     return {

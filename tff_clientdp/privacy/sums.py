@@ -6,8 +6,9 @@ A caller makes one row for each client, from that client's records and from earl
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias, TypeVar
 
@@ -23,6 +24,8 @@ _ROUNDING = 1 + 1e-12
 
 Key = TypeVar("Key")
 Parts: TypeAlias = np.ndarray | sparse.spmatrix
+# The rows of all clients, or those of one group of clients after another.
+AnyParts: TypeAlias = Parts | Iterator[Parts]
 # Some rows, and how many rows the client of each has in all.
 Blocks: TypeAlias = Iterable[tuple[np.ndarray, np.ndarray]]
 
@@ -48,7 +51,7 @@ class Sums:
     allowance: float
     is_exact: bool
 
-    def total(self, name: str, cost: float, parts: Parts, bound: float = 1.0) -> Noised:
+    def total(self, name: str, cost: float, parts: AnyParts, bound: float = 1.0) -> Noised:
         """Adds up one row for each client. A protected one is first cut to the norm `bound`."""
         raise NotImplementedError
 
@@ -72,8 +75,9 @@ class ExactSums(Sums):
 
     allowance, is_exact = math.inf, True
 
-    def total(self, name: str, cost: float, parts: Parts, bound: float = 1.0) -> Noised:
-        return Noised(np.asarray(parts.sum(axis=0, dtype=float)).ravel(), 0.0)
+    def total(self, name: str, cost: float, parts: AnyParts, bound: float = 1.0) -> Noised:
+        sums = (np.asarray(each.sum(axis=0, dtype=float)).ravel() for each in _groups(parts))
+        return Noised(functools.reduce(np.add, sums), 0.0)
 
     def names(
         self, name: str, cost: float, votes: Parts, keys: Sequence[Key], most: int, delta: float
@@ -106,8 +110,9 @@ class NoisedSums(Sums):
         self.allowance, self.names_delta = allowance, names_delta * _ROUNDING
         self.costs: dict[str, float] = {}
 
-    def total(self, name: str, cost: float, parts: Parts, bound: float = 1.0) -> Noised:
-        return self.release(name, cost, _clipped_sum(parts, bound), bound)
+    def total(self, name: str, cost: float, parts: AnyParts, bound: float = 1.0) -> Noised:
+        sums = (_clipped_sum(each, bound) for each in _groups(parts))
+        return self.release(name, cost, functools.reduce(np.add, sums), bound)
 
     def names(
         self, name: str, cost: float, votes: Parts, keys: Sequence[Key], most: int, delta: float
@@ -142,6 +147,10 @@ def pure_count(clients: int, epsilon: float, rng: np.random.Generator) -> int:
     """Adds discrete Laplace noise, which hides one client more or less at `epsilon`, with no δ."""
     up, down = rng.geometric(-math.expm1(-epsilon), 2).tolist()
     return clients + up - down
+
+
+def _groups(parts: AnyParts) -> Iterable[Parts]:
+    return parts if isinstance(parts, Iterator) else [parts]
 
 
 def _clipped_sum(parts: Parts, bound: float) -> np.ndarray:

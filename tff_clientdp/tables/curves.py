@@ -11,7 +11,7 @@ import heapq
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from scipy import sparse
 
 from tff_clientdp.tables.encoding import Encoding
 from tff_clientdp.tables.features import STEPS, NumericFeatures, TokenFeatures
-from tff_clientdp.tables.sparse_rows import Features, SparseRows
+from tff_clientdp.tables.sparse_rows import Features, SparseRows, stacked_blocks
 from tff_clientdp.tables.table import Table
 from tff_clientdp.tables.text_encoder import Embedded
 
@@ -72,16 +72,20 @@ class Curves:
 
     def appended_to(self, features: Features) -> Features:
         """Returns the rows with their curves at the end. Each depends on its own row alone."""
-        is_sparse = isinstance(features, SparseRows)
-        kept = 0 if is_sparse else features.shape[1]
-        found = np.empty((len(features), kept + len(self.scales)), np.float32)
-        for start in range(0, len(features), _ROWS_PER_BLOCK):
-            rows = slice(start, start + _ROWS_PER_BLOCK)
-            found[rows, kept:] = self._of(self._unwhitened(features, rows)).T
+        starts = range(0, len(features), _ROWS_PER_BLOCK)
+        blocks = (slice(start, start + _ROWS_PER_BLOCK) for start in starts)
+        curves = ((rows, self._of(self._unwhitened(features, rows)).T) for rows in blocks)
+        shape = len(features), features.shape[1] + len(self.scales)
         if isinstance(features, SparseRows):
-            raw = sparse.hstack([features.raw, sparse.csr_matrix(found)], "csr")
-            return SparseRows(raw, features.centre, features.whitening)
-        found[:, :kept] = features
+            raw, size = features.raw, features.raw.nnz + len(features) * len(self.scales)
+            joined = (
+                (rows, sparse.hstack([raw[rows], sparse.csr_matrix(each)], "csr"))
+                for rows, each in curves
+            )
+            return replace(features, raw=stacked_blocks(joined, shape, size))
+        found = np.empty(shape, np.float32)
+        for rows, each in curves:
+            found[rows] = np.hstack([features[rows], each])
         return found
 
     def as_ramps(self) -> dict[str, np.ndarray]:

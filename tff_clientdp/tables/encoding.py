@@ -22,7 +22,7 @@ from tff_clientdp.tables.features import (
     on_grid,
     read_tokens,
 )
-from tff_clientdp.tables.sparse_rows import Features, SparseRows
+from tff_clientdp.tables.sparse_rows import Features, SparseRows, stacked_blocks
 from tff_clientdp.tables.table import Table
 from tff_clientdp.tables.text_encoder import Embedded, Encoder, Pin
 
@@ -151,17 +151,8 @@ class RawRows:
             yield rows, sparse.hstack(parts, "csr").sorted_indices()
 
     def joined(self) -> sparse.csr_matrix:
-        """Returns the blocks stacked, without ever holding them all beside the result."""
         size = np.count_nonzero(self._quantities) + sum(p.size for p in self._listed + self._hashed)
-        index = np.int32 if max(size, self.width) < 2**31 else np.int64
-        values, indices = np.empty(size, np.float32), np.empty(size, index)
-        ends = np.zeros(len(self._quantities) + 1, index)
-        for rows, block in self.blocks():
-            start = ends[rows.start]
-            ends[1:][rows] = start + block.indptr[1:].astype(index)
-            stretch = slice(start, start + block.nnz)
-            values[stretch], indices[stretch] = block.data, block.indices
-        return sparse.csr_matrix((values, indices, ends), (len(self._quantities), self.width))
+        return stacked_blocks(self.blocks(), (len(self._quantities), self.width), size)
 
 
 def _tokens(table: Table, column: TokenFeatures) -> tuple[Lookup, Lookup]:

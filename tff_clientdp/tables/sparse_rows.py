@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, ClassVar, TypeAlias
@@ -134,6 +134,21 @@ def stacked(first: Features, second: Features) -> Features:
         return np.concatenate([first, second])
     raws = [SparseRows.of(part).raw for part in (first, second)]
     return replace(like, raw=sparse.vstack(raws, "csr"))
+
+
+def stacked_blocks(
+    blocks: Iterable[tuple[slice, sparse.csr_matrix]], shape: tuple[int, int], size: int
+) -> sparse.csr_matrix:
+    """Stacks blocks of at most `size` values in all, and never holds them beside the result."""
+    index = np.int32 if max(size, shape[1]) < 2**31 else np.int64
+    values, indices = np.empty(size, np.float32), np.empty(size, index)
+    ends = np.zeros(shape[0] + 1, index)
+    for rows, block in blocks:
+        start = ends[rows.start]
+        ends[1:][rows] = start + block.indptr[1:].astype(index)
+        stretch = slice(start, start + block.nnz)
+        values[stretch], indices[stretch] = block.data, block.indices
+    return sparse.csr_matrix((values, indices, ends), shape)
 
 
 def with_column(features: Features, values: np.ndarray) -> Features:
