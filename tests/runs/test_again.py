@@ -204,6 +204,8 @@ def test_each_refusal_for_too_few_clients_is_charged():
             train("run", load(visits(20)), "b.json")
         found.append(used())
     assert found[1] == pytest.approx(2 * found[0]) and found[0] > 0.04
+    train("run", load(visits(20), test=visits(99, 1)), "b.json", population=30)
+    assert used() == pytest.approx(3 * found[0], rel=0.02)
 
 
 def test_many_writers_at_once_lose_no_charge_and_never_pass_the_budget():

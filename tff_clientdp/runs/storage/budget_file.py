@@ -20,7 +20,7 @@ from typing import Any
 import filelock
 import msgspec
 
-from tff_clientdp.errors import InputError
+from tff_clientdp.errors import InputError, InterruptionError
 from tff_clientdp.jsonable import as_json
 from tff_clientdp.privacy.accounting.filter import Filter
 from tff_clientdp.privacy.plan import Plan
@@ -229,10 +229,13 @@ class Account:
             charge.names_delta, charge.is_open = max(charge.names_delta, names_delta), True
         try:
             yield
-        except InputError:
-            self._close(key)  # A refusal tells of the statistics too.
+        except InterruptionError:
             raise
-        self._close(key)
+        except InputError:
+            # A refusal tells of the statistics too, and no later run may use what it paid.
+            self._close(key, {"refusal": cost})
+            raise
+        self._close(key, {})
 
     def charge(self, plan: Plan, folder: Path | None, is_finished: bool = False) -> None:
         """Charges whatever of the plan of the run in `folder` hasn't been paid for."""
@@ -270,8 +273,9 @@ class Account:
             last, ledger.seals[key] = ledger.seals.get(key), secrets.token_hex(16)
             self._keep(folder, "seals", [last, ledger.seals[key]])
 
-    def _close(self, key: str) -> None:
+    def _close(self, key: str, parts: dict[str, float]) -> None:
         with self.file.changed() as ledger:
+            ledger.charges[key].parts |= parts
             ledger.charges[key].is_open = False
 
     def _charge(self, ledger: Ledger, key: str) -> Charge:
