@@ -47,6 +47,7 @@ def test_false_alarms_stay_within_the_confidence_where_the_claim_is_tight():
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_real_training_measures_as_the_gaussian_mechanism_that_it_is(blobs, options):
     execution = cdp.Execution(engine=options.pop("engine", "fast"))
     settings = cdp.Settings(epsilon=8, **ONE_RELEASE | options)

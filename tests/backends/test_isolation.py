@@ -59,6 +59,7 @@ def test_draws_follow_the_key_alone(name):
     assert not np.array_equal(*first)
 
 
+@pytest.mark.slow
 def test_a_seeded_run_with_dropout_repeats_across_resumes_and_cores(population, train, tmp_path):
     def model():
         return tf.keras.Sequential([layers.Dense(8), layers.Dropout(0.5), layers.Dense(3)])

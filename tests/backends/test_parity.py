@@ -57,12 +57,17 @@ def reading_words():
     [
         {"clipping": "adaptive", "model": "mlp", "hidden": [32, 8]},
         {"clipping": "fixed", "clip_norm": 0.3, "model": "cnn", "server_optimizer": "adam"},
-        {"clipping": "median", "model": unusual},
-        {"clipping": "none", "model": "linear"},
-        {"clipping": "per-layer-adaptive"},
-        pytest.param({"clipping": "adaptive", "model": reading_words}, marks=pytest.mark.slow),
-        {"clipping": "scheduled", "clip_norm": [0.3, 0.1, 0.2]},
-        {"clipping": Normalising},
+        *(
+            pytest.param(settings, marks=pytest.mark.slow)
+            for settings in (
+                {"clipping": "median", "model": unusual},
+                {"clipping": "none", "model": "linear"},
+                {"clipping": "per-layer-adaptive"},
+                {"clipping": "adaptive", "model": reading_words},
+                {"clipping": "scheduled", "clip_norm": [0.3, 0.1, 0.2]},
+                {"clipping": Normalising},
+            )
+        ),
     ],
     ids=lambda settings: getattr(settings["clipping"], "__name__", settings["clipping"]),
 )

@@ -93,6 +93,7 @@ def test_no_setting_swaps_the_network(given):
     assert shapes(**given) == shapes()
 
 
+@pytest.mark.slow
 def test_naming_a_compiled_models_own_optimiser_keeps_its_rate(blobs, train):
     def model():
         network = tf.keras.Sequential([tf.keras.Input([6]), tf.keras.layers.Dense(3, "softmax")])
@@ -116,6 +117,7 @@ def test_naming_a_compiled_models_own_optimiser_keeps_its_rate(blobs, train):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_tables_recipe_suits_what_is_given(given):
     new, settings = patients(20_000, 1), cdp.Settings(epsilon=3, seed=0, **given)
     risks = cdp.train(table(3300), settings, execution=QUIET).model.predict_proba(new)[:, 1]

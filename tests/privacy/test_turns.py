@@ -157,6 +157,7 @@ def test_under_turns_epsilon_needs_no_bands():
 @pytest.mark.parametrize(
     ("correlation", "least", "most"), [("none", 13, 13.2), ("blt", 7, 8.8), ("banded", 6, 7.4)]
 )
+@pytest.mark.slow
 def test_the_noise_in_the_running_sum(correlation, least, most):
     plan = make_plan(
         sampling_rate=0.01, rounds=1000, epsilon=8, delta=1e-5, correlation=correlation

@@ -233,8 +233,8 @@ LANGUAGE = "train --task next-token --label-column note --ignore-columns cost --
 @pytest.mark.parametrize(
     ("line", "is_held_out"),
     [
-        ("compare --clip-norms 1", False),
-        ("sweep --grid clip_norm=0.1,1 --select --expected-runs 2", True),
+        slow("compare --clip-norms 1", False),
+        slow("sweep --grid clip_norm=0.1,1 --select --expected-runs 2", True),
         ("train --sampling-rate 0.6", False),
         ("train --correlation blt --sampling-rate 0.5", False),
         slow(f"{LANGUAGE} --tokens words --model rnn --hidden 4", False),

@@ -195,6 +195,7 @@ def test_a_word_needs_to_pass_a_noised_threshold(patients, load, trained, writer
 
 
 @pytest.mark.usefixtures("blank_pictures")
+@pytest.mark.slow
 def test_a_comparison_learns_the_encoding_once_and_trains_without_privacy_only_if_asked(
     patients, load, tmp_path
 ):
@@ -284,6 +285,7 @@ def test_a_bad_option_is_refused(patients, load, options, named):
 
 
 @pytest.mark.parametrize(("seed", "rounds"), [(None, 10), (0, 10), (0, 11)])
+@pytest.mark.slow
 def test_an_untrusted_server_gets_no_turn_twice(trained, tmp_path, monkeypatch, seed, rounds):
     """With a seed and the same plan, the same bytes are sent again. Else the round is left out."""
     cohorts, step = [], FastEngine.step
@@ -306,8 +308,8 @@ def test_an_untrusted_server_gets_no_turn_twice(trained, tmp_path, monkeypatch, 
 
 
 def test_statistics_from_a_seed_serve_no_run_without_one(patients, load, trained, tmp_path):
-    with pytest.raises(cdp.InputError, match="cnn"):
-        trained(load(patients(400)), tmp_path, model="cnn")
+    with pytest.raises(cdp.InputError, match="ZeroDivisionError"):
+        trained(load(patients(400)), tmp_path, model=lambda: 1 / 0)
     with pytest.raises(cdp.InputError, match="learnt with a seed"):
         trained(load(patients(400)), tmp_path, seed=None)
 

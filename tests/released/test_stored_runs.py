@@ -65,6 +65,7 @@ def test_the_first_command_changes_no_result_and_more_rounds_extend(
     ("stage", "rounds"), [("resumed", cases.FIRST_ROUNDS), ("extended", cases.EXTENDED_ROUNDS)]
 )
 @pytest.mark.parametrize("name", cases.INTERRUPTED)
+@pytest.mark.slow
 def test_an_interrupted_run_goes_on(name, stage, rounds, folder, expected, assert_same):
     assert not (folder / "model.json").exists()
     if stage == "extended":

@@ -50,6 +50,7 @@ def test_weights_spread_as_the_planned_noise_predicts(population, train):
     assert weights.std() == pytest.approx(2 * np.linalg.norm([0.1, 0.2, 0.1]), rel=0.02)
 
 
+@pytest.mark.slow
 def test_unseeded_runs_differ_and_the_number_of_cores_changes_nothing(population, train):
     data = population([200] * 12)
     runs = [train(data, execution={"workers": n}, rounds=2, seed=0)[1] for n in (1, 3)]

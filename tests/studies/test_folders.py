@@ -115,6 +115,7 @@ def test_an_interrupted_extension_leaves_no_page_but_the_users(run, sweep, monke
     assert (sweep / "figure.png").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_a_second_grid_adds_to_the_first(run, sweep):
     said = run(f"sweep {SMALL} --epsilon 1 --grid clients=30 --out sweep")
     assert "--clients is not used" in said

@@ -48,6 +48,7 @@ def test_the_factory_drops_into_a_learning_process(name):
     )
 
 
+@pytest.mark.slow
 def test_exact_metrics_are_off_unless_asked_for_and_then_labelled():
     def client_metrics(**options):
         factory = cdp.dp_aggregator(1, 1)
@@ -94,6 +95,7 @@ def unclipped(clients=1):
     return cdp.ClientDPFactory(0, clients, cdp.FixedClipping(1e3))
 
 
+@pytest.mark.slow
 def test_a_plain_loss_metric_objects_and_keras_optimisers_train_as_in_keras():
     def client_optimizer():
         return tf.keras.optimizers.Adam(0.5)
@@ -120,6 +122,7 @@ def test_a_plain_loss_metric_objects_and_keras_optimisers_train_as_in_keras():
     assert 6 < metrics["not_private"]["mean_absolute_error"] < 9 - first
 
 
+@pytest.mark.slow
 def test_a_tff_model_trains_with_its_own_loss():
     process = cdp.build_learning_process(tff_line, aggregator=unclipped(), not_private_metrics=True)
     weight, metrics = weights_after(process, [CLIENT])
@@ -157,6 +160,7 @@ def test_a_weighted_builder_names_the_remedy():
         ALGORITHMS.build_weighted_fed_avg(tff_line, SGD, model_aggregator=unclipped())
 
 
+@pytest.mark.slow
 def test_mime_lite_pays_for_both_of_its_aggregators():
     updates, gradients = cdp.ClientDPFactory(3, 30), cdp.ClientDPFactory(4, 30)
     process = ALGORITHMS.build_unweighted_mime_lite(
@@ -176,6 +180,7 @@ def wide_line(random_layer):
 
 
 @pytest.mark.parametrize("functional", [False, True])
+@pytest.mark.slow
 def test_a_seeded_dropout_gives_no_client_a_hold_on_anothers_masks(functional):
     def model():
         return wide_line(tf.keras.layers.Dropout(0.5, seed=1))
