@@ -72,7 +72,7 @@ def test_the_vocabulary_holds_only_what_five_test_clients_use(tokens, token):
     assert token not in vocabulary(200, 4).tokens and token in vocabulary(0, 5).tokens
 
 
-@pytest.mark.parametrize("model", ["linear", "transformer"])
+@pytest.mark.parametrize("model", ["auto", "transformer"])
 @pytest.mark.slow
 def test_a_language_model_learns_and_its_saved_form_continues_a_prompt(tmp_path, capsys, model):
     posts().to_csv(table := tmp_path / "posts.csv", index=False)

@@ -164,6 +164,10 @@ def steps(
             if saved
             else prepared(data, [job.settings], out, account=account)
         )
+        if saved and out and (out / DESCRIPTION_FILE).exists():
+            # Whoever uses this model counts on the type of its predictions.
+            as_text = read_json(out / DESCRIPTION_FILE).get("labels_are_text", True)
+            data = replace(data, labels_are_text=as_text)
         run_spec = identify(
             data, job.settings, saved, job.search, account.filter if account else None
         )

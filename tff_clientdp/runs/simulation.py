@@ -364,7 +364,9 @@ class Simulation(contextlib.ExitStack):
             if (sums := self._sums(SCORES)) is not None:
                 scores = self._scorer.at_the_end(self._calibrated(calibration), sums)
         self._final = {"rounds": self.rounds_done, "calibration": calibration, "scores": scores}
-        if is_table(self._data) and "encoder" not in (self._data.encoding or {}):
+        # An encoder may be on another machine, and a model that writes variables has no one answer.
+        is_plain = not self.model.task.traits.writes_variables
+        if is_table(self._data) and is_plain and "encoder" not in (self._data.encoding or {}):
             # The user's own model may fail on made-up rows.
             with contextlib.suppress(InputError, tf.errors.OpError):
                 scores["effects"] = self.trained_model().largest_effects(scores.get("mean_of"))

@@ -126,7 +126,7 @@ def train_survives_a_lost_node(cluster):
     settings = cdp.Settings(
         model=scripted, clipping="network.py:Halving", rounds=3, batch_size=4, seed=0
     )
-    alone, alone_model = run(data, settings, None, HERE, "run")
+    alone, alone_model = run(data, loop.Job("run", settings), None, HERE)
 
     def traffic():
         return np.array([cluster.traffic(n)[0] for n in NODES if cluster.is_isolated])
@@ -143,7 +143,7 @@ def train_survives_a_lost_node(cluster):
         mock.patch.object(RayTrainer, "totals", armed_after_a_round),
     ):
         before = traffic()
-        split, split_model = run(data, settings, None, spread(cluster), "run")
+        split, split_model = run(data, loop.Job("run", settings), None, spread(cluster))
     for ours, theirs in zip(*(m.keras.weights for m in (alone_model, split_model)), strict=True):
         np.testing.assert_allclose(theirs, ours, atol=1e-6)
     pd.testing.assert_frame_equal(split.rounds, alone.rounds, rtol=1e-4)
