@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import tff_clientdp as cdp
-from tff_clientdp.cli.arguments import build_parser
+from tff_clientdp.cli.arguments import parsers
 from tff_clientdp.runs.settings import declared
 
 FOLDER = Path(__file__).parent / "reference"
@@ -48,6 +48,7 @@ TOPICS = {
     "Training": "train compare sweep Settings Execution load_results load_model",
     "scikit-learn": "PrivateClassifier PrivateRegressor",
     "Accounting": "epsilon delta calibrate_noise calibrate_rounds budget",
+    "Sites": "site_key site_plan site_join",
     "Audits": "audit audit_factory",
     "Clipping rules": "AdaptiveClipping FixedClipping PerLayerAdaptiveClipping "
     "PerLayerFixedClipping ScheduledClipping MedianClipping ClippingRule",
@@ -99,8 +100,7 @@ def flags_by_group(command: argparse.ArgumentParser) -> dict[str, list[argparse.
 
 
 def commands_page() -> Iterator[str]:
-    parser = build_parser()
-    (commands,) = (a.choices for a in parser._actions if isinstance(a, argparse._SubParsersAction))
+    commands = {name: parser for name, parser in parsers().items() if name}
     settings = declared(cdp.Settings)
     shared = {
         title: [action for action in actions if action.dest not in settings]
@@ -108,14 +108,17 @@ def commands_page() -> Iterator[str]:
     }
     yield COMMANDS
     yield table(
-        ("Command", "Job"), ((f"[`{n}`](#{n})", c.description) for n, c in commands.items())
+        ("Command", "Job"),
+        ((f"[`{n}`](#{n.replace(' ', '-')})", c.description) for n, c in commands.items()),
     )
     for name, command in commands.items():
         yield f"## `{name}`\n\n{command.description}\n\n`{command.usage}`"
         own, links = [], []
         for title, actions in flags_by_group(command).items():
             # The budget file's ε is no setting, though it has the name of one.
-            others = [a for a in actions if a.dest not in settings or name == "budget"]
+            others = [
+                a for a in actions if a.dest not in settings or name in ("budget", "site join")
+            ]
             if len(others) < len(actions):
                 links.append(f"the [{title} settings](settings.md#{title})")
             common = [action.dest for action in shared.get(title, [])]

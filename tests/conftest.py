@@ -16,7 +16,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
 
 HAS_TFF = importlib.util.find_spec("tensorflow_federated") is not None
-collect_ignore = [] if HAS_TFF else ["learning/tff"]
+collect_ignore = [] if HAS_TFF else ["backends/tff"]
 
 
 gc.set_threshold(100_000)

@@ -15,7 +15,7 @@ from tff_clientdp.report.results import Results, load_results
 from tff_clientdp.runs.defaults import warn_of_unused
 from tff_clientdp.runs.loop import Job, run
 from tff_clientdp.runs.parents import started_from, with_own_seed
-from tff_clientdp.runs.protection import check_chargeable, prepared
+from tff_clientdp.runs.protection import check_chargeable, for_sites, prepared
 from tff_clientdp.runs.settings import Execution, Settings
 from tff_clientdp.runs.storage.budget_file import Account, BudgetFile
 from tff_clientdp.runs.storage.folder import (
@@ -66,6 +66,7 @@ def train(
         InputError: If the settings have no proof, or if training diverges, which spends the budget.
     """
     folder, clients = _checked(settings, execution, out), loaded(data)
+    settings = for_sites(settings, clients.sites)
     clients = _with_parent(clients, start_from, public_start, [settings], folder)
     warn_of_unused([settings], clients)
     label = folder.resolve().name if folder else "run"
@@ -107,6 +108,7 @@ def compare(
         budget: A budget file, to which every run is charged.
     """
     folder, clients = _checked(settings, execution, out), loaded(data)
+    settings = for_sites(settings, clients.sites)
     jobs = sweeps.comparison(settings, clip_norms, clients)
     if check_switch("include_no_privacy", include_no_privacy) or not (clients.subject or budget):
         jobs.insert(0, sweeps.without_privacy(settings, clients))
@@ -139,7 +141,8 @@ def sweep(
         expected_runs: The mean of that number, 10 by default.
         budget: A budget file, to which every run is charged, or else the whole search.
     """
-    folder, jobs = _checked(settings, execution, out), sweeps.grid(settings, grid)
+    folder = _checked(settings, execution, out)
+    jobs = sweeps.grid(for_sites(settings, getattr(data, "sites", None)), grid)
     if not check_switch("select", select):
         if expected_runs is not None:
             raise InputError("expected_runs is for select. Give that too, or use repeats.")
@@ -194,7 +197,8 @@ def audit(
     """
     check_number("confidence", confidence, above=0, below=1)
     _checked(settings, execution)
-    warn_of_unused([settings], given := loaded(data))
+    settings = for_sites(settings, (given := loaded(data)).sites)
+    warn_of_unused([settings], given)
     from tff_clientdp.audits.training import audit_training
 
     clients = prepared(given, [settings], None)

@@ -20,6 +20,7 @@ from tff_clientdp.privacy.mechanisms.gaussian import (
     run_round,
 )
 from tff_clientdp.privacy.secret import Secret
+from tff_clientdp.privacy.sums import NoisedSums
 from tff_clientdp.runtime import Cores, on_one_core, tf
 
 
@@ -29,11 +30,15 @@ class FastEngine:
         self._graphs: dict[Callable[..., Any], Callable[..., Any]] = {}
 
     def step(
-        self, state: State, cohort: Cohort, draws: Callable[[], tf.Tensor]
+        self,
+        state: State,
+        cohort: Cohort,
+        draws: Callable[[], tf.Tensor],
+        source: NoisedSums | None = None,
     ) -> tuple[State, Release]:
         algorithm = self._algorithm
         work = Work(state.weights, algorithm.learning_rate_at(state), cohort)
-        here = _InProcess(self._trainer, work, draws, self._call)
+        here = _InProcess(self._trainer, work, draws, self._call, algorithm.mechanism, source)
         try:
             mechanism, release = run_round(algorithm.mechanism, here, state.mechanism)
         except tf.errors.ResourceExhaustedError:
@@ -68,6 +73,8 @@ class _InProcess:
     work: Work
     drawn: Callable[[], tf.Tensor]
     at_server: Callable[..., Any]
+    mechanism: Mechanism
+    source: NoisedSums | None
     kept: Any = None
     totals: Totals | None = None
 
@@ -77,10 +84,12 @@ class _InProcess:
 
     def sums(self, state: MechanismState) -> RoundSums:
         self.totals = self.trainer.totals(self.work, state.released, self.kept)
-        return RoundSums(self.totals.updates[0], self.totals.statistics)
+        own = RoundSums(self.totals.updates[0], self.totals.statistics)
+        return self.mechanism.released_by(self.source, state, own) if self.source else own
 
     def draws(self, state: MechanismState) -> tf.Tensor:
-        return self.drawn()
+        drawn = self.drawn()
+        return tf.zeros_like(drawn) if self.source else drawn
 
 
 def _diagnostics(totals: Totals, quantile: float) -> dict[str, float]:
@@ -125,9 +134,16 @@ class NoisePrefetcher:
 
 class Engine(Protocol):
     def step(
-        self, state: State, cohort: Cohort, draws: Callable[[], tf.Tensor]
+        self,
+        state: State,
+        cohort: Cohort,
+        draws: Callable[[], tf.Tensor],
+        source: NoisedSums | None = None,
     ) -> tuple[State, Release]:
-        """Runs one round, and returns the next state and what was released, as NumPy values."""
+        """Runs one round, and returns the next state and what was released, as NumPy values.
+
+        A `source` adds the noise in place of the draws, and any other sites' sums with it.
+        """
 
 
 @contextlib.contextmanager

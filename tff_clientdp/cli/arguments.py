@@ -107,7 +107,28 @@ _OPERANDS = {
     "predict": " RUN --data FILE --out FILE.csv",
     "export": " RUN --out FILE.onnx",
     "budget": " FILE",
+    "site key": " --out FILE",
+    "site plan": " A.pub B.pub [...] --exchange FOLDER_OR_URL --out PLAN",
+    "site show": " PLAN",
+    "site join": " PLAN --key FILE --data FILE --out RUN",
 }
+_EXCHANGE = Flag(
+    "exchange", str, "FOLDER_OR_URL", "an empty folder, or s3://BUCKET/FOLDER, that all sites reach"
+)
+PLANNED = tuple(
+    flag for flag in (*TABLE, TOKENS) if flag.name not in ("site-column", "sites", "encoding")
+)
+JOINING = (
+    Flag("key", str, "FILE", "this site's secret key"),
+    Flag("plan-hash", str, "HASH", "refuse any plan but the one with this hash"),
+    _EXCHANGE._replace(help="where this site reaches the exchange, if not where the plan says"),
+    _OF_TABLES["encoding"],
+    Flag("model", str, "FILE.py:FUNCTION", "this site's copy of the plan's own model"),
+    Flag("test-data", str, "FILE", "this site's copy of the plan's public test data"),
+    Flag("text-encoder", str, "NAME_OR_FOLDER", "where this site finds the plan's text encoder"),
+    Flag("wait", float, "SECONDS", "give up after waiting this long for one step"),
+    _BUDGET._replace(help="this site's own budget file, to charge"),
+)
 
 COMMANDS: dict[str, tuple[str, dict[str, tuple[Flag, ...]]]] = {
     "compare": (
@@ -195,38 +216,80 @@ COMMANDS: dict[str, tuple[str, dict[str, tuple[Flag, ...]]]] = {
             "running": _RUNNING,
         },
     ),
+    "site key": (
+        "Write a site's secret key to FILE, and its public key to FILE.pub.",
+        {"output": (Flag("out", str, "FILE", "its name becomes the site's"), _JSON)},
+    ),
+    "site plan": (
+        "Write the plan that all sites agree on.",
+        {
+            "the plan": (_EXCHANGE, Flag("out", str, "PLAN", "the file to write"), _JSON),
+            "the sites' tables": PLANNED,
+            "privacy": PRIVACY,
+            "training": TRAINING,
+        },
+    ),
+    "site show": ("Print a plan and its hash.", {"output": (_JSON,)}),
+    "site join": (
+        "Take one site's part in a run, or resume it.",
+        {
+            "this site": (
+                Flag("data", str, "FILE", "this site's own table"),
+                Flag("out", str, "RUN", "the folder to write, or to resume"),
+                *JOINING,
+                *(flag for flag in EXECUTION if flag.name == "workers"),
+                _JSON,
+                _QUIET,
+            )
+        },
+    ),
 }
 
 
 def build_parser() -> argparse.ArgumentParser:
+    return parsers()[""]
+
+
+def parsers() -> dict[str, argparse.ArgumentParser]:
+    """Returns each command's by its name, and the program's under the empty one."""
     parser = argparse.ArgumentParser(
         prog="tff-clientdp",
         description="Federated learning with client-level differential privacy.",
         epilog="Start with: tff-clientdp compare",
     )
-    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    levels = {"": parser.add_subparsers(required=True, metavar="COMMAND")}
+    found = {"": parser}
     for name, (summary, groups) in COMMANDS.items():
-        command = subparsers.add_parser(
-            name,
+        level, _, word = name.rpartition(" ")
+        if level not in levels:
+            about = "Train across real sites, each on its own machine."
+            group = levels[""].add_parser(level, help=about, description=about)
+            levels[level] = group.add_subparsers(required=True, metavar="COMMAND")
+        command = found[name] = levels[level].add_parser(
+            word,
             help=summary,
             description=summary,
             usage=f"tff-clientdp {name}{_OPERANDS.get(name, '')} [options]",
             allow_abbrev=False,
         )
+        command.set_defaults(command=name)
         for title, flags in groups.items():
             _add_flags(command.add_argument_group(title), flags)
-    subparsers.choices["report"].add_argument("folders", nargs="+", metavar="DIR")
+    found["report"].add_argument("folders", nargs="+", metavar="DIR")
     for name in ("predict", "export"):
-        subparsers.choices[name].add_argument("run", metavar="RUN")
-    subparsers.choices["budget"].add_argument("file", metavar="FILE")
-    subparsers.choices["sweep"].add_argument(
+        found[name].add_argument("run", metavar="RUN")
+    found["budget"].add_argument("file", metavar="FILE")
+    found["site plan"].add_argument("keys", nargs="+", metavar="KEY.pub")
+    for name in ("site show", "site join"):
+        found[name].add_argument("plan", metavar="PLAN")
+    found["sweep"].add_argument(
         "--grid",
         action="append",
         default=[],
         metavar="FLAG=A,B",
         help="values to try, as in --grid epsilon=1,8; repeatable. Part lists with ; instead",
     )
-    return parser
+    return found
 
 
 def _add_flags(group: Any, flags: tuple[Flag, ...]) -> None:

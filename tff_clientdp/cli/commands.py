@@ -17,6 +17,8 @@ from tff_clientdp.cli.arguments import (
     CLIENTS,
     EXECUTION,
     IMAGES,
+    JOINING,
+    PLANNED,
     PRIVACY,
     PROTECTION,
     TABLE,
@@ -29,6 +31,7 @@ from tff_clientdp.data.built_in import SOURCES, Data, Source
 from tff_clientdp.data.table_loader import from_table
 from tff_clientdp.data.text import shakespeare
 from tff_clientdp.errors import InputError
+from tff_clientdp.jsonable import as_json
 from tff_clientdp.privacy.accounting.calibration import make_plan
 from tff_clientdp.privacy.accounting.spending import (
     cost_of_replacement,
@@ -39,7 +42,7 @@ from tff_clientdp.privacy.accounting.spending import (
     warn_if_weak,
 )
 from tff_clientdp.report.overview import mechanism_of
-from tff_clientdp.report.results import load_results
+from tff_clientdp.report.results import Results, load_results
 from tff_clientdp.report.statement import in_three_lines
 from tff_clientdp.report.text import counted, format_delta, format_epsilon
 from tff_clientdp.runs.defaults import example_rule
@@ -186,11 +189,55 @@ def run_command(arguments: argparse.Namespace) -> Outcome:
         case _:
             with locked(out, _AUDIT_FILE, _AUDIT_FIGURE):
                 return _saved_audit(api.audit(data, settings, execution=execution, **options), out)
+    return _shown(results, out)
+
+
+def _shown(results: Results, out: Path) -> Outcome:
     # The folder may hold the runs of an earlier grid as well.
     stored = load_results(out)
     text = f"{stored}\n\nReport: {out / REPORT_FILE}\nFigure: {out / FIGURE_FILE}"
     text += f"\n\n{in_three_lines(stored.study.runs)}".rstrip()
     return Outcome(text, results.summary, 1 if results.study.failures else 0)
+
+
+def site(arguments: argparse.Namespace) -> Outcome:
+    from tff_clientdp.sites import joining, keys, plan
+
+    needed = {
+        "site key": ["out"],
+        "site plan": ["exchange", "out"],
+        "site join": ["key", "data", "out"],
+    }
+    for name in needed.get(arguments.command, ()):
+        if not given(arguments, name):
+            raise InputError(f"{arguments.command} needs --{name}.")
+    options = given(arguments, *PLANNED if arguments.command == "site plan" else JOINING)
+    options["test"] = options.pop("test_data", None)
+    match arguments.command:
+        case "site key":
+            public = keys.site_key(arguments.out)
+            mark = keys.fingerprint(keys.read_public(public))
+            text = f"Keep {arguments.out} secret, and share {public}. Its fingerprint is {mark}."
+            return Outcome(text, {"public": str(public), "fingerprint": mark})
+        case "site join":
+            _say_what_is_private()
+            execution = Execution(workers=arguments.workers, progress=not arguments.quiet)
+            out = Path(arguments.out).expanduser()
+            asked = arguments.plan, arguments.data
+            return _shown(joining.site_join(*asked, out=out, execution=execution, **options), out)
+        case "site plan":
+            settings = Settings(**given(arguments, *PRIVACY, *TRAINING))
+            options |= given(arguments, "exchange", "out")
+            agreed = plan.site_plan(arguments.keys, settings, **options)
+        case _:
+            agreed = plan.SitePlan.read(Path(arguments.plan).expanduser())
+    return Outcome(repr(agreed), {"hash": agreed.hash, **as_json(agreed)})
+
+
+def _say_what_is_private() -> None:
+    print(
+        "note: Notes, warnings and progress, on standard error, are not private.", file=sys.stderr
+    )
 
 
 def _new_name(arguments: argparse.Namespace) -> str:
@@ -244,9 +291,7 @@ def _data(arguments: argparse.Namespace) -> Data:
     if images:
         flag = next(iter(images)).replace("_", "-")
         raise InputError(f"--{flag} is for images. A table's clients come from --client-column.")
-    print(
-        "note: Notes, warnings and progress, on standard error, are not private.", file=sys.stderr
-    )
+    _say_what_is_private()
     options = table | tokens | given(arguments, PROTECTION)
     return from_table(source, test=options.pop("test_data", None), clients=clients, **options)
 

@@ -111,7 +111,7 @@ def _failed(message: str) -> int:
 
 
 def _how_to_resume(arguments: argparse.Namespace) -> str:
-    resumable = arguments.command in ("train", "compare", "sweep") and arguments.out
+    resumable = arguments.command in ("train", "compare", "sweep", "site join") and arguments.out
     return f" To resume, repeat the command with --out {arguments.out}" if resumable else ""
 
 
@@ -123,5 +123,6 @@ def _run(arguments: argparse.Namespace) -> Outcome:
         "predict": commands.predict,
         "export": commands.export,
         "budget": commands.budget,
+        "site": commands.site,
     }
-    return own.get(arguments.command, commands.run_command)(arguments)
+    return own.get(arguments.command.split()[0], commands.run_command)(arguments)

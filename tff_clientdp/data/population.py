@@ -23,6 +23,7 @@ from tff_clientdp.data.baseline import (
 )
 from tff_clientdp.data.text import Vocabulary
 from tff_clientdp.errors import InputError
+from tff_clientdp.privacy.mechanisms.sites import Sites
 from tff_clientdp.privacy.sums import Allocation
 from tff_clientdp.tables.cells import category
 from tff_clientdp.tables.sparse_rows import Features, stored_arrays
@@ -135,6 +136,7 @@ class FederatedData:
         records: Those that the statistics encoded, if the encoding is among them.
         fitted: All that was fitted, as JSON values. It is not for sharing.
         source: Beside public test data, encodes the same records by another `fitted`.
+        sites: Those that hold the clients. At a real one, the examples are only its own.
     """
 
     name: str
@@ -168,6 +170,7 @@ class FederatedData:
     groups: np.ndarray | None = None
     test_groups: np.ndarray | None = None
     parent: Parent | None = None
+    sites: Sites | None = None
 
     def __post_init__(self) -> None:
         for name in ("features", "labels", "test_features", "test_labels"):
@@ -276,6 +279,8 @@ class FederatedData:
         digest = hashlib.sha256(repr((self.classes, self.encoding, self.target_scale)).encode())
         if self.parent:
             digest.update(self.parent.archive + repr(len(self.parent.ancestors)).encode())
+        if self.sites:
+            digest.update(repr(self.sites.facts).encode())
         optional = self.weights, self.test_weights, self.groups, self.test_groups
         if self.padding is not None:
             digest.update(repr((self.padding, self.vocabulary)).encode())

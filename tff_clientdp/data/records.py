@@ -28,6 +28,7 @@ from tff_clientdp.data.schemas import Encoded, Fitted, Schema
 from tff_clientdp.errors import InputError, TooFewClientsError, check_number
 from tff_clientdp.jsonable import as_json
 from tff_clientdp.privacy.accounting.spending import capacity
+from tff_clientdp.privacy.mechanisms.sites import Sites, SiteSums
 from tff_clientdp.privacy.plan import EVERYONE, Allowance
 from tff_clientdp.privacy.secret import Secret, coins_of
 from tff_clientdp.privacy.sums import (
@@ -62,6 +63,7 @@ _HELD_OUT = (
     "Each client was held out with probability {:g}, by a secret coin of its own. A held-out "
     "client counts as empty in training, and gives noised scores instead, under the same guarantee."
 )
+_NONE_HELD_OUT = "No client was held out, so there are no scores."
 _IN_LEDGER = "All that was learnt of the encoding and the labels is in the ledger."
 _NOT_YET = (
     "Every client is protected, so only a run learns {}, and results.model then has it. To have "
@@ -91,6 +93,7 @@ class Records:
     facts: tuple[str, ...] = field(default=(), repr=False)
     labels_are_text: bool = field(default=True, repr=False)
     parent: Parent | None = field(default=None, repr=False)
+    sites: Sites | None = field(default=None, repr=False)
 
     def beside(self, test: Examples, origin: TestOrigin, lenient: bool) -> FederatedData:
         """Fits the public test data, and encodes both sides."""
@@ -133,6 +136,7 @@ class Records:
             labels_are_text=self.labels_are_text,
             groups=train.groups,
             parent=self.parent,
+            sites=self.sites,
         )
 
 
@@ -196,7 +200,9 @@ class ProtectedData(Records):
     notices = ()
 
     def __post_init__(self) -> None:
-        check_number("test_fraction", self.test_fraction, above=0, below=1)
+        # Where each site is one client, they are too few to hold any out.
+        if self.test_fraction or not self.sites:
+            check_number("test_fraction", self.test_fraction, above=0, below=1)
 
     @property
     def clients(self) -> int:
@@ -219,7 +225,8 @@ class ProtectedData(Records):
 
     @property
     def public_facts(self) -> tuple[str, ...]:
-        return (*self.facts, _HELD_OUT.format(self.test_fraction), _IN_LEDGER, *self.schema.facts)
+        held_out = _HELD_OUT.format(self.test_fraction) if self.test_fraction else _NONE_HELD_OUT
+        return (*self.facts, held_out, _IN_LEDGER, *self.schema.facts)
 
     @property
     def asked(self) -> dict[str, Any]:
@@ -318,6 +325,7 @@ class Budget:
         is_gaussian: Whether all that follows is Gaussian and unsampled. Then costs add up even
             where each is chosen by earlier answers, and training gets whatever is left. Otherwise
             the count is paid for by a pure ε, and all other costs follow from it alone.
+        colluders: How many of the data's sites, if it has any, may know their share of the noise.
     """
 
     epsilon: float
@@ -326,6 +334,7 @@ class Budget:
     population: int | None
     is_gaussian: bool
     most_names_delta: float = 1.0
+    colluders: int = 0
 
     @property
     def most_pure_epsilon(self) -> float:
@@ -392,8 +401,8 @@ def learn_statistics(
     allocation = Allocation.exact(data.clients)
     counted: list[Allowance] = []
     if terms is not None:
-        allocation, counted = _allocated(data.clients, is_public, needs, terms, secret)
-    salt = secret.generator("coins").bytes(32).hex()
+        allocation, counted = _allocated(data.clients, is_public, needs, terms, secret, data.sites)
+    salt = ((data.sites and data.sites.coins) or secret.generator("coins").bytes(32)).hex()
     statistics = Statistics(
         terms, allocation.clients, (), allocation.names_delta, salt, seeded=secret.seeded
     )
@@ -439,7 +448,12 @@ def _fitted(
 
 
 def _allocated(
-    clients: int, is_public: bool, needs: dict[Share, float], terms: Budget, secret: Secret
+    clients: int,
+    is_public: bool,
+    needs: dict[Share, float],
+    terms: Budget,
+    secret: Secret,
+    sites: Sites | None,
 ) -> tuple[Allocation, list[Allowance]]:
     """Counts the clients, and sets each statistic's limit from that count and the header."""
     names_delta = terms.names_delta(needs)
@@ -448,10 +462,13 @@ def _allocated(
         known, pure = _pure_count(clients, terms.epsilon, secret)
     whole = capacity(terms.epsilon - pure, terms.delta - names_delta, terms.accountant)
     sums = NoisedSums(secret, "statistics", whole, names_delta)
+    if sites:
+        sums = SiteSums(secret, "statistics", whole, EVERYONE, sites, terms.colluders)
     counted = known if pure or is_public else None
     if known is None:
         counted = known = _gaussian_count(clients, sums, whole, _GAUSSIAN_COUNTS)
-    limits = {share: share.of(whole, known, columns) for share, columns in needs.items()}
+    worth = known / math.sqrt(sums.gain)
+    limits = {share: share.of(whole, worth, columns) for share, columns in needs.items()}
     most = (_MOST_IF_RETURNED if terms.is_gaussian else _MOST_IF_FIXED) * whole
     squeeze = most / max(sum(limits.values()), most)
     limits = {share: squeeze * limit for share, limit in limits.items()}

@@ -23,7 +23,16 @@ from tff_clientdp.data.clients import (
 from tff_clientdp.data.population import FederatedData, Subject
 from tff_clientdp.data.records import ProtectedData, Records
 from tff_clientdp.data.schemas import TASK, ArraySchema, Schema, TableSchema
+from tff_clientdp.data.sites import (
+    at_declared_sites,
+    by_site,
+    check_declared,
+    check_notation,
+    declared_sites,
+    warn_of_shared_clients,
+)
 from tff_clientdp.errors import InputError, check_switch
+from tff_clientdp.privacy.mechanisms.sites import Sites
 from tff_clientdp.tables import cells
 from tff_clientdp.tables.cells import check_notations
 from tff_clientdp.tables.declared import Declared, Options, PublicSource, read_declared
@@ -50,6 +59,8 @@ def from_table(
     client_column: str | None = None,
     label_column: str | None = None,
     group_column: str | None = None,
+    site_column: str | None = None,
+    sites: Iterable[str] = (),
     clients: int | None = None,
     test: TableSource | None = None,
     test_fraction: float = 0.2,
@@ -78,6 +89,9 @@ def from_table(
         label_column: What the model predicts. LEAF's is "y", and that of HDF5 "label".
         group_column: Also gives the scores for each of this column's commonest values, within
             the same budget. It stays a feature, unless it is ignored.
+        site_column: Simulates training across sites, by this column, which is no feature.
+            Without a client column, each site is one client.
+        sites: With that, the sites' names. They are public, and other rows are left out.
         clients: For a table with no ids, how many simulated clients its rows are dealt to.
         test: Public rows, to test on and to fit the encoding to.
         test_fraction: Without test data, the share of clients who give the scores and don't
@@ -120,15 +134,25 @@ def from_table(
     _check_apart(table, test)
     roles = {"the label": [label], "categorical": categorical}
     _check_roles(roles | {"numeric": numeric, "text": text}, ignored)
-    needed = [label] if client is None else [client, label]
-    groups = _names(group_column or ())
+    site = None if site_column is None else cells.fold(site_column)
+    if (places := declared_sites(sites, site)) and (clients is not None or not protect_everyone):
+        raise InputError(
+            "Sites protect everyone, by real ids. Leave out --no-protect-everyone and --clients."
+        )
+    needed = [name for name in (site, client) if name is not None] + [label]
+    if len(set(needed)) < len(needed):
+        raise InputError("The site, the client and the label must each be a column of their own.")
+    # Real sites must read their tables alike, whatever format each one has.
+    is_real_site, groups = bool(places and places.own), _names(group_column or ())
     named = [*categorical, *numeric, *text, *ignored, *shared]
     with not_private():
         how: Any = {"encoding": encoding, "lenient": protect_everyone, "named": [*named, *groups]}
         rows = read_table(table, needed, client=client, **how)
         rows.require([*named, *groups])
-        names, typed = sorted(set(rows.columns) - {*needed, *ignored}), rows.typed
+        names = sorted(set(rows.columns) - {*needed, *ignored})
         vectors = _checked_columns(rows, [] if task == TASK else names, needed, named)
+        if is_real_site and task != TASK:
+            check_notation(rows, sorted({*names, label} - {*categorical, *text}), decimal)
     arrays = dict.fromkeys(names, "characters" if rows.has_windows else "numbers")
     arrays = arrays if vectors == names else {}
     if groups and (arrays or task == TASK or groups == [client] or rows.holds_arrays(*groups)):
@@ -145,7 +169,7 @@ def from_table(
         categorical=categorical,
         numeric=numeric,
         text=text,
-        typed_categorical=sorted(rows.categorical.intersection(names)),
+        typed_categorical=[] if is_real_site else sorted(rows.categorical.intersection(names)),
         public=shared,
         decimal=decimal,
         date_order=date_order,
@@ -164,13 +188,16 @@ def from_table(
             raise InputError(f"{rows.name} needs a column besides the client and the label.")
         declared = read_declared(public, options)
         encoder = None if text_encoder is None else Encoder.find(text_encoder)
-        schema = TableSchema(options, declared, encoder, typed)
+        schema = TableSchema(options, declared, encoder, rows.typed and not is_real_site)
         if arrays:
             options = replace(options, classes=declared.classes, features=[], vectors=[])
             schema = ArraySchema(options, 0, columns=arrays)
     is_text, has_test = task == schemas.TASK, test is not None or not protect_everyone
+    are_sites = places is not None and client is None
+    if places and not has_test:
+        check_declared(schema)
     subject = Subject(
-        _who(rows, client, clients),
+        "all the rows of one site" if are_sites else _who(rows, client, clients),
         f"the {'next token of the text in the ' * is_text}column {label!r}",
         declared.in_words(options, test is not None),
     )
@@ -178,11 +205,16 @@ def from_table(
     if clients is not None and test is None and not protect_everyone:
         rows, tested, origin = hold_out_rows(rows.without_empty_rows(), test_fraction)
     with not_private():
-        examples = _grouped(rows, client, clients, protect_everyone)
+        if places:
+            examples = _at_sites(rows, client, places, site)
+        else:
+            examples = _grouped(rows, client, clients, protect_everyone)
     del rows  # Splitting copies them.
     # Dealt clients are as many as the user said.
-    hides_count, facts = protect_everyone and clients is None, (DEALT,) * (clients is not None)
-    as_text = isinstance(table, pd.DataFrame) and holds_text(examples.rows, label)
+    hides_count = protect_everyone and clients is None and not are_sites
+    facts = places.facts if places else (DEALT,) * (clients is not None)
+    is_frame = isinstance(table, pd.DataFrame) and not is_real_site
+    as_text = is_frame and holds_text(examples.rows, label)
     if not has_test:
         if shared:
             unused = "public_columns is not used, as there is no test data. Declare them in public."
@@ -196,7 +228,8 @@ def from_table(
             hides_count,
             facts,
             as_text,
-            test_fraction=test_fraction,
+            sites=places,
+            test_fraction=0.0 if are_sites else test_fraction,
         )
     if test is not None:
         wanted = [label] if is_text else [*names, label, *groups]
@@ -211,7 +244,7 @@ def from_table(
     if client is None and tested.has_ids and isinstance(schema, TableSchema):
         kept = [name for name in names if not _repeats_ids(tested, name)]
         schema = replace(schema, options=replace(options, features=kept))
-    records = Records(name, examples, schema, subject, hides_count, facts, as_text)
+    records = Records(name, examples, schema, subject, hides_count, facts, as_text, sites=places)
     return records.beside(tested, origin, lenient=protect_everyone)
 
 
@@ -310,6 +343,19 @@ def _grouped(rows: Table, client: str | None, clients: int | None, lenient: bool
     if client is not None or clients is not None:
         rows = rows.without_empty_rows()  # pandas reads a file's empty rows as NaN.
     return group_rows(rows, client, lenient) if clients is None else deal(rows, clients)
+
+
+def _at_sites(rows: Table, client: str | None, sites: Sites, column: str | None) -> Examples:
+    if client is None and rows.clients:
+        raise InputError(
+            f"{rows.name} lists clients of its own. Across sites, give one table with a "
+            "--client-column, or without one to make each site a client."
+        )
+    rows = at_declared_sites(rows.without_empty_rows(), sites, column)
+    if client is None:
+        return by_site(rows, sites, column)
+    warn_of_shared_clients(examples := group_rows(rows, client, lenient=True), sites, column)
+    return examples
 
 
 def _check_classes(examples: Examples, label: str, classes: list[str] | None) -> None:

@@ -46,10 +46,12 @@ class Sums:
         allowance: The cost that all requests together may have.
         is_exact: Whether the clients are public. Then nothing is clipped or noised, the allowance
             is infinite, and a caller may ask for more detail than noise would leave.
+        gain: The noise's variance, over the one that a request's cost pays for.
     """
 
     allowance: float
     is_exact: bool
+    gain = 1.0
 
     def total(self, name: str, cost: float, parts: AnyParts, bound: float = 1.0) -> Noised:
         """Adds up one row for each client. A protected one is first cut to the norm `bound`."""
@@ -137,10 +139,17 @@ class NoisedSums(Sums):
             raise RuntimeError(f"Releasing {name} would pass the allowance.")
         self.costs[name] = self.costs.get(name, 0.0) + cost
         self._draws += 1
-        uniform = self._secret.uniform(f"{self._purpose} {self._draws}", sums.size)
+        return self.noised(f"{self._purpose} {self._draws}", cost, sums, bound)
+
+    def noised(self, label: str, cost: float, sums: np.ndarray, bound: float) -> Noised:
+        """Adds the noise of a release that has been charged. No label comes twice."""
         deviation = bound / math.sqrt(cost)
-        noise = special.ndtri(uniform + 2.0**-53).reshape(sums.shape)
-        return Noised(sums + deviation * noise, deviation)
+        return Noised(
+            sums + deviation * self.normal(label, sums.size).reshape(sums.shape), deviation
+        )
+
+    def normal(self, label: str, size: int) -> np.ndarray:
+        return special.ndtri(self._secret.uniform(label, size) + 2.0**-53)
 
 
 def pure_count(clients: int, epsilon: float, rng: np.random.Generator) -> int:
@@ -260,13 +269,17 @@ class Allocation:
     @property
     def signal(self) -> float:
         """The clients, in deviations of the noise of a count that took the whole budget."""
-        return self.clients * math.sqrt(self.capacity)
+        return self._worth * math.sqrt(self.capacity)
 
     def cost(self, share: Share, columns: float = 1) -> float:
         if self.sums.is_exact:
             return math.inf
-        return min(share.of(self.capacity, self.clients, columns), self.limits[share])
+        return min(share.of(self.capacity, self._worth, columns), self.limits[share])
 
     def signal_of(self, share: Share, columns: float = 1) -> float:
         """Returns the signal that a statistic would reach with the share that it gets."""
-        return self.clients * math.sqrt(self.cost(share, columns) / columns)
+        return self._worth * math.sqrt(self.cost(share, columns) / columns)
+
+    @property
+    def _worth(self) -> float:
+        return self.clients / math.sqrt(self.sums.gain)

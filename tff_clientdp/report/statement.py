@@ -1,11 +1,13 @@
 """The privacy statement: what the runs promise, in plain words, and what they don't."""
 
 import functools
+import math
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from tff_clientdp.privacy.accounting.spending import LARGE_EPSILON
+from tff_clientdp.privacy.accounting.gaussian import epsilon_between
+from tff_clientdp.privacy.accounting.spending import LARGE_EPSILON, capacity
 from tff_clientdp.privacy.clipping import kind_named
 from tff_clientdp.privacy.mechanisms import noise_of
 from tff_clientdp.privacy.participation import participation_named
@@ -81,11 +83,11 @@ def sections(runs: Runs) -> list[Section]:
         return _all_said(protected, runs, sayings)
 
     assumed = [*_all_said(protected, protected, [_trust, _secrecy]), _PRIVATE_FOLDER, *public_facts]
-    left_out = _all_said(protected, protected, [_test_data, _tuning, _failures])
+    left_out = _all_said(protected, protected, [_test_data, _tuning, _failures, _of_sites])
     found = [
         Section("What this is about", _all_said(runs, runs, [_about, _made_by])),
         Section("Who is protected", said(_client, _unit)),
-        Section("The guarantee", [*_guarantees(runs), *said(_extension, _ancestors)]),
+        Section("The guarantee", [*_guarantees(runs), *said(_two_sites, _extension, _ancestors)]),
         Section("What was declared public", said(_declared)),
         Section("Which files may be shared", [_shareable(runs)]),
         Section("The search", said(_search, _search_secrecy)),
@@ -220,6 +222,28 @@ def _shareable(runs: Runs) -> str:
     if any(_diagnostics(run) for run in runs):
         return "Only summary.json, model.keras and model.json. The other files hold diagnostics."
     return "Every file in the folder, once each private/ in it is deleted."
+
+
+def _two_sites(run: RunRecord) -> str | None:
+    """Twice the sensitivity is four times the cost."""
+    if "sites" not in run.summary:
+        return None
+    delta = run.summary["delta"]
+    separation = 2.00001 * math.sqrt(capacity(run.summary["epsilon"] or 1e-3, delta))
+    return (
+        "That is for someone whose records are all at one site. Someone with records at two has "
+        f"ε = {format_epsilon(float(epsilon_between(separation, delta)))} at the same δ."
+    )
+
+
+def _of_sites(run: RunRecord) -> str | None:
+    if "sites" not in run.summary:
+        return None
+    return (
+        "How long a site takes to reply, which hints at its size, and whether it joins at all. A "
+        "dishonest site can spoil the model and the scores unnoticed. A site that is restored from "
+        "an old backup has forgotten what it sent, and may give its own sums away."
+    )
 
 
 def _extension(run: RunRecord) -> str | None:

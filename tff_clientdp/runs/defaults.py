@@ -46,7 +46,9 @@ def with_defaults(
     if data is not None and data.parent and data.parent.hidden:
         values.fill(hidden=data.parent.hidden)
     values.fill(clipping=spec.usual_clipping(on_table))
-    worth = parts_of(settings.sampling, settings.choices).noise.clients_worth(clients)
+    sites = {"sites": len(data.sites.names)} if data is not None and data.sites else {}
+    values.fill(**sites)
+    worth = parts_of(settings.sampling, settings.choices | sites).noise.clients_worth(clients)
     budget = settings.epsilon or DEFAULT_EPSILON, settings.delta or default_delta(clients)
     outlook = Outlook(clients, _signal(worth, *budget), example_rule(values["clipping"]), on_table)
     spec.fill_plan(values, outlook)
@@ -136,7 +138,7 @@ def warn_of_unused(runs: Sequence[Settings], data: Loaded | None = None) -> None
     if unused:
         names = " or ".join(dict.fromkeys(rule.name for rule in rules))
         warnings.warn(f"Clipping {names} doesn't use {', '.join(sorted(unused))}.", stacklevel=3)
-    passed_over = {name for run in runs for name in PART_FIELDS if getattr(run, name) is not None}
+    passed_over = {name for run in runs for name in PART_FIELDS if run.choices[name] is not None}
     for run in runs:
         # A run that has no proof is refused in its own time.
         with contextlib.suppress(InputError):
@@ -208,7 +210,8 @@ def plan_for(
     # The held-out clients don't train, so the scores get all that the statistics left.
     epsilon = max(least, spent(plan).epsilon)
     whole, scores = _capacity(plan, epsilon), ()
-    if data.protected and (cost := whole - plan.cost(HELD_OUT)) > 1e-4 * whole:
+    holds_out = data.protected and data.protected.test_fraction
+    if holds_out and (cost := whole - plan.cost(HELD_OUT)) > 1e-4 * whole:
         scores = (Allowance(SCORES, HELD_OUT, cost),)  # type: ignore[assignment]
     last = (replace(each, after_round=plan.rounds) for each in (*calibration, *scores))
     return replace(plan, allowances=(*made, *last), budget=epsilon)

@@ -23,6 +23,7 @@ from tff_clientdp.errors import InputError, TooFewClientsError, check_number
 from tff_clientdp.models import spec_of
 from tff_clientdp.privacy.accounting.spending import default_delta
 from tff_clientdp.privacy.mechanisms import parts_of
+from tff_clientdp.privacy.mechanisms.sites import SiteNoise, Sites
 from tff_clientdp.privacy.participation import MAX_CLIENTS
 from tff_clientdp.privacy.secret import Secret
 from tff_clientdp.runs.defaults import (
@@ -53,6 +54,10 @@ def prepared(
     account: Account | None = None,
 ) -> FederatedData:
     """Returns the data for new runs. Whatever they pay for together is learnt once, and stored."""
+    if folder and not (data.sites and data.sites.own):
+        storage.refuse_site(folder)
+    if data.sites and is_search:
+        raise InputError("A private search has no proof across sites. Leave out --select.")
     for settings in runs:
         # Which of a study's runs fail would tell the number of clients, so none may start.
         _check_population(data, settings)
@@ -124,6 +129,8 @@ def check_provable(data: Loaded, settings: Settings) -> None:
     _check_population(data, settings)
     if not has_guarantee(settings):
         return
+    if data.sites or "sites" in noise.fields:
+        _check_sites(data, settings)
     needs_slots = hides_count and settings.population is None
     slots = "--population (population=), a public number of slots"
     if noise.by_clients and (is_protected or needs_slots):
@@ -148,6 +155,40 @@ def check_provable(data: Loaded, settings: Settings) -> None:
         )
     check_number("epsilon", settings.epsilon or 1, at_least=1e-3, at_most=100_000)
     check_number("delta", settings.delta or 0.1, at_least=1e-30, at_most=0.1)
+
+
+def for_sites(settings: Settings, sites: Sites | None) -> Settings:
+    """Fills in what data at sites implies: who adds the noise, and that everyone joins."""
+    if sites is None:
+        return settings
+    is_sampled = settings.clients_per_round is not None or settings.sampling_rate is not None
+    everyone: Any = {} if is_sampled else {"sampling_rate": 1.0}
+    return replace(settings, trust=settings.trust or SiteNoise.trust, **everyone)
+
+
+def check_for_sites(settings: Settings, sites: int) -> None:
+    """Refuses settings that have no proof across this many sites, whatever the data."""
+    if settings.trust != SiteNoise.trust:
+        raise InputError("The sites add the noise themselves. Leave out --trust.")
+    participation, *_ = parts_of(settings.sampling, settings.choices | {"sites": sites})
+    is_plain = participation.name == "poisson" and settings.population is None
+    if settings.sampling_rate != 1 or not is_plain:
+        raise InputError(
+            "Across sites, ε is proved only where every client joins every round. Leave out the "
+            "sampling, the cohort's size and the population."
+        )
+    _try_out(settings)
+
+
+def _check_sites(data: Loaded, settings: Settings) -> None:
+    if data.sites is None:
+        raise InputError(
+            "trust sites needs data at sites. Give --site-column and --sites, or use the command "
+            "site."
+        )
+    if data.parent:
+        raise InputError("A run across sites can't start from another. Leave out --start-from.")
+    check_for_sites(settings, len(data.sites.names))
 
 
 def check_chargeable(data: Loaded, runs: Sequence[Settings], ledger: Ledger) -> None:
@@ -183,7 +224,8 @@ def _prepaid(account: Account, data: Loaded, terms: Budget, runs: int) -> tuple[
     if not account.has_prepaid:
         account.file.check_room(count + runs * whole)
     # Each run gets the share of the δ for names that it takes of the budget, less some rounding.
-    terms = replace(terms, most_names_delta=0.9 * costs.names_delta * whole / costs.capacity)
+    share = 0.9 * costs.names_delta * whole / costs.capacity
+    terms = replace(terms, most_names_delta=min(share, terms.most_names_delta))
     names_delta = terms.names_delta(data.schema.shares if isinstance(data, ProtectedData) else ())
     return terms, account.prepaid(count + whole, names_delta)
 
@@ -261,6 +303,8 @@ def _terms(data: Loaded, runs: Sequence[Settings], is_search: bool) -> Budget | 
         accountant="moments" if "moments" in accountants else "pld" if is_tight else "rdp",
         population=None if None in populations else min(populations),
         is_gaussian=not (is_search or any(map(is_sampled, runs))),
+        most_names_delta=0.0 if data.sites else 1.0,
+        colluders=max(each.max_colluders or 1 for each in runs) if data.sites else 0,
     )
 
 
@@ -276,6 +320,8 @@ def _check_reuse(statistics: Statistics, wanted: Budget | None, is_seeded: bool)
         cause = f"for ε = {stored.epsilon:g} and δ = {stored.delta:g}, which is above this budget"
     elif stored.is_gaussian and not wanted.is_gaussian:
         cause = "for runs without sampling"
+    elif stored.colluders < wanted.colluders:
+        cause = "for fewer colluding sites"
     elif stored.population and not wanted.population:
         cause = "for a given population"
     else:
@@ -298,12 +344,17 @@ def _refusal(data: ProtectedData, terms: Budget | None, cause: str, folder: Path
             declare += f". Fill in what you know in {storage.write_template(folder, template)}"
     if terms is None:
         return f"{cause}. {declare}."
+    opt_out = (
+        "Bring in more sites"
+        if data.sites
+        else f"Leave the held-out clients unprotected, with {OPT_OUT}"
+    )
     return (
         f"{cause} at epsilon = {terms.epsilon:g}. There are four ways on.\n"
         f"  {declare}.\n"
         "  Give public test data to learn from instead, with --test-data (test=).\n"
         "  Raise --epsilon.\n"
-        f"  Leave the held-out clients unprotected, with {OPT_OUT}.\n"
+        f"  {opt_out}.\n"
         f"Finding this out spent ε = {terms.epsilon:g} at most, and another run spends again."
     )
 

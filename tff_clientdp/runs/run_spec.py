@@ -304,7 +304,7 @@ def summarise(
         "clients_per_round": compact(plan.clients_per_round[: done or 1]),
         "client_updates": client_updates,
         "parameters": parameters,
-        "bytes_sent": plan.noise.bytes_an_update(parameters) * client_updates,
+        "bytes_sent": plan.noise.bytes_sent(parameters, client_updates, done),
         "data": data.name,
         "public_facts": [_count_fact(run_spec), *data.public_facts, *facts],
         "seeded": settings.seed is not None,

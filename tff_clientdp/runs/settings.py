@@ -256,7 +256,13 @@ class _Fields(Generic[Unset]):
         rule="the best for the budget, up to 32",
         for_planning=True,
     )
-    trust: str | Unset = setting(choice(TRUSTS), "Who adds the noise", "central", for_planning=True)
+    trust: str | Unset = setting(
+        choice(TRUSTS),
+        "Who adds the noise",
+        "central",
+        "`central`, or `sites` where the data has some",
+        for_planning=True,
+    )
     bits: int | None = setting(
         count(at_least=8, at_most=32),
         "How many bits each value of an update takes in the secure sum",
@@ -271,8 +277,8 @@ class _Fields(Generic[Unset]):
     )
     max_colluders: int | None = setting(
         count(at_least=0),
-        "How many of a cohort may side with the server against the secure sum",
-        rule="0",
+        "How many of a cohort, or of the sites, may side with the server against the secure sum",
+        rule="0; of sites, 1",
         for_planning=True,
     )
 
@@ -475,6 +481,7 @@ class FilledSettings(_Fields[Never]):
 
     model_file_hash: str | None = None
     noise_filter: Sequence[float] | None = None
+    sites: int | None = None
 
     @property
     def rule(self) -> Clipping:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import math
 import time
 import warnings
@@ -28,7 +29,9 @@ from tff_clientdp.evaluation.scorer import Scorer
 from tff_clientdp.evaluation.scores import SCORES
 from tff_clientdp.models import MODELS, spec_of
 from tff_clientdp.privacy.mechanisms.gaussian import Release
+from tff_clientdp.privacy.mechanisms.sites import Sites, SiteSums
 from tff_clientdp.privacy.participation import Order
+from tff_clientdp.privacy.plan import EVERYONE, HELD_OUT, TRAINING
 from tff_clientdp.privacy.secret import coins_of
 from tff_clientdp.privacy.sums import CALIBRATION, ExactSums, NoisedSums, Sums
 from tff_clientdp.runs.defaults import is_table
@@ -130,7 +133,10 @@ class Simulation(contextlib.ExitStack):
         self.model = PreparedModel(data, network, self._cores, settings, run_spec.plan)
         if saved is not None:
             self.model.use_frozen(saved.frozen)
-        task, self._fingerprint = self.model.task, self.model.fingerprint()
+        self._fingerprint = self.model.fingerprint()
+        if data.sites and data.sites.own:
+            self._start_alike(data.sites, run_spec)
+        task = self.model.task
         self._frozen_file = f"frozen-{digest(task.frozen)}.npz" if task.frozen else None
         if is_compiled and run_spec.asked.get("client_optimizer") is None:
             compiled = client_settings(self.model.twin)
@@ -306,13 +312,42 @@ class Simulation(contextlib.ExitStack):
         self.enter_context(names_kept())
         return self.enter_context(engine)
 
+    def _start_alike(self, sites: Sites, run_spec: RunSpec) -> None:
+        """Each site has drawn weights of its own. All take those of the first."""
+        if self._execution.engine != "fast" or run_spec.plan.no_guarantee or run_spec.secret.seeded:
+            raise InputError("A site needs the fast engine, a guarantee and no seed.")
+        data, model = self._data, self.model
+        about = [data.classes, data.encoding, data.target_scale, self._fingerprint["layers"]]
+        known = digest([np.frombuffer(json.dumps(about).encode(), np.uint8)])
+        model.first_weights = sites.agreed("the first weights", model.first_weights, known)
+        frozen = (
+            sites.agreed(f"frozen weight {number}", each) if each.dtype == np.float32 else each
+            for number, each in enumerate(model.task.frozen)
+        )
+        model.use_frozen(tuple(frozen))
+
+    def _agreed(self, label: str, values: np.ndarray) -> np.ndarray:
+        """The sites' machines may differ in the last bits."""
+        return self._data.sites.agreed(label, values) if self._data.sites else values
+
+    def _source(self, purpose: str, cost: float, clients: str) -> NoisedSums:
+        secret, sites = self.run_spec.secret, self._data.sites
+        if sites is None:
+            return NoisedSums(secret, purpose, cost)
+        colluders = self.run_spec.plan.noise.as_settings()["max_colluders"]
+        return SiteSums(secret, purpose, cost, clients, sites, colluders)
+
     def _step(self, cohort: Cohort, draws: Callable[[], Any]) -> tuple[State, Release]:
         """No protected client can stop a run: one on whom the model fails counts as empty."""
+        plan, index, source = self.run_spec.plan, self.rounds_done, None
+        if self._data.sites and not plan.no_guarantee:
+            cost = 1 / plan.noise_multipliers[index] ** 2
+            source = self._source(f"round {index + 1}", cost, TRAINING)
         try:
-            return self._engine.step(self._server, cohort, draws)
+            return self._engine.step(self._server, cohort, draws, source)
         except ClientFailure as error:
             warnings.warn(f"Not private: training failed with: {error.detail}", stacklevel=2)
-            if self._data.client_ids is None and self._data.protected is None:
+            if not (self._data.client_ids or self._data.protected or self._data.sites):
                 raise
 
         def failing(suspects: np.ndarray) -> list[int]:
@@ -327,7 +362,7 @@ class Simulation(contextlib.ExitStack):
 
         sizes = cohort.sizes.copy()
         sizes[failing(np.arange(len(cohort)))] = 0
-        return self._engine.step(self._server, cohort.capped(sizes), draws)
+        return self._engine.step(self._server, cohort.capped(sizes), draws, source)
 
     def _moves(self, release: Release) -> tuple[np.ndarray, float, int] | None:
         """Returns what a round released of the moving statistics, its noise, and the round."""
@@ -348,21 +383,28 @@ class Simulation(contextlib.ExitStack):
     def _is_concluded(self) -> bool:
         return bool(self._final and self._final["rounds"] == self.run_spec.plan.rounds)
 
-    def _sums(self, release: str) -> Sums | None:
+    def _sums(self, release: str, clients: str) -> Sums | None:
         """Returns the source for a release after the last round, unless the plan has no room."""
         plan = self.run_spec.plan
         if self._data.protected is None or plan.no_guarantee:
             return ExactSums()
         cost = plan.allowance(release)
-        return NoisedSums(self.run_spec.secret, f"{release} {plan.rounds}", cost) if cost else None
+        return self._source(f"{release} {plan.rounds}", cost, clients) if cost else None
 
     def _conclude(self) -> None:
         """Makes the last releases. They are saved before they are shown, and never made again."""
+        self._average = self._agreed("the last weights", self._average)
         with not_private():
-            calibration = self._calibration(self._sums(CALIBRATION.name))
+            calibration = self._calibration(self._sums(CALIBRATION.name, EVERYONE))
+            if calibration:
+                calibration = self._agreed(
+                    "the scale and bias", np.array(calibration, np.float32)
+                ).tolist()
             scores: dict[str, Any] = {"constant": {}}
-            if (sums := self._sums(SCORES)) is not None:
+            if (sums := self._sums(SCORES, HELD_OUT)) is not None:
                 scores = self._scorer.at_the_end(self._calibrated(calibration), sums)
+        # No site publishes until all have signed that they saw the same totals.
+        self._agreed("the end", np.zeros(0, np.float32))
         self._final = {"rounds": self.rounds_done, "calibration": calibration, "scores": scores}
         # An encoder may be on another machine, and a model that writes variables has no one answer.
         is_plain = not self.model.task.traits.writes_variables

@@ -104,7 +104,7 @@ class Declared:
 
 def read_declared(source: PublicSource | None, options: Options) -> Declared:
     """Joins the facts in `source` to those that the table's options give."""
-    facts = {} if source is None else _read(source)
+    facts = {} if source is None else read_facts(source)
     declared = of_model(facts, options) if "encoding" in facts else _of_columns(facts, options)
     typed = [name for name in options.typed_categorical if name not in options.numeric]
     kinds = dict.fromkeys(typed, "category") | declared.kinds
@@ -136,7 +136,7 @@ def template(options: Options) -> dict[str, Any]:
     return classes | {"columns": label | dict.fromkeys(options.features, blank)}
 
 
-def _read(source: PublicSource) -> Mapping[str, Any]:
+def read_facts(source: PublicSource) -> Mapping[str, Any]:
     facts: Any = source
     if isinstance(source, str | Path):
         try:

@@ -177,8 +177,9 @@ class TffEngine:
         task.new_model()
 
     def step(
-        self, state: State, cohort: Cohort, draws: Callable[[], tf.Tensor]
+        self, state: State, cohort: Cohort, draws: Callable[[], tf.Tensor], source: object = None
     ) -> tuple[State, Release]:
+        """It takes the draws even beside a source, so it serves no real site."""
         self._check_size(cohort)
         clients = [
             (*self._examples(rows), key)

@@ -231,6 +231,8 @@ class ClientDPFactory(tff.aggregators.UnweightedAggregationFactory):
                 "correlation must be made for the run, as BLT(rounds, min_separation, "
                 "max_participations) or Banded(rounds, bands)."
             )
+        if "sites" in noise.fields:
+            raise InputError("A factory has no sites. For trust sites, use the command site.")
         if noise.by_clients and (seed, sum_factory) != (None, None):
             raise InputError(
                 f"With {noise.title}, each client draws noise of its own, and the sum is ours. "

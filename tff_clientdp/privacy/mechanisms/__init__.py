@@ -9,10 +9,18 @@ from tff_clientdp.privacy.mechanisms.blt import BLT
 from tff_clientdp.privacy.mechanisms.distributed import DistributedNoise
 from tff_clientdp.privacy.mechanisms.gaussian import IndependentNoise, Noise
 from tff_clientdp.privacy.mechanisms.local import LocalNoise
+from tff_clientdp.privacy.mechanisms.sites import SiteNoise
 from tff_clientdp.privacy.participation import PARTICIPATIONS, Participation, participation_named
 
 # In order of falling trust.
-_KINDS: tuple[type[Noise], ...] = (IndependentNoise, BLT, Banded, DistributedNoise, LocalNoise)
+_KINDS: tuple[type[Noise], ...] = (
+    IndependentNoise,
+    BLT,
+    Banded,
+    SiteNoise,
+    DistributedNoise,
+    LocalNoise,
+)
 NOISES = {(kind.correlation, kind.trust): kind for kind in _KINDS}
 CORRELATIONS, TRUSTS = (tuple(dict.fromkeys(names)) for names in zip(*NOISES, strict=True))
 
@@ -54,6 +62,7 @@ class Choices(TypedDict, total=False):
     bits: int | None
     max_dropouts: int | None
     max_colluders: int | None
+    sites: int | None
     noise_filter: Sequence[float] | None
 
 

@@ -138,8 +138,8 @@ class DistributedNoise(Noise):
         """Whoever plays an empty slot knows its noise, like a client who sides with the server."""
         return self.max_colluders
 
-    def bytes_an_update(self, parameters: int) -> int:
-        return math.ceil(self.bits * parameters / 8)
+    def bytes_sent(self, parameters: int, updates: int, rounds: int) -> int:
+        return math.ceil(self.bits * parameters / 8) * updates
 
     def grid(self, multiplier: float, cohort: float, size: int) -> Grid:
         """Returns the finest grid on which the sum fits, even if all updates point one way."""

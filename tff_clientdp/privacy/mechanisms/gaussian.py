@@ -25,6 +25,7 @@ from tff_clientdp.privacy.clipping import (
 )
 from tff_clientdp.privacy.participation import Participation
 from tff_clientdp.privacy.secret import Secret
+from tff_clientdp.privacy.sums import NoisedSums
 from tff_clientdp.runtime import tf
 
 if TYPE_CHECKING:
@@ -182,8 +183,9 @@ class Noise:
         """Multiplies by the inverse of the noise's covariance across rounds, the last axis."""
         return joined
 
-    def bytes_an_update(self, parameters: int) -> int:
-        return 4 * parameters
+    def bytes_sent(self, parameters: int, updates: int, rounds: int) -> int:
+        """Returns the size of what all clients send in training."""
+        return 4 * parameters * updates
 
     def facts(self) -> dict[str, Any]:
         """Returns JSON values for the summary, and for `sentence`."""
@@ -407,6 +409,24 @@ class Mechanism:
         )
         next_state = state._replace(rounds_done=state.rounds_done + 1, clip_norm=next_norm)
         return next_state, Release(mean, means, measurements)
+
+    def released_by(self, source: NoisedSums, state: MechanismState, sums: RoundSums) -> RoundSums:
+        """Has `source` add the round's noise, so that `release` needs no draws.
+
+        The updates and the statistics become one vector, which a client moves by at most 1.
+        """
+        index = int(state.rounds_done)
+        multiplier, cohort = (
+            each[index if len(each) > 1 else 0]
+            for each in (self.noise_multipliers, self.clients_per_round)
+        )
+        split = self.noise.split(multiplier, cohort, self.statistic_bound)
+        unit = float(np.linalg.norm(state.clip_norm)) * split.update_multiplier / multiplier
+        weight = self.statistic_bound and self.statistic_bound * multiplier / split.count_stddev
+        joined = np.append(sums.updates.astype(float) / unit, weight * sums.statistics)
+        found = source.release("training", 1 / multiplier**2, joined, 1.0).values
+        updates, statistics = np.split(found, [len(sums.updates)])
+        return RoundSums(unit * updates, statistics / (weight or math.inf))
 
     def _bounded(self, proposed: Any, state: MechanismState) -> tf.Tensor:
         proposed = tf.reshape(

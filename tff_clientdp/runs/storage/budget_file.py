@@ -27,7 +27,6 @@ from tff_clientdp.privacy.plan import Plan
 from tff_clientdp.runs.storage import folder as storage
 from tff_clientdp.runs.storage.records import FORMAT, MODEL_FILE, read_json
 
-_KEYS = "private/budget.json"
 _USUAL_DELTA = 1e-5
 
 
@@ -193,7 +192,7 @@ def _largest_epsilon(ledger: Ledger) -> float:
 
 
 def is_charged(folder: Path) -> bool:
-    return (folder / _KEYS).exists()
+    return (folder / storage.BUDGET_KEYS).exists()
 
 
 @dataclass(frozen=True, eq=False)
@@ -294,11 +293,11 @@ class Account:
     def _keys_of(self, folder: Path | None) -> dict[str, Any]:
         if folder is None:
             return self._keys
-        return read_json(folder / _KEYS) if is_charged(folder) else {"format": FORMAT}
+        return read_json(folder / storage.BUDGET_KEYS) if is_charged(folder) else {"format": FORMAT}
 
     def _keep(self, folder: Path | None, name: str, value: Any) -> None:
         keys = self._keys_of(folder)
         keys[name] = value
         if folder:
             storage.make_private_folder(folder)
-            storage.write_json(folder / _KEYS, keys, 0o600)
+            storage.write_json(folder / storage.BUDGET_KEYS, keys, 0o600)

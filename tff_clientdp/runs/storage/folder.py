@@ -52,7 +52,9 @@ _UNMARKED = {
     "figure.png": (1320, ["summary.json", "study.json"]),
     "audit.png": (900, ["audit.json"]),
 }
-_PRIVATE = re.compile(r"\.gitignore|\..*\.partial|(model|statistics|budget)\.json|frozen-\w+\.npz")
+_PRIVATE = re.compile(
+    r"\.gitignore|\..*\.partial|(model|statistics|budget)\.json|frozen-\w+\.npz|site\.db(-journal)?"
+)
 _ENOUGH = 2**22
 
 
@@ -103,6 +105,8 @@ BACKUP = "private/backup.npz"
 _PAGES = "private/pages.json"
 _STATISTICS = "private/statistics.json"
 _TEMPLATE = "public.json"
+JOURNAL = "private/site.db"
+BUDGET_KEYS = "private/budget.json"
 FULL_DESCRIPTION_FILE = "private/model.json"
 REPORT_FILES = (REPORT_FILE, FIGURE_FILE)
 MODEL_FILES = (MODEL_FILE, DESCRIPTION_FILE, FULL_DESCRIPTION_FILE)
@@ -230,6 +234,12 @@ def has_started(folder: Path) -> bool:
     return any((folder / name).exists() for name in (CHECKPOINT, BACKUP))
 
 
+def has_spent(folder: Path) -> bool:
+    """Whether any run has released something, or been charged, in this folder."""
+    names = _STATISTICS, SUMMARY_FILE, STUDY_FILE, SEARCH_FILE, BUDGET_KEYS
+    return has_started(folder) or any((folder / name).exists() for name in names)
+
+
 def rounds_shown(folder: Path) -> int:
     path = folder / SUMMARY_FILE
     return read_json(path, _Shown)["rounds"] if path.exists() else 0
@@ -303,6 +313,14 @@ def refuse_search(folder: Path) -> None:
         raise InputError(
             f"{folder} holds a search, whose ε covers no further round or run. Repeat its sweep "
             "with select to resume it, or choose another folder."
+        )
+
+
+def refuse_site(folder: Path) -> None:
+    if (folder / JOURNAL).exists():
+        raise InputError(
+            f"{folder} holds one site's part of a run. Repeat its site join to resume it, or "
+            "choose another folder."
         )
 
 

@@ -100,6 +100,7 @@ class Extras(Scores, total=False):
     bits: int
     max_dropouts: int
     max_colluders: int
+    sites: int
     training_epsilon: float | None  # where `epsilon` is a total of more than training
     ledger: list[dict[str, Any]]  # each release, the clients that it touched, and its ε and δ
     ledger_noise: dict[str, float]  # all but training, as Gaussian noise multipliers
@@ -139,7 +140,7 @@ class Summary(Extras):
     clients_per_round: float | list[float]
     client_updates: int  # expected, since the real number is not private
     parameters: int
-    bytes_sent: int  # by clients: client_updates × parameters × 4, or × bits / 8
+    bytes_sent: int  # in training, by the clients or the sites
     data: str
     public_facts: list[str]
     seeded: bool
