@@ -31,6 +31,7 @@ nav:
       - how-to/tables.md
       - how-to/put-to-work.md
       - how-to/again.md
+      - how-to/sites.md
       - how-to/tff.md
       - how-to/data.md
       - how-to/language-models.md
@@ -48,6 +49,7 @@ nav:
       - explanation/clipping.md
       - explanation/recipes.md
       - explanation/mechanisms.md
+      - explanation/sites.md
       - explanation/engines.md
       - explanation/results.md
       - explanation/architecture.md

@@ -1,9 +1,11 @@
-"""A Ray cluster on one machine, whose nodes share neither a network stack nor the driver's files.
+"""Machines on one machine: a Ray cluster, or sites and their S3 server. They share no files.
 
-The driver and the head run in one network namespace, and each node in another, joined by a bridge
-with no route out. Where namespaces can't be made, all run on loopback and see one disk.
+The driver runs in one network namespace, with the head or the server, and each node or site in
+another. A bridge joins them, with no route out. Where namespaces can't be made, all run on
+loopback and see one disk.
 """
 
+import asyncio
 import contextlib
 import importlib.util
 import os
@@ -13,9 +15,12 @@ import site
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+
+from pyarrow import fs
 
 # Ending the first process of a PID namespace ends all the others, as a power cut would.
 _UNSHARE = ["unshare", "--net", "--pid", "--mount-proc", "--kill-child"]
@@ -27,6 +32,15 @@ ip link set hub address 02:00:00:00:00:01; ip address add 10.0.0.1/24 dev hub; i
 # A node waits for its cable, and hides the driver's folder behind an empty one.
 _NODE = """read cable; ip link set lo up; ip address add "$1/24" dev eth0; ip link set eth0 up
 mount -t tmpfs hidden "$2"; shift 2; exec "$@" """
+# A site sees its own folder in place of the one that holds all the machines' folders.
+_SITE = """read cable; ip link set lo up; ip address add "$1/24" dev eth0; ip link set eth0 up
+mount --bind "$2/$3" "$2"; cd "$2"; shift 3; exec "$@" """
+_S3 = {
+    "AWS_ACCESS_KEY_ID": "trial",
+    "AWS_SECRET_ACCESS_KEY": "trial",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "no_proxy": "*",
+}
 _RAY = [sys.executable, "-m", "ray.scripts.scripts"]
 # `ray start --address` would swap 127.0.0.1 for this machine's address, and listen to all.
 _RAY_ON_LOOPBACK = """import ray.scripts.scripts as cli
@@ -61,9 +75,7 @@ class Cluster(contextlib.ExitStack):
     def __init__(self, root: Path) -> None:
         super().__init__()
         self.root, self.nodes, self._added = root, {}, 0
-        self.is_isolated = _OUTSIDE in os.environ and os.environ[_OUTSIDE] != _network()
-        if self.is_isolated:
-            subprocess.run(["sh", "-ec", _BRIDGE], check=True)
+        self.is_isolated = _bridged()
         self.host = "10.0.0.1" if self.is_isolated else "127.0.0.1"
         port = self.free_port()
         self.address = f"{self.host}:{port}"
@@ -86,12 +98,7 @@ class Cluster(contextlib.ExitStack):
             ray = [sys.executable, "-c", _RAY_ON_LOOPBACK]
         node = self.nodes[name] = self._start(name, [*ray, *_START, *options])
         if self.is_isolated:
-            until(lambda: _network(node.pid) != _network())
-            cable = f"cable{self._added}"
-            plug = f"ip link add {cable} type veth peer name eth0 netns {node.pid}"
-            subprocess.run(["sh", "-ec", f"{plug}; ip link set {cable} master hub up"], check=True)
-            node.stdin.write(b"\n")
-            node.stdin.close()
+            _plug_in(node, f"cable{self._added}")
         else:
             # On one disk, nodes that start together would choose the same names for their sockets.
             self.wait_for(name)
@@ -113,8 +120,7 @@ class Cluster(contextlib.ExitStack):
         return int(counts[0]), int(counts[8])
 
     def free_port(self) -> int:
-        with socket.create_server((self.host, 0)) as server:
-            return server.getsockname()[1]
+        return _free_port(self.host)
 
     def _start(self, name: str, command: list[str]) -> subprocess.Popen:
         home = self.root / name
@@ -134,6 +140,114 @@ class Cluster(contextlib.ExitStack):
             )
         self.callback(_end, process)
         return process
+
+
+class Sites(contextlib.ExitStack):
+    """Make it in a process that `launch` started. It needs SeaweedFS's `weed` on the path.
+
+    Args:
+        delay: The seconds that each round trip between a site and the server takes longer.
+    """
+
+    def __init__(self, root: Path, delay: float = 0.0) -> None:
+        super().__init__()
+        os.environ.update(_S3)
+        self.root, self.is_isolated, self._added = root, _bridged(), 0
+        self._host = "10.0.0.1" if self.is_isolated else "127.0.0.1"
+        parts = ("master", "volume", "filer", "s3")
+        self._ports = {f"{p}.port{k}": _free_port(self._host) for p in parts for k in ("", ".grpc")}
+        self._port = self._ports["s3.port"]
+        self.start_server()
+        self._slow_port = self._delayed(delay) if delay else self._port
+
+    def address(self, folder: str, is_for_sites: bool = True) -> str:
+        port = self._slow_port if is_for_sites else self._port
+        options = f"scheme=http&region=us-east-1&endpoint_override={self._host}:{port}"
+        return f"s3://exchange/{folder}?{options}"
+
+    def start_server(self) -> None:
+        (home := self.root / "server").mkdir(exist_ok=True)
+        options = [f"-{name}={port}" for name, port in self._ports.items()]
+        options += [f"-ip={self._host}", f"-dir={home}", "-master.telemetry=false", "-s3"]
+        options += [f"-{part}.localSocket={part}.sock" for part in ("filer", "s3")]
+        options += ["-master.volumeSizeLimitMB=64", "-volume.max=64", "-s3.port.iceberg=0"]
+        self._server = self._start(home, ["weed", "server", *options])
+        until(self._serves)
+
+    def kill_server(self) -> None:
+        _end(self._server)
+
+    def run(self, name: str, command: list[str]) -> subprocess.Popen:
+        """Starts a command on a new machine, whose only files are those in `root`/`name`."""
+        self._added += 1
+        if self.is_isolated:
+            place = [f"10.0.0.{1 + self._added}", str(self.root), name]
+            command = [*_UNSHARE, "sh", "-ec", _SITE, "-", *place, *command]
+        process = self._start(self.root / name, command)
+        if self.is_isolated:
+            _plug_in(process, f"cable{process.pid}")
+        return process
+
+    def kill(self, process: subprocess.Popen) -> None:
+        _end(process)
+
+    def _serves(self) -> bool:
+        if self._server.poll() is not None:
+            raise RuntimeError((self.root / "server/log.txt").read_text()[-2000:])
+        with contextlib.suppress(OSError), socket.create_connection((self._host, self._port)):
+            address = self.address("ready", False) + "&allow_bucket_creation=true"
+            files, path = fs.FileSystem.from_uri(address)
+            files.create_dir("exchange")
+            with files.open_output_stream(path) as stream:
+                stream.write(b"ready" * 1000)
+            return True
+        return False
+
+    def _delayed(self, seconds: float) -> int:
+        """Returns the port of a relay that holds back all that it carries."""
+
+        async def carry(source: asyncio.StreamReader, target: asyncio.StreamWriter) -> None:
+            with contextlib.suppress(OSError):
+                while chunk := await source.read(2**16):
+                    loop.call_later(seconds / 2, target.write, chunk)
+            loop.call_later(seconds / 2, target.close)
+
+        async def relay(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            back, forth = await asyncio.open_connection(self._host, self._port)
+            await asyncio.gather(carry(reader, forth), carry(back, writer))
+
+        loop = asyncio.new_event_loop()
+        server = loop.run_until_complete(asyncio.start_server(relay, self._host, 0))
+        threading.Thread(target=loop.run_forever, daemon=True).start()
+        return server.sockets[0].getsockname()[1]
+
+    def _start(self, home: Path, command: list[str]) -> subprocess.Popen:
+        with (home / "log.txt").open("a") as log:
+            streams = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log}
+            process = subprocess.Popen(command, cwd=home, start_new_session=True, **streams)
+        self.callback(_end, process)
+        return process
+
+
+def _bridged() -> bool:
+    """Makes the bridge, if this process has a network of its own."""
+    is_isolated = _OUTSIDE in os.environ and os.environ[_OUTSIDE] != _network()
+    if is_isolated and not _succeeds(["ip", "link", "show", "hub"]):
+        subprocess.run(["sh", "-ec", _BRIDGE], check=True)
+    return is_isolated
+
+
+def _plug_in(machine: subprocess.Popen, cable: str) -> None:
+    until(lambda: _network(machine.pid) != _network())
+    plug = f"ip link add {cable} type veth peer name eth0 netns {machine.pid}"
+    subprocess.run(["sh", "-ec", f"{plug}; ip link set {cable} master hub up"], check=True)
+    machine.stdin.write(b"\n")
+    machine.stdin.close()
+
+
+def _free_port(host: str) -> int:
+    with socket.create_server((host, 0)) as server:
+        return server.getsockname()[1]
 
 
 def until(condition: Callable[[], object], seconds: float = 180) -> None:

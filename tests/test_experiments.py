@@ -71,6 +71,7 @@ def plays(tmp_path_factory):
         ("mechanism_costs", "mechanism_noise", "BLT"),
         ("real_tables", "real_tables", "skill"),
         ("protect_everyone", "everyone", "skill"),
+        ("sites", "sites", "skill"),
         ("differential_attack", "attack", "auc"),
         ("audit_the_audit", "audit_power", "estimate"),
     ],

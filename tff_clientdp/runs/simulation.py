@@ -133,10 +133,9 @@ class Simulation(contextlib.ExitStack):
         self.model = PreparedModel(data, network, self._cores, settings, run_spec.plan)
         if saved is not None:
             self.model.use_frozen(saved.frozen)
-        self._fingerprint = self.model.fingerprint()
         if data.sites and data.sites.own:
             self._start_alike(data.sites, run_spec)
-        task = self.model.task
+        task, self._fingerprint = self.model.task, self.model.fingerprint()
         self._frozen_file = f"frozen-{digest(task.frozen)}.npz" if task.frozen else None
         if is_compiled and run_spec.asked.get("client_optimizer") is None:
             compiled = client_settings(self.model.twin)
@@ -317,7 +316,7 @@ class Simulation(contextlib.ExitStack):
         if self._execution.engine != "fast" or run_spec.plan.no_guarantee or run_spec.secret.seeded:
             raise InputError("A site needs the fast engine, a guarantee and no seed.")
         data, model = self._data, self.model
-        about = [data.classes, data.encoding, data.target_scale, self._fingerprint["layers"]]
+        about = [data.classes, data.encoding, data.target_scale, model.fingerprint()["layers"]]
         known = digest([np.frombuffer(json.dumps(about).encode(), np.uint8)])
         model.first_weights = sites.agreed("the first weights", model.first_weights, known)
         frozen = (

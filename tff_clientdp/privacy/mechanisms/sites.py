@@ -152,7 +152,7 @@ class SiteSums(NoisedSums):
         sites: Sites,
         colluders: int,
     ) -> None:
-        super().__init__(secret, purpose, allowance)
+        super().__init__(secret, f"{purpose}, sum", allowance)
         self._clients, self._sites = clients, sites
         self._noise = SiteNoise(len(sites.names), colluders)
         self.gain = self._noise.gain
