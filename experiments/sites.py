@@ -103,7 +103,7 @@ def cpu_of_children() -> float:
 
 
 def timed(root: Path, count: int, delay: float) -> dict:
-    """Runs in the driver's namespace. Each site is a whole `site join`, from its file to its report."""
+    """Each site is a whole `site join`, from its file to its report."""
     source = TABLES["rwm5yr"]
     table, names = source.read(), [f"s{n}" for n in range(count)]
     rows, options = with_sites(table, "age", count), declarations(table)

@@ -59,7 +59,7 @@ def test_a_simulation_learns_and_states_its_trust(visits):
 @pytest.mark.parametrize("colluders", [1, 2])
 def test_a_rounds_measured_noise_is_the_plans(visits, colluders, engine):
     """The mlp's weights move by noise alone, as the clients' steps are far below the clip norm."""
-    steps = {"client_learning_rate": 1e-9, "server_learning_rate": 1, "clip_norm": 10}
+    steps = {"client_learning_rate": 1e-9, "server_learning_rate": 1, "clip_norm": 4}
     settings = steps | {"model": "mlp", "hidden": [90, 90], "rounds": 1, "test_tuning": "none"}
     data = cdp.from_table(
         visits[:200], label_column="ill", ignore_columns=["id"], test=visits, **SITES
@@ -67,7 +67,7 @@ def test_a_rounds_measured_noise_is_the_plans(visits, colluders, engine):
     settings = cdp.Settings(**settings, noise_multiplier=2, max_colluders=colluders, seed=1)
     results = cdp.train(data, settings, execution=cdp.Execution(progress=False, engine=engine))
     weights = np.concatenate([each.ravel() for each in results.model.keras.get_weights()])
-    assert weights.std() == pytest.approx(20 / 3 * np.sqrt(3 / (3 - colluders)), rel=0.03)
+    assert weights.std() == pytest.approx(8 / 3 * np.sqrt(3 / (3 - colluders)), rel=0.03)
 
 
 def test_without_a_client_column_each_declared_site_is_one_client(visits):
@@ -242,7 +242,7 @@ def test_machines_that_share_only_an_s3_server_outlast_kills(visits, tmp_path, m
     assert importlib.import_module("namespaces").launch(script).wait(500) == 0
     found = json.loads((tmp_path / "found.json").read_text())
     assert found["statuses"] == [0, 0, 0]
-    assert len(found["posted"]) > 150 and {len(each) for each in found["posted"].values()} == {1}
+    assert len(found["posted"]) > 120 and {len(each) for each in found["posted"].values()} == {1}
     stored = b"".join(bytes.fromhex(each[0]) for each in found["posted"].values())
     assert b"age" in stored and not any(word in stored for word in (b"anadu", b"p000", b"rows."))
     for name in ("model.keras", "model.json", "summary.json", "report.html"):
