@@ -19,7 +19,8 @@ from sklearn.linear_model import LogisticRegressionCV
 
 import tff_clientdp as cdp
 from tff_clientdp.runs.storage.stored_tables import encode_rows
-from tff_clientdp.tables import text_encoder
+from tff_clientdp.tables import embedded
+from tff_clientdp.tables.pretrained.networks import TextNetwork
 
 CLIENTS = 4000
 
@@ -57,9 +58,11 @@ def load(seen: pd.DataFrame, name: str | None, **options):
         return cdp.from_table(seen, **columns, text_encoder=name, **options)
 
 
-def private_accuracy(data, new: pd.DataFrame, seed: int) -> float:
+def private_accuracy(data, new: pd.DataFrame, seed: int, model: str = "auto") -> float:
     run = cdp.train(
-        data, cdp.Settings(epsilon=1, seed=seed), execution=cdp.Execution(progress=False)
+        data,
+        cdp.Settings(epsilon=1, seed=seed, model=model),
+        execution=cdp.Execution(progress=False),
     )
     return np.mean(run.model.predict(new) == new["label"])
 
@@ -79,6 +82,7 @@ def trial(table: pd.DataFrame, seed: int, name: str) -> dict:
         "clients": data.clients,
         "majority": np.mean(new["label"] == seen["label"].mode()[0]),
         "words": private_accuracy(load(seen, None), new, seed),
+        "encoder_with_linear": private_accuracy(data, new, seed, "linear"),
         "encoder": private_accuracy(data, new, seed),
         "central": central_accuracy(load(seen, name, protect_everyone=False), new),
     }
@@ -89,7 +93,7 @@ def validation(name: str, seeds: range) -> pd.DataFrame:
     rows, further = [], reviews("testing_data")
     for seed in seeds:
         for variance in (4, 16, 64):
-            with mock.patch.object(text_encoder, "TOTAL_VARIANCE", variance):
+            with mock.patch.object(embedded, "TOTAL_VARIANCE", variance):
                 accuracy = private_accuracy(load(split(reviews(), seed)[0], name), further, seed)
             rows.append({"total_variance": variance, "accuracy": accuracy})
     return pd.DataFrame(rows).groupby("total_variance").mean().reset_index()
@@ -118,7 +122,7 @@ def main() -> None:
 
 def embedding_each_text_once():
     """A vector depends on its text alone, so the seeds can share it."""
-    vectors, embed = {}, text_encoder.Session.__call__
+    vectors, embed = {}, TextNetwork.__call__
 
     @functools.wraps(embed)
     def remembering(network, text):
@@ -126,7 +130,7 @@ def embedding_each_text_once():
             vectors[text] = embed(network, text)
         return vectors[text]
 
-    return mock.patch.object(text_encoder.Session, "__call__", remembering)
+    return mock.patch.object(TextNetwork, "__call__", remembering)
 
 
 if __name__ == "__main__":

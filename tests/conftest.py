@@ -1,7 +1,9 @@
 """Small populations that train in a moment."""
 
+import functools
 import gc
 import importlib.util
+import json
 import os
 
 import numpy as np
@@ -16,7 +18,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
 
 HAS_TFF = importlib.util.find_spec("tensorflow_federated") is not None
-collect_ignore = [] if HAS_TFF else ["backends/tff"]
+collect_ignore = ["backends/tff"] * (not HAS_TFF)
+collect_ignore += ["backends/torch"] * (importlib.util.find_spec("peft") is None)
 
 
 gc.set_threshold(100_000)
@@ -113,6 +116,57 @@ def make_encoder(tmp_path_factory):
         model.graph.initializer.append(onnx.numpy_helper.from_array(table, "table"))
         folder = tmp_path_factory.mktemp("encoder")
         onnx.save(model, folder / "model.onnx", **saving)
+        tokenizer.save(str(folder / "tokenizer.json"))
+        return folder
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def image_encoder(tmp_path_factory):
+    """A folder with a tiny one, whose features are the mean colours of an image's four corners."""
+    import onnx
+
+    model = onnx.parser.parse_model(
+        """<ir_version: 8, opset_import: ["": 13]>
+        tiny (float[B, 3, 8, 8] pixel_values) => (float[B, 12] pooler_output) {
+            corners = AveragePool <kernel_shape = [4, 4], strides = [4, 4]> (pixel_values)
+            pooler_output = Flatten(corners)
+        }"""
+    )
+    onnx.save(model, (folder := tmp_path_factory.mktemp("image_encoder")) / "model.onnx")
+    config = {"size": 8, "do_normalize": True, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    (folder / "preprocessor_config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def make_language_model(tmp_path_factory):
+    """Returns a function that writes a tiny one with random weights. Its tokens are characters."""
+
+    @functools.cache
+    def build(architecture="gpt2"):
+        import tokenizers
+        import torch
+        import transformers
+
+        letters = ["<end>", "?", *" abcdefghijklmnopqrstuvwxyz"]
+        sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+        sizes |= {"intermediate_size": 24, "ffn_dim": 24, "word_embed_proj_dim": 16, "head_dim": 8}
+        sizes |= {"num_key_value_heads": 2, "max_position_embeddings": 48, "initializer_range": 0.3}
+        tokens = {
+            "vocab_size": len(letters),
+            "eos_token_id": 0,
+            "bos_token_id": 0,
+            "pad_token_id": 1,
+        }
+        config = transformers.AutoConfig.for_model(architecture, **sizes, **tokens)
+        torch.manual_seed(0)
+        folder = tmp_path_factory.mktemp(architecture)
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        numbers = {letter: number for number, letter in enumerate(letters)}
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(numbers, [], unk_token="?"))
+        tokenizer.decoder = tokenizers.decoders.Fuse()
         tokenizer.save(str(folder / "tokenizer.json"))
         return folder
 

@@ -13,8 +13,8 @@ from tff_clientdp.errors import InputError, check_count, check_number, check_swi
 from tff_clientdp.privacy.accounting.selection import Selection
 from tff_clientdp.report.results import Results, load_results
 from tff_clientdp.runs.defaults import warn_of_unused
-from tff_clientdp.runs.loop import Job, run
-from tff_clientdp.runs.parents import started_from, with_own_seed
+from tff_clientdp.runs.loop import Dealing, Job, run
+from tff_clientdp.runs.parents import for_pretrained, started_from, with_own_seed
 from tff_clientdp.runs.protection import check_chargeable, for_sites, prepared
 from tff_clientdp.runs.settings import Execution, Settings
 from tff_clientdp.runs.storage.budget_file import Account, BudgetFile
@@ -67,7 +67,9 @@ def train(
     """
     folder, clients = _checked(settings, execution, out), loaded(data)
     settings = for_sites(settings, clients.sites)
-    clients = _with_parent(clients, start_from, public_start, [settings], folder)
+    clients = _with_parent(
+        for_pretrained(clients, [settings]), start_from, public_start, [settings], folder
+    )
     warn_of_unused([settings], clients)
     label = folder.resolve().name if folder else "run"
     settings = with_own_seed(settings, clients.parent)
@@ -150,7 +152,8 @@ def sweep(
     if repeats != 1:
         raise InputError("select draws its own number of runs. Give expected_runs, not repeats.")
     selection = Selection() if expected_runs is None else Selection(expected_runs)
-    warn_of_unused([job.settings for job in jobs], clients := loaded(data))
+    clients = for_pretrained(loaded(data), [job.settings for job in jobs])
+    warn_of_unused([job.settings for job in jobs], clients)
     account = _account(budget, clients, [job.settings for job in jobs], folder)
     record, model = select_best(clients, jobs, selection, folder, execution, account)
     results = Results(Study("train", (record,), {}), folder, model)
@@ -201,7 +204,7 @@ def audit(
     warn_of_unused([settings], given)
     from tff_clientdp.audits.training import audit_training
 
-    clients = prepared(given, [settings], None)
+    clients = prepared(for_pretrained(given, [settings]), [settings], None)
     return Audit(audit_training(clients, settings, canaries, execution), confidence)
 
 
@@ -282,7 +285,11 @@ def _study(
     execution: Execution,
 ) -> Results:
     jobs = sweeps.repeated(jobs, check_count("repeats", repeats, at_most=1000))
-    load = functools.lru_cache(1)(functools.partial(loaded, data))
+
+    @functools.lru_cache(1)
+    def load(dealing: Dealing) -> Loaded:
+        return for_pretrained(loaded(data, dealing), [job.settings for job in jobs])
+
     warn_of_unused([job.settings for job in jobs], load(jobs[0].dealing))
     account = _account(budget, load(jobs[0].dealing), [job.settings for job in jobs], out)
     jobs = [replace(job, account=account) for job in jobs]

@@ -66,6 +66,14 @@ def require_tff() -> None:
         )
 
 
+def require_torch(subject: str) -> None:
+    if not all(map(importlib.util.find_spec, ("torch", "transformers", "peft"))):
+        raise InputError(
+            f"{subject} needs the extra torch. In a clone of tff_clientdp, run: "
+            "pip install '.[torch]'"
+        )
+
+
 def graph(
     function: Callable[..., Any], *specs: Any, users_code: bool = False
 ) -> Callable[..., Any]:
@@ -169,3 +177,17 @@ def _suits_sequence(node: Any) -> bool:
     calls = any(value.func.name or value.list.func for value in node.attr.values())
     is_compiled = "_XlaMustCompile" in node.attr and node.attr["_XlaMustCompile"].b
     return "Conv" not in node.op and (not calls or is_compiled or node.op.endswith("While"))
+
+
+@contextlib.contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    """Sets how many threads each of PyTorch's operations takes, if it has been imported."""
+    if (torch := sys.modules.get("torch")) is None:
+        yield
+        return
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -5,6 +5,7 @@ their bounds, and the files come out the same, then the files are a function of 
 """
 
 import importlib
+import importlib.util
 import json
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
+from PIL import Image
 
 import tff_clientdp as cdp
 from tff_clientdp.backends.server import FastEngine
@@ -411,3 +413,69 @@ def test_a_bad_value_in_leafs_json_changes_no_other_row(tmp_path, cell):
     users["b"] = users["a"]
     more = encoded(users | {"z": {"x": [[cell, cell]], "y": [cell]}})
     assert [column[:-1] for column in more] == encoded(users)
+
+
+@pytest.mark.usefixtures("blank_pictures")
+@pytest.mark.parametrize(
+    ("flags", "is_held_out"),
+    [
+        ("--image-encoder ENCODER", False),
+        slow("--image-encoder ENCODER", True),
+        slow("--model cnn", False),
+    ],
+)
+def test_the_rule_holds_for_photos(neighbours, image_encoder, flags, is_held_out):
+    def job():
+        table = pd.read_csv("table.csv", dtype=str)
+        shades = pd.to_numeric(table["age"]).clip(0, 255).astype(int)
+        for shade in set(shades):
+            Image.new("RGB", (9, 9), (shade, 255 - shade, 3 * shade % 256)).save(f"{shade}.png")
+        table[["id", "ill", "cost"]].assign(photo=shades.map("{}.png".format)).to_csv(
+            "table.csv", index=False
+        )
+        own = flags.replace("ENCODER", str(image_encoder))
+        command(f"train --image-column photo --sampling-rate 1 {own}")()
+
+    assert_the_rule_holds(neighbours(job, is_held_out=is_held_out, clients=400))
+
+
+TORCH_MODEL = """
+import torch
+
+class Remembering(torch.nn.Module):
+    '''It keeps the last batch, in an attribute, and adds its mean to the next.'''
+
+    def __init__(self, width, outputs):
+        super().__init__()
+        layers = torch.nn.BatchNorm1d(width), torch.nn.Dropout(0.1), torch.nn.Linear(width, outputs)
+        self.layers, self.last = torch.nn.Sequential(*layers), 0
+
+    def forward(self, rows):
+        outputs, self.last = self.layers(rows + self.last), rows.mean(0)
+        return outputs
+
+def build(input_shape, outputs):
+    torch.manual_seed(0)
+    return Remembering(input_shape[0], outputs)
+"""
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("peft"), reason="needs the extra torch")
+@pytest.mark.usefixtures("blank_pictures")
+@pytest.mark.parametrize("is_held_out", [False, True])
+@pytest.mark.parametrize(
+    "flags", ["--model ../own.py:build", "--pretrained gpt2", "--pretrained opt"]
+)
+def test_the_rule_holds_in_torch(neighbours, make_language_model, tmp_path, flags, is_held_out):
+    (tmp_path / "own.py").write_text(TORCH_MODEL)
+    line = f"train {flags} --sampling-rate 1"
+    if "--pretrained" in flags:
+        line = f"{LANGUAGE} --pretrained {make_language_model(flags.split()[1])} --rounds 2"
+
+    def job():
+        importlib.import_module("torch").manual_seed(0)
+        command(line)()
+
+    outcome = neighbours(job, "many rows", is_held_out, clients=250)
+    assert_the_rule_holds(outcome)
+    assert epsilon_between(np.linalg.norm(outcome.separations) / (1 + ROUNDING), 9e-6) <= 3

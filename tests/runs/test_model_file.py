@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 
 import tff_clientdp as cdp
+from tff_clientdp.backends.keras.model_file import SavedKeras
 from tff_clientdp.runs.trained_model import TrainedModel
 
 layers = tf.keras.layers
@@ -22,7 +23,9 @@ def save(folder, *body):
     x = inputs = tf.keras.Input((2,))
     for layer in body:
         x = layer(x)
-    model = TrainedModel(tf.keras.Model(inputs, layers.Dense(1)(x)), None, None, (0.0, 1.0), 1)
+    model = TrainedModel(
+        SavedKeras(tf.keras.Model(inputs, layers.Dense(1)(x))), None, None, (0.0, 1.0), 1
+    )
     model.save(folder)
     return model
 

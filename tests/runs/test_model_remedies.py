@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 
 import tff_clientdp as cdp
+from tff_clientdp.backends.keras.model_file import SavedKeras
 from tff_clientdp.runs.trained_model import TrainedModel
 
 
@@ -29,7 +30,7 @@ def test_repeating_the_run_returns_a_model_with_a_lambda(blobs, train, tmp_path)
 
 
 def test_a_file_of_the_other_keras_is_named_as_such(tmp_path):
-    TrainedModel(network(twice), None, None, (0.0, 1.0), 1).save(tmp_path)
+    TrainedModel(SavedKeras(network(twice)), None, None, (0.0, 1.0), 1).save(tmp_path)
     other = "2.14.0" if hasattr(tf.keras, "ops") else "3.16.0"
     with zipfile.ZipFile(tmp_path / "model.keras", "w") as archive:
         archive.writestr("metadata.json", f'{{"keras_version": "{other}"}}')

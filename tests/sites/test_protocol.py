@@ -124,11 +124,11 @@ LIES = {
 def test_a_lie_stops_every_site_with_its_cause(group, cause, victims):
     store = lying(group, lambda content: LIES[cause](group, content))
     found = group.each(lambda name: group.add_up(name, store=store if name in victims else None))
-    assert all(isinstance(each, Fault) and cause in str(each) for each in found.values())
+    assert all(isinstance(each, cdp.InputError) and cause in str(each) for each in found.values())
     assert steps_posted(group, "a")[-1] == SECOND_SUM
-    # Once the store is honest again, they go on.
-    for notice in group.exchange.glob("*/*.stop"):
-        notice.unlink()
+    # Once the store is honest again, they go on, in whatever order they start.
+    with pytest.raises(cdp.InputError, match="Waiting for"):
+        group.add_up("c", patience=0.05)
     assert group.each(group.add_up) == dict.fromkeys("abc", TOTALS)
 
 

@@ -16,8 +16,7 @@ import pandas as pd
 from tqdm import trange
 
 from tff_clientdp.audits.result import WIDTH, Canaries, Evidence
-from tff_clientdp.backends.keras.layers import probed
-from tff_clientdp.backends.keras.preparation import PreparedModel
+from tff_clientdp.backends.protocol import Prepared
 from tff_clientdp.data.arrays import as_features
 from tff_clientdp.data.population import FederatedData, Partition
 from tff_clientdp.errors import InputError
@@ -35,19 +34,20 @@ _AFFORDABLE = {"fast": (10_000, 40_000), "tff": (1_000, 2_000)}
 _FEWEST_BY_DEFAULT = 200
 _ABSENT_BY_DEFAULT = 30_000  # enough to refute ε = 8
 _TIMES_THE_CLIP_NORM = 1000
+_TOKEN = 2  # It is padding in no vocabulary.
 
 
 def audit_training(
     data: FederatedData, settings: Settings, count: int | None, execution: Execution
 ) -> Evidence:
-    if not data.has_one_label or data.features.dtype != np.float32:
+    if not (data.has_one_label or data.vocabulary) or data.features.dtype != np.float32:
         raise InputError(
-            "The audit needs one input of floats and one label an example. To check the mechanism "
-            "under these settings, audit them on other data, such as digits."
+            "The audit needs texts, or one input of floats and one label an example. To check the "
+            "mechanism under these settings, audit them on other data, such as digits."
         )
     with Simulation(data, identify(data, settings), execution) as real:
         # The canaries and their tensors must not change the defaults of the run under audit.
-        run_spec, plan, task = real.run_spec, real.run_spec.plan, real.model.task
+        run_spec, plan = real.run_spec, real.run_spec.plan
         first_norm = np.linalg.norm(real.algorithm.mechanism.initial_state.clip_norm)
     rng = run_spec.secret.generator("canaries")
     if count is None:
@@ -57,7 +57,7 @@ def audit_training(
     shifts = {} if plan.no_guarantee else shifts_by_canary(data, run_spec, execution)
     length = _TIMES_THE_CLIP_NORM * max(np.nan_to_num(first_norm, posinf=1), 1)
     basis = np.float32(length / run_spec.settings.client_learning_rate) * canaries.basis
-    model = probed(task.build, task.features.shape[1:], basis, canaries.blocks)
+    model = real.model.with_probe(basis, canaries.blocks, _TOKEN if data.vocabulary else 0)
     planted = replace(
         run_spec,
         settings=replace(
@@ -125,7 +125,7 @@ def _at_same_rate(plan: Plan, clients: int) -> Plan:
     return replace(plan, clients=clients, clients_per_round=tuple(cohorts.tolist()))
 
 
-def _with_canaries(data: FederatedData, model: PreparedModel, canaries: Canaries) -> FederatedData:
+def _with_canaries(data: FederatedData, model: Prepared, canaries: Canaries) -> FederatedData:
     """Adds a client of one example for each canary, and a last feature: its number, or else -1."""
 
     count, real, features = len(canaries.present), model.task.partition, model.task.features
@@ -135,10 +135,9 @@ def _with_canaries(data: FederatedData, model: PreparedModel, canaries: Canaries
     starts, lengths = np.zeros([2, count, real.starts.shape[1]], int)
     starts[:, 0], lengths[:, 0] = len(real.order) + np.arange(count), 1
     (head,) = model.task.objective.heads.values()
-    # Each label asks for a higher first output than the probe gives.
-    labels = np.full(
-        count, {"classes": 0, "flags": 1}.get(getattr(head, "kind", ""), 2), data.labels.dtype
-    )
+    # Each label asks for a higher output than the probe gives.
+    label = {"classes": 0, "flags": 1, "tokens": _TOKEN}.get(getattr(head, "kind", ""), 2)
+    labels = np.full((count, *data.labels.shape[1:]), label, data.labels.dtype)
     return replace(
         data,
         features=with_column(examples, marks),
@@ -149,7 +148,7 @@ def _with_canaries(data: FederatedData, model: PreparedModel, canaries: Canaries
             np.concatenate([real.lengths, lengths]),
         ),
         test_features=with_column(
-            subset(model.test_features, tested), np.full_like(data.test_labels[tested], -1)
+            subset(model.test_features, tested), np.full(len(data.test_labels[tested]), -1)
         ),
         test_labels=data.test_labels[tested],
         test_owners=None,
@@ -207,6 +206,9 @@ def _canaries(data: FederatedData, usual_size: int) -> Iterator[tuple[str, Featu
         "many ordinary rows": _MANY_ROWS,
     }.items():
         yield name, subset(data.test_features, np.arange(size) % len(data.test_labels))
+    if data.vocabulary:
+        yield "a rare token", np.full((1, *shape), len(data.vocabulary) - 1, np.float32)
+        return
     cancelling = np.full((2, np.prod(shape)), 2.0**20 * _UNSEEN)
     cancelling[:, 0] = 2.0**20, -(2.0**20)
     yield "rows that cancel", as_features(cancelling.reshape(2, *shape), "a canary")
@@ -232,7 +234,9 @@ def _planted(data: FederatedData, records: Features, bystanders: list[np.ndarray
     return replace(
         data,
         features=stacked(records, subset(data.features, rows)),
-        labels=np.concatenate([np.ones(len(records), data.labels.dtype), data.labels[rows]]),
+        labels=np.concatenate(
+            [np.ones((len(records), *data.labels.shape[1:]), data.labels.dtype), data.labels[rows]]
+        ),
         partition=Partition(np.arange(sizes.sum()), sizes.cumsum(0) - sizes, sizes),
         test_features=subset(data.test_features, slice(16)),
         test_labels=data.test_labels[:16],

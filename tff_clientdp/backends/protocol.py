@@ -7,13 +7,14 @@ import inspect
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import pandas as pd
 
 from tff_clientdp.backends.optimizers import ClientOptimizer, OptimizerState, ServerOptimizer
-from tff_clientdp.data.population import Partition
+from tff_clientdp.data.baseline import ByClient
+from tff_clientdp.data.population import FederatedData, Partition
 from tff_clientdp.errors import InputError
 from tff_clientdp.privacy.clipping import Released
 from tff_clientdp.privacy.mechanisms.gaussian import Mechanism, MechanismState
@@ -176,6 +177,8 @@ class Workload:
     shapes: tuple[Shape, ...]
     frozen: tuple[np.ndarray, ...]
 
+    runs_on_tff: ClassVar[bool] = False
+
     @property
     def size(self) -> int:
         return sum(math.prod(shape) for shape in self.shapes)
@@ -184,10 +187,96 @@ class Workload:
         raise NotImplementedError
 
 
+KERAS_FILE, MODULE_FILE = "model.keras", "model.safetensors"
+ADAPTER_FILE, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
+# Models and figures carry it, since nothing else in them is particular to this package.
+MARK = "Written by tff_clientdp"
+
+
+class Saved(Protocol):
+    """A trained network, as it predicts and as it is stored.
+
+    Attributes:
+        native: The framework's own model.
+        input_shape: That of one example, if the model fixes it.
+    """
+
+    @property
+    def native(self) -> Any: ...
+
+    @property
+    def input_shape(self) -> Shape | None: ...
+
+    @property
+    def description(self) -> dict[str, Any]:
+        """What `model.json` must hold for the network to be built again."""
+
+    def outputs(self, examples: Features, is_table: bool = False) -> Any: ...
+
+    def reader(self, length: int) -> Callable[[list[int]], np.ndarray]:
+        """Returns a function from a growing text to the outputs for its next token."""
+
+    def files(self) -> dict[str, bytes]:
+        """The first has the weights."""
+
+    def load(self, content: bytes) -> None:
+        """Takes the weights of such a file."""
+
+
+class Prepared(Protocol):
+    """A backend's model, once it has been checked against a run's data. It is the server's copy.
+
+    Attributes:
+        data: With its labels as the model takes them.
+        task: A `Workload`, with its `objective`.
+        tracked: How many of the weights, at their end, are moving statistics.
+        is_pretrained: Whether its baseline is itself before training, and no constant guess.
+        is_stateless: Whether an example always gets the same answer.
+    """
+
+    data: FederatedData
+    task: Any
+    first_weights: np.ndarray
+    tracked: int
+    is_pretrained: bool
+
+    @property
+    def is_stateless(self) -> bool: ...
+
+    @property
+    def test_features(self) -> Features:
+        """As the trained layers take them, like those of `for_statistics`."""
+
+    @property
+    def for_statistics(self) -> ByClient: ...
+
+    @property
+    def scoring(self) -> Any:
+        """Runs the model over the examples that give the scores."""
+
+    def client_settings(self) -> dict[str, Any]:
+        """Returns those that the user's model brings along."""
+
+    def fingerprint(self) -> dict[str, Any]:
+        """Returns, as JSON values, what tells this model from any other."""
+
+    def use_frozen(self, frozen: tuple[np.ndarray, ...]) -> None:
+        """Takes a stored run's frozen weights, which may have been drawn at random."""
+
+    def constrained(self, weights: np.ndarray) -> np.ndarray:
+        """Noise and averaging can break a constraint that every client kept."""
+
+    def with_probe(self, basis: np.ndarray, blocks: int, output: int) -> ModelFunction:
+        """For an audit: the model with a last feature, and two tensors that only canaries reach."""
+
+    def saved(self, weights: np.ndarray) -> Saved: ...
+
+
 ModelFunction = Callable[..., Any]
 
 # The server holds some 60 bytes for each, between the noise, the optimiser and the checkpoint.
 MAX_WEIGHTS = 100_000_000
+MAX_RANK = 256  # of a LoRA adapter
 
 
 class Network(NamedTuple):
@@ -198,6 +287,7 @@ class Network(NamedTuple):
         is_dense: Whether a built-in model has only layers that need no tracing to be trusted.
         fixed_features: Builds a layer without weights, which each image passes once, ahead of it.
         curves: Those that are appended to a table's rows ahead of it.
+        is_pretrained: Whether it is a language model with an adapter, in PyTorch.
     """
 
     function: ModelFunction
@@ -206,6 +296,7 @@ class Network(NamedTuple):
     is_dense: bool = True
     fixed_features: Callable[[], tf.keras.layers.Layer] | None = None
     curves: Curves | None = None
+    is_pretrained: bool = False
 
     def builder(self, input_shape: Any, outputs: Any) -> Callable[[], tf.keras.Model]:
         parameters = inspect.signature(self.function).parameters.values()

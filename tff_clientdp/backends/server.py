@@ -160,6 +160,8 @@ def open_engine(
     if name == "tff":
         if diagnostics or ray:
             raise InputError("diagnostics, and a cohort split over Ray, need the fast engine.")
+        if not task.runs_on_tff:
+            raise InputError("TFF runs only Keras models. For PyTorch, leave out the engine.")
         from tff_clientdp.backends.tff.engine import TffEngine
         from tff_clientdp.backends.tff.worker import tff_worker
 

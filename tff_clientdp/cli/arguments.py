@@ -116,7 +116,9 @@ _EXCHANGE = Flag(
     "exchange", str, "FOLDER_OR_URL", "an empty folder, or s3://BUCKET/FOLDER, that all sites reach"
 )
 PLANNED = tuple(
-    flag for flag in (*TABLE, TOKENS) if flag.name not in ("site-column", "sites", "encoding")
+    flag
+    for flag in (*TABLE, TOKENS)
+    if flag.name not in ("site-column", "sites", "encoding", "features-in")
 )
 JOINING = (
     Flag("key", str, "FILE", "this site's secret key"),
@@ -126,6 +128,8 @@ JOINING = (
     Flag("model", str, "FILE.py:FUNCTION", "this site's copy of the plan's own model"),
     Flag("test-data", str, "FILE", "this site's copy of the plan's public test data"),
     Flag("text-encoder", str, "NAME_OR_FOLDER", "where this site finds the plan's text encoder"),
+    Flag("image-encoder", str, "NAME_OR_FOLDER", "the same for its image encoder"),
+    Flag("pretrained", str, "NAME_OR_FOLDER", "the same for its pretrained language model"),
     Flag("wait", float, "SECONDS", "give up after waiting this long for one step"),
     _BUDGET._replace(help="this site's own budget file, to charge"),
 )
@@ -171,9 +175,17 @@ COMMANDS: dict[str, tuple[str, dict[str, tuple[Flag, ...]]]] = {
         "Write a trained model's prediction for each row of a table.",
         {
             "files": (
-                Flag("data", str, "FILE", "the rows; they need no client and no label"),
+                Flag(
+                    "data",
+                    str,
+                    "FILE",
+                    "the rows, or a folder of photos; they need no client or label",
+                ),
                 *(_OF_TABLES[name] for name in ("encoding", "decimal", "date_order")),
                 Flag("text-encoder", str, "NAME_OR_FOLDER", "where the model's encoder is now"),
+                Flag("image-encoder", str, "NAME_OR_FOLDER", "the same for its image encoder"),
+                Flag("pretrained", str, "NAME_OR_FOLDER", "the same for its pretrained model"),
+                Flag("model", str, "FILE.py:FUNCTION", "builds your own PyTorch module"),
                 Flag("out", str, "FILE.csv", "gets one row for each row, in order"),
                 Flag("prompt", str, "TEXT", "instead, have a language model continue this"),
                 _JSON,

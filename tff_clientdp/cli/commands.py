@@ -56,7 +56,8 @@ from tff_clientdp.runs.storage.folder import (
 )
 from tff_clientdp.runs.storage.records import FIGURE_FILE, FORMAT, REPORT_FILE
 from tff_clientdp.runs.trained_model import load_model
-from tff_clientdp.tables.reading import table_files
+from tff_clientdp.tables.reading import is_photo_folder, read_table, table_files
+from tff_clientdp.tables.table import PHOTO_COLUMN
 
 
 class Outcome(NamedTuple):
@@ -112,14 +113,15 @@ _FORMULA = re.compile(r"^(?![-+]?[\d.]+$)(?=[-+=@\t\r])")
 
 
 def predict(arguments: argparse.Namespace) -> Outcome:
+    needed = given(arguments, "text_encoder", "image_encoder", "pretrained", "model")
     if arguments.prompt is not None:
-        text = load_model(arguments.run).continue_text(arguments.prompt)
+        text = load_model(arguments.run, **needed).continue_text(arguments.prompt)
         return Outcome(text, {"continuation": text})
     if not (arguments.data and arguments.out):
         raise InputError("Give --data, the rows, and --out, the CSV file to write, or a --prompt.")
     out = Path(arguments.out).expanduser()
     refuse_foreign(out.parent, out.name, kind="predictions")
-    model = load_model(arguments.run, text_encoder=arguments.text_encoder)
+    model = load_model(arguments.run, **needed)
     if model.encoding is None and not model.array_columns:
         raise InputError(
             f"{arguments.run} was not trained on a table. Predict in Python, with "
@@ -130,9 +132,15 @@ def predict(arguments: argparse.Namespace) -> Outcome:
     if model.classes:
         as_text = {name: _FORMULA.sub("'", name) for name in model.classes}
         table["prediction"] = table["prediction"].map(as_text)
+    names = list(model.classes or ())
+    if is_photo_folder(arguments.data):
+        # A folder has no order that the user knows.
+        paths = read_table(arguments.data, ()).frame[PHOTO_COLUMN]
+        names += (paths := [_FORMULA.sub("'", path) for path in paths])
+        table[PHOTO_COLUMN] = paths
     make_folder(out.parent)
     # The csv module quotes a line feed, but not a carriage return.
-    is_plain = all(name.isprintable() for name in model.classes or ())
+    is_plain = all(name.isprintable() for name in names)
     quoting = csv.QUOTE_MINIMAL if is_plain else csv.QUOTE_ALL
     text = table.to_csv(index=False, float_format="%.9g", quoting=quoting, lineterminator="\n")
     write_atomically(out, text.encode(errors="replace"))
@@ -176,8 +184,8 @@ def run_command(arguments: argparse.Namespace) -> Outcome:
     for name, values in map(_grid_values, vars(arguments).get("grid", ())):
         grid.setdefault(name, []).extend(values)
     _warn_of_unused(arguments, grid)
-    data = _data(arguments)
     out = arguments.out = Path(arguments.out or Path("runs", _new_name(arguments))).expanduser()
+    data = _data(arguments)
     options = given(arguments, *_OWN_OPTIONS)
     match arguments.command:
         case "train":
@@ -293,14 +301,24 @@ def _data(arguments: argparse.Namespace) -> Data:
         raise InputError(f"--{flag} is for images. A table's clients come from --client-column.")
     _say_what_is_private()
     options = table | tokens | given(arguments, PROTECTION)
+    if arguments.pretrained:
+        options.setdefault("task", "next-token")
+    if options.keys() & {"text_encoder", "image_column", "image_encoder"} or is_photo_folder(
+        source
+    ):
+        # Beside test data, the features are computed before the run has begun.
+        refuse_foreign(arguments.out, "private")
+        options.setdefault("features_in", arguments.out)
     return from_table(source, test=options.pop("test_data", None), clients=clients, **options)
 
 
 def _holds_table(path: Path, name: str) -> bool:
     """A folder of images may well hold a README.txt too."""
     is_images = name in SOURCES or (path.is_dir() and any(path.glob("*[iI][dD][xX]*")))
-    return path.is_file() or (
-        not (is_images or shakespeare.plays_in(path)) and bool(table_files(path))
+    return (
+        path.is_file()
+        or (name not in SOURCES and is_photo_folder(path))
+        or (not (is_images or shakespeare.plays_in(path)) and bool(table_files(path)))
     )
 
 

@@ -21,7 +21,7 @@ from tff_clientdp.data.baseline import (
     learn_baseline,
     learn_gradient_statistics,
 )
-from tff_clientdp.data.text import Vocabulary
+from tff_clientdp.data.text import AnyVocabulary
 from tff_clientdp.errors import InputError
 from tff_clientdp.privacy.mechanisms.sites import Sites
 from tff_clientdp.privacy.sums import Allocation
@@ -79,7 +79,7 @@ class Parent(NamedTuple):
 
     Attributes:
         model: The name of its model, whose widths are `hidden`.
-        archive: Its `model.keras`.
+        archive: The file of its weights.
         ancestors: As the summary lists them: it, and those that it started from. If its data was
             declared public, there are none.
     """
@@ -137,6 +137,7 @@ class FederatedData:
         fitted: All that was fitted, as JSON values. It is not for sharing.
         source: Beside public test data, encodes the same records by another `fitted`.
         sites: Those that hold the clients. At a real one, the examples are only its own.
+        is_scored: Flags the test examples, or the protected ones, if only some give the scores.
     """
 
     name: str
@@ -152,7 +153,7 @@ class FederatedData:
     test_owners: np.ndarray | None = None
     padding: int | None = None
     class_counts: dict[str, int] = field(default_factory=dict)
-    vocabulary: Vocabulary | None = None
+    vocabulary: AnyVocabulary | None = None
     notices: tuple[str, ...] = ()
     ids_are_public: bool = False
     shareable: dict[str, Any] = field(default_factory=dict)
@@ -171,6 +172,7 @@ class FederatedData:
     test_groups: np.ndarray | None = None
     parent: Parent | None = None
     sites: Sites | None = None
+    is_scored: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         for name in ("features", "labels", "test_features", "test_labels"):
@@ -209,9 +211,10 @@ class FederatedData:
         width = len(self.classes or [0])
         if self.protected:
             owners, kept, _ = self.protected
+            kept = kept if self.is_scored is None else kept & self.is_scored
             return ByClient.of(self.features, self.labels, owners, width, kept)
         owners = np.arange(len(self.test_labels)) if self.test_owners is None else self.test_owners
-        return ByClient.of(self.test_features, self.test_labels, owners, width)
+        return ByClient.of(self.test_features, self.test_labels, owners, width, self.is_scored)
 
     @property
     def for_statistics(self) -> ByClient:

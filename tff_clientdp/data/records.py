@@ -10,6 +10,7 @@ import sys
 import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NoReturn
 
 import msgspec
@@ -47,6 +48,7 @@ from tff_clientdp.privacy.sums import (
     pure_count,
 )
 from tff_clientdp.tables import cells
+from tff_clientdp.tables.encoding import pins_in
 from tff_clientdp.tables.sparse_rows import Features, SparseRows
 from tff_clientdp.tables.table import CellWarning, not_private
 
@@ -94,6 +96,7 @@ class Records:
     labels_are_text: bool = field(default=True, repr=False)
     parent: Parent | None = field(default=None, repr=False)
     sites: Sites | None = field(default=None, repr=False)
+    features_in: Path | None = field(default=None, repr=False)
 
     def beside(self, test: Examples, origin: TestOrigin, lenient: bool) -> FederatedData:
         """Fits the public test data, and encodes both sides."""
@@ -114,12 +117,18 @@ class Records:
         show(notices)
         return replace(data, notices=notices)
 
+    def keep_features_in(self, folder: Path | None) -> None:
+        """Has whatever is still to be computed from the cells kept under a run's `private/`."""
+        for each in self.schema.computed:
+            each.folder = self.features_in or folder
+
     def population(
         self, train: Encoded, test_features: Features, test_labels: np.ndarray, fitted: Fitted
     ) -> FederatedData:
         fields, shareable = self.schema.fields(fitted), {}
-        if pin := (fields.get("encoding") or {}).get("encoder"):
-            shareable = {"encoding": fields["encoding"] | {"encoder": pin | {"folder": None}}}
+        if pins := pins_in(fields.get("encoding")):
+            shared = {key: pin | {"folder": None} for key, pin in pins.items()}
+            shareable = {"encoding": fields["encoding"] | shared}
         return FederatedData(
             self.name,
             train.features,
@@ -293,7 +302,13 @@ def _stand_in_labels(like: Encoded, fitted: Fitted) -> np.ndarray:
     labels = np.zeros((STAND_INS, *like.labels.shape[1:]), like.labels.dtype)
     for name, part in parts_of(labels).items():
         form, steps = fitted.get("targets", {}).get(name), np.arange(part.size).reshape(part.shape)
-        kinds = form["kinds"] if form else ["whole"] if "tokens" in fitted else ["flags"]
+        kinds = (
+            form["kinds"]
+            if form
+            else ["whole"]
+            if fitted.keys() & {"tokens", "pretrained"}
+            else ["flags"]
+        )
         if "shares" in kinds:
             part[..., 0] = 1
         elif "flags" in kinds:

@@ -12,7 +12,15 @@ from scipy import sparse
 
 from tff_clientdp.data.arrays import MAX_EXACT_INTEGER, arrays_in, learn_forms, packed, parts_of
 from tff_clientdp.data.clients import Examples
-from tff_clientdp.data.text import BREAK, PADDING, TOKEN_UNITS, Vocabulary, split
+from tff_clientdp.data.text import (
+    PADDING,
+    TOKEN_UNITS,
+    AnyVocabulary,
+    PretrainedVocabulary,
+    Vocabulary,
+    split,
+    vocabulary_of,
+)
 from tff_clientdp.errors import InputError, TooFewClientsError, check_choice
 from tff_clientdp.jsonable import as_json, of_json
 from tff_clientdp.privacy.statistics import ClientIndex
@@ -33,9 +41,9 @@ from tff_clientdp.tables.fitting import fit_table, how_read, table_shares
 from tff_clientdp.tables.fitting.kinds import learn_kinds
 from tff_clientdp.tables.fitting.names import label_shares, learn_groups, learn_labels
 from tff_clientdp.tables.labels import Labels
+from tff_clientdp.tables.pretrained.encoders import ENCODERS, CellFeatures, Encoders, Pixels
 from tff_clientdp.tables.sparse_rows import Features, subset
 from tff_clientdp.tables.table import listing, warn
-from tff_clientdp.tables.text_encoder import Encoder
 
 # Below this signal, not even the constant guess is reliable.
 _LEAST_SIGNAL = 50
@@ -45,12 +53,12 @@ _FRAME_FACT = (
     "ids, labels and categories are spelt, as 007 or 7. A CSV file, or dtype=str, rules that out."
 )
 _ENCODER_FACT = (
-    "Each text passes on its own through a pretrained encoder, which is taken as public. An "
-    "encoder that was trained on the clients' records is outside the guarantee."
+    "Each text or photo passes on its own through a pretrained encoder, which is taken as public. "
+    "One that was trained on the clients' records is outside the guarantee."
 )
 _OTHER_ENCODER = (
-    "The stored run had another text encoder, or none. To resume it, give --text-encoder "
-    "(text_encoder=) as it was, with the same files."
+    "The stored run had another {0.title}, or none. To resume it, give {0.flag} as it was, with "
+    "the same files."
 )
 
 # All that was learnt of the records, as JSON values.
@@ -86,6 +94,10 @@ class Schema(Protocol):
     def remedy(self) -> tuple[str, dict[str, Any] | None]:
         """What to declare where the clients are too few, and any template for it."""
 
+    @property
+    def computed(self) -> Iterable[CellFeatures]:
+        """What it computes from each cell, and is worth keeping."""
+
     def inheriting(self, model: dict[str, Any]) -> Schema:
         """Returns one that takes from a run's `model.json` what it would otherwise learn."""
 
@@ -107,7 +119,7 @@ class TableSchema:
 
     options: Options
     declared: Declared
-    encoder: Encoder | None = None
+    encoders: Encoders = field(default_factory=dict)
     is_typed: bool = False
 
     @property
@@ -121,13 +133,13 @@ class TableSchema:
             "Each row is encoded on its own. A cell that can't be read counts as missing, an "
             "unlisted category or word is hashed or sets no feature, and a row without a label is "
             "left out.",
-            *([_ENCODER_FACT] if self.encoder else []),
+            *([_ENCODER_FACT] if self.encoders else []),
             *([_FRAME_FACT] if self.is_typed else []),
         )
 
     @property
     def shares(self) -> dict[Share, float]:
-        needs = table_shares(self.options, self.declared, self.encoder is not None)
+        needs = table_shares(self.options, self.declared, "text" in self.encoders)
         if self.options.group and self.options.group not in self.declared.tokens:
             needs[GROUPS] = 1
         return needs | dict.fromkeys((SIZES, CONSTANT, NORMS), 1.0)
@@ -142,10 +154,14 @@ class TableSchema:
         )
         return remedy, template(self.options)
 
+    @property
+    def computed(self) -> Iterable[CellFeatures]:
+        return self.encoders.values()
+
     def inheriting(self, model: dict[str, Any]) -> Schema:
         if not model["encoding"]:
             raise InputError("The run to start from was not trained on a table's columns.")
-        declared = of_model(model, self.options, self.encoder)
+        declared = of_model(model, self.options, self.encoders)
         if self.declared.classes not in (None, declared.classes):
             raise InputError("The run to start from has other classes. Leave out --classes.")
         return replace(self, declared=declared)
@@ -159,7 +175,7 @@ class TableSchema:
             allocation,
             self.options,
             self.declared,
-            self.encoder,
+            self.encoders,
         )
         return {
             "options": asdict(self.options),
@@ -190,13 +206,19 @@ class TableSchema:
     def encoding_of(self, fitted: Fitted) -> Any:
         """Our encoder remembers the texts that it has embedded, and may lie elsewhere."""
         stored = Encoding.from_json(fitted["encoding"])
-        then, now = (each and each.pin.sha256 for each in (stored.encoder, self.encoder))
-        names = {each and each.pin.name for each in (stored.encoder, self.encoder)}
-        if then != now and len(names) == 1 and None not in names:
-            return stored  # Its repository has moved on, and the run keeps to its own commit.
-        if then != now:
-            raise InputError(_OTHER_ENCODER)
-        return replace(stored, encoder=self.encoder)
+        encoders = dict(self.encoders)
+        for kind in ENCODERS:
+            then, now = (each.get(kind.kind) for each in (stored.encoders, self.encoders))
+            if (then and then.pin.sha256) == (now and now.pin.sha256):
+                continue
+            # Its repository may have moved on, or have files that the run didn't read.
+            is_same = then and now and then.pin.name == now.pin.name
+            if not (
+                then and now and is_same and (now.pin.name or {*then.pin.files} < {*now.pin.files})
+            ):
+                raise InputError(_OTHER_ENCODER.format(kind.role))
+            encoders[kind.kind] = kind(replace(then.pin, folder=now.pin.folder), folder=now.folder)
+        return replace(stored, encoders=encoders)
 
 
 @dataclass(frozen=True, eq=False)
@@ -208,6 +230,7 @@ class ArraySchema:
         questions: How many inputs or labels have a form to learn.
         width: For several labels an example, the number of classes, if it is declared.
         columns: For arrays in a table's cells, whether each column has numbers or characters.
+        pixels: Reads a column of photos, which is then the only one.
     """
 
     options: Options | None
@@ -216,6 +239,7 @@ class ArraySchema:
     width: int | None = None
     columns: dict[str, str] = field(default_factory=dict)
     inherited: Declared | None = None
+    pixels: Pixels | None = None
 
     facts = (
         "The features and labels are used as given, and their shapes and types are public. Any "
@@ -235,6 +259,10 @@ class ArraySchema:
         if self.options is None:
             return needs
         return needs | label_shares(self.options, self._declared) | {SIZES: 1, CONSTANT: 1}
+
+    @property
+    def computed(self) -> Iterable[CellFeatures]:
+        return [self.pixels] if self.pixels else []
 
     def inheriting(self, model: dict[str, Any]) -> Schema:
         if model["encoding"] or model.get("vocabulary"):
@@ -256,6 +284,11 @@ class ArraySchema:
         return fitted | {"options": asdict(options), "encoding": None, "labels": as_json(labels)}
 
     def encode(self, examples: Examples, fitted: Fitted, lenient: bool) -> Encoded:
+        if self.pixels:
+            images, is_there = self.pixels.images(examples.rows, *self.columns)
+            rows, owners = examples.rows.take(is_there), examples.owners[is_there]
+            kept = replace(examples, rows=rows, owners=owners)
+            return _labelled(images if is_there.all() else images[is_there], kept, fitted, lenient)
         if self.columns:
             return _labelled(arrays_in(examples.rows, self.columns), examples, fitted, lenient)
         parts = {
@@ -334,8 +367,11 @@ def _as_fitted(part: np.ndarray, is_large: bool, name: str, lenient: bool) -> np
 
 
 TASK = "next-token"
-_WINDOWS = {"characters": 48, "words": 16}
 _VOTES = 100
+_PRETRAINED_FACT = (
+    "The pretrained model and its tokenizer are taken as public. Whatever it has learnt of these "
+    "clients already is outside the guarantee."
+)
 
 
 @dataclass(frozen=True)
@@ -345,28 +381,44 @@ class TextSchema:
     column: str
     unit: str = TOKEN_UNITS[0]
     tokens: list[str] | None = None
+    pretrained: PretrainedVocabulary | None = None
 
-    facts = ("Each client's texts are cut into windows on their own.",)
     remedy = ("Declare a public vocabulary with --classes (classes=)", None)
+    computed = ()
 
     def __post_init__(self) -> None:
         check_choice("tokens", self.unit, TOKEN_UNITS)
 
     @property
     def asked(self) -> dict[str, Any]:
-        return asdict(self)
+        return {"column": self.column, "unit": self.unit, "tokens": self.tokens}
+
+    @property
+    def facts(self) -> tuple[str, ...]:
+        windows = "Each client's texts are cut into windows on their own."
+        return (windows, _PRETRAINED_FACT) if self.pretrained is not None else (windows,)
 
     @property
     def shares(self) -> dict[Share, float]:
         # All of ASCII is in any vocabulary of characters, so few are left to learn.
-        return {} if self.tokens else {VOCABULARY: 1 if self.unit == "words" else 0.01}
+        return (
+            {}
+            if self.tokens or self.pretrained is not None
+            else {VOCABULARY: 1 if self.unit == "words" else 0.01}
+        )
 
     def inheriting(self, model: dict[str, Any]) -> Schema:
         if not (vocabulary := model.get("vocabulary")):
             raise InputError("The run to start from is no language model.")
+        if "pretrained" in vocabulary or self.pretrained is not None:
+            if repr(vocabulary_of(vocabulary)) != repr(self.pretrained):
+                raise InputError("The run to start from has another pretrained model, or none.")
+            return self
         return replace(self, unit=vocabulary["unit"], tokens=vocabulary["tokens"])
 
     def fit(self, examples: Examples, allocation: Allocation) -> Fitted:
+        if self.pretrained is not None:
+            return self.pretrained.to_json(is_shared=False)
         if self.tokens is not None:
             listed = tuple(dict.fromkeys([*self.tokens, *" " * (self.unit != "words")]))
         elif not (listed := Vocabulary.of(self.unit, self._votes(examples, allocation)).tokens):
@@ -376,16 +428,23 @@ class TextSchema:
     def encode(self, examples: Examples, fitted: Fitted, lenient: bool) -> Encoded:
         vocabulary = self.fields(fitted)["vocabulary"]
         tokens = (_joined(texts, vocabulary) for texts in self._texts_by_client(examples))
-        features, labels, sizes = windows(tokens, _WINDOWS[self.unit])
+        features, labels, sizes = windows(tokens, vocabulary.window, vocabulary.padding)
         return Encoded(features, labels, np.arange(len(sizes)).repeat(sizes))
 
     def fields(self, fitted: Fitted) -> dict[str, Any]:
-        vocabulary = Vocabulary(self.unit, tuple(fitted["tokens"]))
-        return {"classes": None, "padding": PADDING, "vocabulary": vocabulary}
+        vocabulary = vocabulary_of({"unit": self.unit} | fitted)
+        if isinstance(vocabulary, PretrainedVocabulary) and self.pretrained is not None:
+            # A stored run keeps to its own commit, and its folder may have moved.
+            stored = replace(vocabulary.pin, folder=self.pretrained.pin.folder)
+            vocabulary = (
+                self.pretrained if stored == self.pretrained.pin else PretrainedVocabulary(stored)
+            )
+        return {"classes": None, "padding": vocabulary.padding, "vocabulary": vocabulary}
 
     def notices(self, fitted: Fitted, source: str) -> list[str]:
-        learnt = f"{source}, the vocabulary has {len(fitted['tokens']):,} words."
-        return [learnt] if self.unit == "words" and self.tokens is None else []
+        if self.unit != "words" or self.tokens is not None:
+            return []
+        return [f"{source}, the vocabulary has {len(fitted['tokens']):,} words."]
 
     def _votes(self, examples: Examples, allocation: Allocation) -> dict[str, float]:
         given = Vocabulary.of(self.unit, {}).tokens
@@ -416,16 +475,19 @@ class TextSchema:
         return texts
 
 
-def _joined(texts: list[str], vocabulary: Vocabulary) -> list[int]:
-    return [BREAK, *(n for text in texts for n in (*vocabulary.encode(text), BREAK))]
+def _joined(texts: list[str], vocabulary: AnyVocabulary) -> list[int]:
+    end = vocabulary.end
+    return [end, *(n for text in texts for n in (*vocabulary.encode(text), end))]
 
 
-def windows(clients: Iterable[list[int]], length: int) -> tuple[np.ndarray, ...]:
+def windows(
+    clients: Iterable[list[int]], length: int, padding: int = PADDING
+) -> tuple[np.ndarray, ...]:
     """Returns the tokens, those that follow them, and each client's number of windows."""
     pairs = []
     for tokens in clients:
         pair = np.array([tokens[:-1], tokens[1:]], np.int32)
-        pair = np.pad(pair, [(0, 0), (0, -pair.shape[1] % length)], constant_values=PADDING)
+        pair = np.pad(pair, [(0, 0), (0, -pair.shape[1] % length)], constant_values=padding)
         pairs.append(pair.reshape(2, pair.shape[1] // length, length))
     features, labels = np.concatenate(pairs, axis=1)
-    return features.astype(np.float32), labels, np.array([pair.shape[1] for pair in pairs])
+    return features.clip(0).astype(np.float32), labels, np.array([pair.shape[1] for pair in pairs])

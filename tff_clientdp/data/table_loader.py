@@ -1,5 +1,6 @@
 """A user's table as a population of clients."""
 
+import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -31,17 +32,17 @@ from tff_clientdp.data.sites import (
     declared_sites,
     warn_of_shared_clients,
 )
-from tff_clientdp.errors import InputError, check_switch
+from tff_clientdp.errors import InputError, check_count, check_switch
 from tff_clientdp.privacy.mechanisms.sites import Sites
 from tff_clientdp.tables import cells
 from tff_clientdp.tables.cells import check_notations
 from tff_clientdp.tables.declared import Declared, Options, PublicSource, read_declared
 from tff_clientdp.tables.labels import Labels, given_classes
-from tff_clientdp.tables.reading import TableSource, read_table, table_files
+from tff_clientdp.tables.pretrained.encoders import Encoders, ImageEncoder, Pixels, TextEncoder
+from tff_clientdp.tables.reading import TableSource, is_photo_folder, read_table, table_files
 from tff_clientdp.tables.reading.json_formats import CHARACTERS, LEAF_LABEL
 from tff_clientdp.tables.reading.source import unpacked_name
-from tff_clientdp.tables.table import Table, listing, not_private, warn
-from tff_clientdp.tables.text_encoder import Encoder
+from tff_clientdp.tables.table import CLASS_COLUMN, PHOTO_COLUMN, Table, listing, not_private, warn
 
 _NO_TEST_IDS = (
     "The test data has no client column, so each of its rows counts as a client in deciding which "
@@ -51,6 +52,7 @@ _NO_TEST_IDS = (
 _USUAL_LABELS = {".json": LEAF_LABEL, ".h5": "label", ".hdf5": "label"}
 _IMAGE_PATH = r"(?i)\.(jpe?g|png|bmp|gif|tiff?|webp)\s*$"
 _ROWS_TO_INSPECT = 2000
+_USUAL_SIDE, _LARGEST_SIDE, _MOST_PIXEL_VALUES = 32, 1024, 2**31
 
 
 def from_table(
@@ -70,6 +72,10 @@ def from_table(
     numeric_columns: Iterable[str] = (),
     text_columns: Iterable[str] = (),
     text_encoder: str | Path | None = None,
+    image_column: str | None = None,
+    image_encoder: str | Path | None = None,
+    image_size: int | None = None,
+    features_in: str | Path | None = None,
     ignore_columns: Iterable[str] = (),
     public_columns: Iterable[str] = (),
     decimal: str | None = None,
@@ -82,8 +88,9 @@ def from_table(
     """Makes a client of each id in a table, and features of its other columns.
 
     Args:
-        table: A CSV, TSV, Parquet, xlsx, JSON Lines, LEAF or TFF HDF5 file, a folder of them, or a
-            DataFrame. Where all features are arrays in cells, the model gets them as they are.
+        table: A CSV, TSV, Parquet, xlsx, JSON Lines, LEAF or TFF HDF5 file, a folder of them, a
+            DataFrame, or a folder laid out as CLIENT/CLASS/photo.jpg. Where
+            all features are arrays in cells, the model gets them as they are.
         client_column: Says whose record each row is. It is never a feature. Without it, each file
             of a folder is a client, and so is each that a LEAF or HDF5 file lists.
         label_column: What the model predicts. LEAF's is "y", and that of HDF5 "label".
@@ -102,8 +109,15 @@ def from_table(
         categorical_columns: Columns to read as categories or ids, whatever they look like.
         numeric_columns: Columns to read only as quantities, though they look like ids.
         text_columns: Columns to read as words.
-        text_encoder: A pretrained ONNX sentence encoder for the text columns, in place of their
-            words: a name on Hugging Face, or a folder.
+        text_encoder: A pretrained sentence encoder for the text columns, in place of their words:
+            a name on Hugging Face, or a folder.
+        image_column: Holds paths of JPEG or PNG files, relative to the table.
+        image_encoder: A frozen pretrained encoder for those photos, in place of their pixels: a
+            name on Hugging Face, or a folder.
+        image_size: Without an encoder, the side in pixels that a photo's central square is
+            resized to. By default 32.
+        features_in: A folder under whose private/ the features of texts and photos are kept, so
+            that several runs compute them once. By default the run's own.
         ignore_columns: Columns that are not features.
         public_columns: Columns whose test values may be shared, however few clients hold them.
         decimal: The decimal mark, "." or ",". By default the training cells decide.
@@ -144,7 +158,16 @@ def from_table(
         raise InputError("The site, the client and the label must each be a column of their own.")
     # Real sites must read their tables alike, whatever format each one has.
     is_real_site, groups = bool(places and places.own), _names(group_column or ())
-    named = [*categorical, *numeric, *text, *ignored, *shared]
+    photos = _names(image_column or [PHOTO_COLUMN] * is_photo_folder(table))
+    _check_photo_options(
+        photos,
+        image_encoder,
+        image_size,
+        [*needed, *categorical, *numeric, *text, *ignored, *groups],
+        task,
+    )
+    named = [*categorical, *numeric, *text, *ignored, *shared, *photos]
+    kept_in = None if features_in is None else Path(features_in).expanduser()
     with not_private():
         how: Any = {"encoding": encoding, "lenient": protect_everyone, "named": [*named, *groups]}
         rows = read_table(table, needed, client=client, **how)
@@ -152,9 +175,13 @@ def from_table(
         names = sorted(set(rows.columns) - {*needed, *ignored})
         vectors = _checked_columns(rows, [] if task == TASK else names, needed, named)
         if is_real_site and task != TASK:
-            check_notation(rows, sorted({*names, label} - {*categorical, *text}), decimal)
+            check_notation(rows, sorted({*names, label} - {*categorical, *text, *photos}), decimal)
     arrays = dict.fromkeys(names, "characters" if rows.has_windows else "numbers")
     arrays = arrays if vectors == names else {}
+    if photos and image_encoder is None:
+        arrays = _only_pixels(rows, photos[0], names, image_size or _USUAL_SIDE)
+    if photos:
+        _check_photos_exist(rows, photos[0])
     if groups and (arrays or task == TASK or groups == [client] or rows.holds_arrays(*groups)):
         raise InputError(
             "--group-column (group_column=) needs a table of plain columns, and one of them that "
@@ -175,6 +202,7 @@ def from_table(
         date_order=date_order,
         vectors=vectors,
         group=min(groups, default=None),
+        image=min(photos, default=None),
     )
     name = "table" if isinstance(table, pd.DataFrame) else Path(table).absolute().name
     schema: Schema
@@ -187,11 +215,15 @@ def from_table(
         if not names:
             raise InputError(f"{rows.name} needs a column besides the client and the label.")
         declared = read_declared(public, options)
-        encoder = None if text_encoder is None else Encoder.find(text_encoder)
-        schema = TableSchema(options, declared, encoder, rows.typed and not is_real_site)
+        sources = {TextEncoder: text_encoder, ImageEncoder: image_encoder}
+        encoders: Encoders = {
+            e.kind: e.find(at, kept_in) for e, at in sources.items() if at is not None
+        }
+        schema = TableSchema(options, declared, encoders, rows.typed and not is_real_site)
         if arrays:
             options = replace(options, classes=declared.classes, features=[], vectors=[])
-            schema = ArraySchema(options, 0, columns=arrays)
+            pixels = Pixels(image_size or _USUAL_SIDE, folder=kept_in) if photos else None
+            schema = ArraySchema(options, 0, columns=arrays, pixels=pixels)
     is_text, has_test = task == schemas.TASK, test is not None or not protect_everyone
     are_sites = places is not None and client is None
     if places and not has_test:
@@ -229,11 +261,14 @@ def from_table(
             facts,
             as_text,
             sites=places,
+            features_in=kept_in,
             test_fraction=0.0 if are_sites else test_fraction,
         )
     if test is not None:
         wanted = [label] if is_text else [*names, label, *groups]
-        given = read_table(test, wanted, "the test data", client, encoding=encoding)
+        given = read_table(
+            test, wanted, "the test data", client, encoding=None if is_real_site else encoding
+        )
         tested = _test_examples(given, client)
         if clients is None and tested.has_ids:
             warn_of_overlap(examples.ids, tested.ids)
@@ -255,6 +290,8 @@ def _names(columns: Iterable[str]) -> list[str]:
 def _label(table: TableSource, label_column: str | None) -> str:
     if label_column is not None:
         return cells.fold(label_column)
+    if is_photo_folder(table):
+        return CLASS_COLUMN
     paths = table_files(Path(table).expanduser()) if isinstance(table, str | Path) else []
     endings = {unpacked_name(path).suffix.lower() for path in paths}
     if usual := [_USUAL_LABELS[ending] for ending in sorted(endings & _USUAL_LABELS.keys())]:
@@ -273,6 +310,45 @@ def _check_table_options(
             "come from --client-column."
         )
     check_notations(decimal, date_order)
+
+
+def _check_photo_options(
+    photos: list[str], encoder: object, side: int | None, others: list[str], task: str | None
+) -> None:
+    if not photos and (encoder, side) != (None, None):
+        raise InputError(
+            "Name the column of the photos' paths with --image-column (image_column=)."
+        )
+    if photos and (photos[0] in others or task == TASK):
+        raise InputError(f"The column {photos[0]!r} holds the photos, and can serve nothing else.")
+    if side is not None:
+        check_count("image_size", side, at_least=8, at_most=_LARGEST_SIDE)
+        if encoder is not None:
+            raise InputError("An image encoder has a size of its own. Leave out --image-size.")
+
+
+def _only_pixels(rows: Table, column: str, features: list[str], side: int) -> dict[str, str]:
+    if others := [name for name in features if name != column]:
+        raise InputError(
+            f"A model of pixels takes no other column. Name {listing(others)} in --ignore-columns, "
+            "or give an --image-encoder, whose features can stand beside them."
+        )
+    if len(rows) * 3 * side**2 > _MOST_PIXEL_VALUES:
+        raise InputError(
+            f"The photos would have more than the limit of {_MOST_PIXEL_VALUES:,} values. Lower "
+            "--image-size, or give an --image-encoder."
+        )
+    return {column: f"photos {side}"}
+
+
+def _check_photos_exist(rows: Table, column: str) -> None:
+    """A slip in the paths is refused before it can cost any privacy."""
+    paths = [rows.path_of(cells.as_text(cell)) for cell in rows.distinct(column)[1]]
+    if not any(map(os.path.isfile, paths)):
+        raise InputError(
+            f"No path in the column {column!r} leads to a file, such as {paths[0]!r}. They start "
+            "from the table's folder, or for a DataFrame from the current one."
+        )
 
 
 def _check_roles(roles: Mapping[str, Sequence[str]], ignored: list[str]) -> None:
@@ -307,9 +383,9 @@ def _checked_columns(
     for name in (each for each in names if each not in {*vectors, *named}):
         if not some.holds_numbers(name) and some.matches(name, _IMAGE_PATH).mean() > 0.5:
             raise InputError(
-                f"The column {name!r} holds paths of images, which are not opened, so a model "
-                "would learn only from the words in them. Put the pixels into the cells as arrays, "
-                "or name the column in --ignore-columns or --text-columns."
+                f"The column {name!r} holds paths of images, and a model would learn only from the "
+                "words in them. To open them, name it in --image-column (image_column=). Or name "
+                "it in --ignore-columns or --text-columns."
             )
         codes, values = some.distinct(name)
         is_paired = len(set(zip(codes, labels, strict=True))) == len(values) == len(classes) > 1

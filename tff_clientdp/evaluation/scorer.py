@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from tff_clientdp.backends.protocol import Prepared
 from tff_clientdp.data.arrays import parts_of
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.evaluation import breakdown
@@ -31,9 +32,6 @@ from tff_clientdp.jsonable import as_json
 from tff_clientdp.privacy.statistics import learn_cap
 from tff_clientdp.privacy.sums import ExactSums, Sums
 
-if TYPE_CHECKING:
-    from tff_clientdp.backends.keras.preparation import PreparedModel
-
 # Outputs are logits, or values in units of the labels' deviation.
 _WILD_OUTPUT = 1e5
 _SIGNAL_FOR_WEIGHTS = 400
@@ -46,7 +44,7 @@ _FOR_CONSTANTS, _FOR_CAP, _FOR_OTHERS = 0.15, 0.03, 0.3
 class Scorer:
     """The summary's own scores are those of the model's first output that has a head."""
 
-    def __init__(self, data: FederatedData, model: PreparedModel) -> None:
+    def __init__(self, data: FederatedData, model: Prepared) -> None:
         self._data, self._model, self._objective = data, model, model.task.objective
         self._heads = {name: head for name, head in self._objective.heads.items() if head}
         self._has_one_label = data.has_one_label and bool(self._heads)
@@ -67,7 +65,7 @@ class Scorer:
 
     @functools.cached_property
     def before_the_end(self) -> dict[str, Any]:
-        if self._data.protected or not self._heads:
+        if self._data.protected or not self._heads or self._model.is_pretrained:
             return {"constant": {}}
         outputs, means = self._public_constants
         name, terms = next(iter(self._terms(None, means).items()))
@@ -78,7 +76,7 @@ class Scorer:
         index, has_groups = self._data.scored.index, self._data.groups is not None
         whole = sums.allowance * (1 - _FOR_GROUPS * has_groups)
         is_known = self._has_one_label and not sums.is_exact
-        share = 1.0 if is_known else 1 - _FOR_CONSTANTS - _FOR_CAP
+        share = 1.0 if is_known else 1 - _FOR_CONSTANTS * (not self._model.is_pretrained) - _FOR_CAP
         outputs, means = self._constants(sums, whole * _FOR_CONSTANTS)
         ours, theirs = self._terms(weights, means), self._terms(None, means)
         own = self._own_terms(weights, means) if self._objective.own else {}
@@ -118,6 +116,8 @@ class Scorer:
         if sums.is_exact and ours:
             name = next(iter(ours))
             scores |= self._in_detail(weights, ours[name], theirs[name], outputs[name])
+        if self._model.is_pretrained:
+            scores |= {"before": scores["constant"], "constant": {}, "groups": []}
         return as_json(scores | ({"metrics": metrics} if metrics else {}))
 
     @functools.cached_property
@@ -129,6 +129,8 @@ class Scorer:
     ) -> tuple[dict[str, Output], dict[str, np.ndarray]]:
         """Returns what is public of each output, and the mean of its labels or classes."""
         data, examples, means = self._data, self._data.scored, {}
+        if self._model.is_pretrained:
+            return {"": Output(data.outputs, 0.0, are_tokens=True, is_pretrained=True)}, {}
         for name, head in self._heads.items():
             if self._has_one_label and not sums.is_exact:
                 baseline = data.baseline
@@ -162,7 +164,7 @@ class Scorer:
     def _terms(self, weights: np.ndarray | None, means: dict[str, np.ndarray]) -> dict[str, Terms]:
         """Returns each output's. Without `weights`, they are those of the constant guess."""
         if not self._has_one_label:
-            guesses = None if weights is not None else self._guesses(means)
+            guesses = self._guesses(means) if weights is None and means else None
             metric_sums = self._model.scoring.metric_sums(weights, guesses) if self._heads else {}
             return {name: of_metric_sums(metric_sums, name) for name in self._heads}
         examples, mean = self._data.scored, means[""]
@@ -229,7 +231,7 @@ class Scorer:
             "groups": breakdown.scores_by_group(groups, ours, theirs, output.exact_scores),
             "curves": {},
         }
-        if data.vocabulary:
+        if data.vocabulary and not self._model.is_pretrained:
             texts = examples.features[examples.rows], examples.labels, examples.index.owners
             found["ngrams"] = across_halves(*texts, len(data.vocabulary))
         if self._has_one_label and len(examples.labels) and np.isfinite(ours.losses).all():
@@ -301,9 +303,10 @@ def verdict(summary: Mapping[str, Any]) -> str | None:
             f"Training diverged in round {summary['rounds']:,}, and was stopped. Lower "
             f"--client-learning-rate, --server-learning-rate or --server-momentum{noise}."
         )
+    baseline = "the model before training" if "before" in summary else "a constant guess"
     if summary.get("learnt_nothing", False) is None:
         return (
-            "The noised scores can't tell whether the model beats a constant guess. More clients, "
+            f"The noised scores can't tell whether the model beats {baseline}. More clients, "
             "a larger --epsilon or a larger --test-fraction would narrow their intervals."
         )
     if not summary.get("learnt_nothing"):
@@ -323,7 +326,7 @@ def verdict(summary: Mapping[str, Any]) -> str | None:
             "The features may say little of new clients' labels, or the test data may be too "
             "small to tell. Try other features, more test data or another learning rate."
         )
-    return f"The model learnt nothing: it is not clearly better than a constant guess. {remedy}"
+    return f"The model learnt nothing: it is not clearly better than {baseline}. {remedy}"
 
 
 def _is_biased(summary: Mapping[str, Any]) -> bool:

@@ -219,6 +219,7 @@ class Output(NamedTuple):
         known: The constant guess's scores, where the statistics of all clients give them.
         scale: The mean and the deviation that the values were scaled by.
         has_long_tail: Whether the values are known to have one, which clipping would cut.
+        is_pretrained: Whether the baseline is so close that the size of the gains must be learnt.
     """
 
     width: int
@@ -228,6 +229,7 @@ class Output(NamedTuple):
     has_long_tail: bool = False
     are_tokens: bool = False
     known: dict[str, Estimate] | None = None
+    is_pretrained: bool = False
 
     def in_own_units(self, name: str, values: Any) -> dict[str, Any]:
         """Returns the scores that follow from means of the terms called `name`."""
@@ -266,6 +268,7 @@ def score_output(
     has_auc = output.width == 2 and "mean_label" in model.sums
     wanted = {"weight", "loss", "gain", *model.sums}
     wanted |= {"constant accuracy"} if "accuracy" in model.sums else {"bound"}
+    wanted |= {"bound"} if output.is_pretrained else set()
     if known := output.known or {}:
         wanted -= {"loss", "constant accuracy", "mean_label"}
     shares = {n: share for n, share in _SHARES.items() if n in wanted or (n == "auc" and has_auc)}

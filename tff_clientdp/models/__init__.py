@@ -3,11 +3,13 @@
 from tff_clientdp.models.cnn import Cnn
 from tff_clientdp.models.curves import Curves
 from tff_clientdp.models.dense import Auto, Linear, Mlp
+from tff_clientdp.models.head import Head
 from tff_clientdp.models.language import NextCharacter, Ngram, Rnn, Transformer
+from tff_clientdp.models.lora import Lora
 from tff_clientdp.models.scatter import Scatter
 from tff_clientdp.models.spec import ModelSpec
 
-_SPECS = Auto, Linear, Curves, Mlp, Cnn, Scatter, Ngram, Rnn, Transformer, NextCharacter
+_SPECS = Auto, Linear, Curves, Head, Mlp, Cnn, Scatter, Ngram, Rnn, Transformer, NextCharacter, Lora
 MODELS: dict[str, ModelSpec] = {spec.name: spec() for spec in _SPECS}
 
 

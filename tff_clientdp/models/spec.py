@@ -107,7 +107,9 @@ class ModelSpec:
     def check_kind(self, is_table: bool, is_text: bool) -> None:
         """Refuses what shows before any privacy is spent on an encoding."""
         if self.name and self.reads_tokens != is_text:
-            raise InputError("The task next-token goes with the models ngram, rnn and transformer.")
+            raise InputError(
+                "The task next-token goes with --pretrained, ngram, rnn and transformer."
+            )
         if self.reads_images if is_table else self.reads_tables:
             raise InputError(_NEEDS.format(self.name, "images" if is_table else "a table"))
 

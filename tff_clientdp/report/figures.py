@@ -24,6 +24,7 @@ from tff_clientdp.report.overview import only_run
 from tff_clientdp.report.repeats import (
     SCORE_NAMES,
     Repeats,
+    baseline_name,
     by_label,
     constant_score,
     drawn_metrics,
@@ -146,7 +147,7 @@ def by_setting(axes: Axes, lines: Sequence[Line], metric: str) -> None:
             note = "No figure, as its interval says nothing"
         elif (constant := constant_score(_runs_of(lines), metric)) is not None:
             axes.axvline(constant, color="0.45", linestyle=":", linewidth=1)
-            note += ". Dotted: a constant guess"
+            note += f". Dotted: {baseline_name(_runs_of(lines))}"
     _dress(axes, f"Final {_lower(SCORE_NAMES[metric])}", note)
     if metric == "accuracy":
         axes.xaxis.set_major_formatter(_percent)
@@ -208,7 +209,8 @@ def _mark_constant(axes: Axes, lines: Sequence[Line], metric: str) -> None:
     level = constant_score((run for line in lines for run in line.group.runs), metric)
     if level is not None:
         axes.axhline(level, color="0.5", linestyle=":", linewidth=1)
-        text = "mean label" if metric == "mean_prediction" else "constant guess"
+        name = baseline_name(_runs_of(lines)).partition(" ")[2]
+        text = "mean label" if metric == "mean_prediction" else name
         place = axes.get_yaxis_transform()
         axes.text(0.99, level, text, transform=place, ha="right", va="bottom", color="0.4", size=8)
 

@@ -10,6 +10,8 @@ from tff_clientdp.privacy.mechanisms import CHOICES
 from tff_clientdp.report.repeats import (
     SCORE_NAMES,
     Repeats,
+    baseline_name,
+    baseline_of,
     by_label,
     drawn_metrics,
     private,
@@ -131,16 +133,18 @@ def _score_facts(run: RunRecord) -> dict[str, str]:
         if is_noised and summary.get(name) is None:
             continue
         text = ranged(name, summary.get(name), summary.get("intervals", {}).get(name))
-        if summary.get("constant", {}).get(name) is not None:
-            beside = "the mean label is" if name == "mean_prediction" else "a constant guess gets"
+        if (level := baseline_of(run).get(name)) is not None:
+            beside = (
+                "the mean label is" if name == "mean_prediction" else f"{baseline_name([run])} gets"
+            )
             interval = summary.get("constant_intervals", {}).get(name)
-            text += f"; {beside} {ranged(name, summary['constant'][name], interval)}"
+            text += f"; {beside} {ranged(name, level, interval)}"
         facts[SCORE_NAMES[name]] = text
     gain = summary.get("gain") or [None]
     # It is shown only where its interval tells on which side of the constant the model is.
     if None not in gain and not gain[1] < 0 < gain[2]:
         loss = "mean squared error" if "rmse" in names else "log loss"
-        facts["Gain"] = f"{ranged(loss, gain[0], gain[1:])} less {loss} than a constant guess"
+        facts["Gain"] = f"{ranged(loss, gain[0], gain[1:])} less {loss} than {baseline_name([run])}"
     if summary.get("mean_of") and SCORE_NAMES["mean_prediction"] in facts:
         facts[SCORE_NAMES["mean_prediction"]] += f", for class {summary['mean_of']}"
     for name, each in summary.get("metrics", {}).items():
@@ -152,7 +156,7 @@ def _score_facts(run: RunRecord) -> dict[str, str]:
             for name, each in ngrams.items()
         )
         facts["n-grams"] = f"{'; '.join(listed)}. These are counted on half of the test data."
-    if clients := summary.get("test_clients"):
+    if (clients := summary.get("test_clients")) and summary["groups"]:
         worst, loss = summary["groups"][-1], "rmse" if "rmse" in names else "log_loss"
         facts["Worst tenth"] = (
             f"{SCORE_NAMES[loss]} {format_score(loss, worst[loss])}; on those clients a constant "

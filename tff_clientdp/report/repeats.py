@@ -17,7 +17,7 @@ from tff_clientdp.privacy.participation import PoissonSampling, participation_na
 from tff_clientdp.privacy.plan import Plan
 from tff_clientdp.report.text import ACCOUNTANT_NAMES, format_delta, format_epsilon
 from tff_clientdp.runs.storage.migrations import plan_spent
-from tff_clientdp.runs.storage.records import MODEL_FILE, RunRecord
+from tff_clientdp.runs.storage.records import RunRecord
 
 METRIC_NAMES = {"accuracy": "Accuracy", "rmse": "RMSE"}
 SCORE_NAMES = METRIC_NAMES | {
@@ -94,9 +94,19 @@ def is_finished(run: RunRecord) -> bool:
     return summary["rounds"] >= summary["planned_rounds"] or summary.get("diverged", False)
 
 
+def baseline_of(run: RunRecord) -> dict[str, float | None]:
+    """Returns the scores that the run's are shown beside."""
+    return run.summary.get("before") or run.summary.get("constant", {})
+
+
+def baseline_name(runs: Iterable[RunRecord]) -> str:
+    is_pretrained = any("before" in run.summary for run in runs)
+    return "the model before training" if is_pretrained else "a constant guess"
+
+
 def scores_of(runs: Sequence[RunRecord]) -> list[str]:
     """Returns the names of the scores that any of the runs has, or would have."""
-    constants = [run.summary.get("constant", {}) for run in runs]
+    constants = list(map(baseline_of, runs))
     return [
         name
         for name in SCORE_NAMES
@@ -117,7 +127,7 @@ def drawn_metrics(runs: Sequence[RunRecord]) -> list[str]:
 def constant_score(runs: Iterable[RunRecord], name: str) -> float | None:
     """Returns the constant guess's score, if the runs share one, or its mean if that is noised."""
     runs = list(runs)
-    scores = {run.summary.get("constant", {}).get(name) for run in runs}
+    scores = {baseline_of(run).get(name) for run in runs}
     known = [score for score in scores if score is not None]
     if (
         known
@@ -199,7 +209,7 @@ def _distinct(runs: list[RunRecord]) -> list[RunRecord]:
 
 def _plans(runs: list[RunRecord]) -> list[Plan]:
     """A run that others started from counts once, whether or not it is among these."""
-    here = {run.summary.get("model_sha256", {}).get(MODEL_FILE) for run in runs}
+    here = {each for run in runs for each in run.summary.get("model_sha256", {}).values()}
     earlier = {
         each["model_sha256"]: Plan.from_json(each["plan"])
         for run in runs

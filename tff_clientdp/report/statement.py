@@ -220,7 +220,7 @@ def _shareable(runs: Runs) -> str:
             return "No file is safe to share, as a run without a guarantee is among the results."
         return "A run without a guarantee reveals its data, so share it only if that is public."
     if any(_diagnostics(run) for run in runs):
-        return "Only summary.json, model.keras and model.json. The other files hold diagnostics."
+        return "Only summary.json and the model's files. The other files hold diagnostics."
     return "Every file in the folder, once each private/ in it is deleted."
 
 
@@ -240,7 +240,8 @@ def _of_sites(run: RunRecord) -> str | None:
     if "sites" not in run.summary:
         return None
     return (
-        "How long a site takes to reply, which hints at its size, and whether it joins at all. A "
+        "How long a site takes to reply, which hints at its size and at records on which "
+        "the model fails, and whether it joins at all. A "
         "dishonest site can spoil the model and the scores unnoticed. A site that is restored from "
         "an old backup has forgotten what it sent, and may give its own sums away."
     )

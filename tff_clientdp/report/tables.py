@@ -12,6 +12,7 @@ from tff_clientdp.privacy.mechanisms import CHOICES
 from tff_clientdp.report.repeats import (
     SCORE_NAMES,
     Repeats,
+    baseline_name,
     by_label,
     constant_score,
     metrics_of,
@@ -92,7 +93,7 @@ def printed_table(runs: Sequence[RunRecord], *, costs: bool) -> list[dict[str, s
     rows = [_cells(group, metrics) | _settings(group, differing) for group in groups]
     constant = {SCORE_NAMES[m]: format_score(m, constant_score(runs, m)) for m in metrics}
     if set(constant.values()) - {ABSENT}:
-        rows.append(dict.fromkeys(rows[0], "") | {"Setting": "a constant guess"} | constant)
+        rows.append(dict.fromkeys(rows[0], "") | {"Setting": baseline_name(runs)} | constant)
     return [{name: cell for name, cell in row.items() if name not in hidden} for row in rows]
 
 

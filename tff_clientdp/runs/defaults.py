@@ -26,6 +26,7 @@ from tff_clientdp.privacy.mechanisms import PART_FIELDS, parts_of
 from tff_clientdp.privacy.plan import EVERYONE, HELD_OUT, Allowance, Plan
 from tff_clientdp.privacy.sums import CALIBRATION
 from tff_clientdp.runs.settings import SCHEDULES, FilledSettings, Settings, declared
+from tff_clientdp.tables.encoding import is_all_embedded
 
 DEFAULT_EPSILON = 8.0
 # The squared norm of all rounds' noise, in clip norms, beyond which momentum only hurts.
@@ -60,6 +61,8 @@ def with_defaults(
 
 def model_for(settings: Settings, data: Loaded | None) -> Any:
     """Returns the model that `auto` stands for. Words are too many for `ngram`'s table."""
+    if settings.pretrained:
+        return "lora"
     if data is None or settings.model != "auto":
         return settings.model
     if data.parent:
@@ -69,7 +72,10 @@ def model_for(settings: Settings, data: Loaded | None) -> Any:
     else:
         unit, arrays = data.vocabulary and data.vocabulary.unit, data.array_columns
     usual = "next-character" if "characters" in arrays.values() else "linear"
+    usual = "scatter" if any(kind.startswith("photos") for kind in arrays.values()) else usual
     usual = "curves" if is_table(data) else usual
+    if isinstance(data, FederatedData) and data.classes and is_all_embedded(data.encoding):
+        return "head"
     return {"words": "rnn", "characters": "ngram"}.get(unit or "", usual)
 
 

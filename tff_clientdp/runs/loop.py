@@ -34,7 +34,6 @@ from tff_clientdp.runs.storage.checkpoint import Checkpoint
 from tff_clientdp.runs.storage.folder import has_model
 from tff_clientdp.runs.storage.records import (
     DESCRIPTION_FILE,
-    MODEL_FILE,
     RunRecord,
     read_json,
     read_run,
@@ -142,7 +141,7 @@ def run(data: Loaded, job: Job, out: Path | None, execution: Execution) -> Train
             record = end.value
         model = None if record.summary.get("diverged") else runner.model
         if model and out and not runner.has_advanced:
-            model.keras.load_weights(out / MODEL_FILE)
+            model.network.load(storage.weights_in(out).read_bytes())
     return record, model
 
 
@@ -160,7 +159,7 @@ def steps(
         saved = storage.load_checkpoint(out) if out else None
         account = job.account
         data = (
-            as_stored(data, saved)
+            as_stored(data, saved, out)
             if saved
             else prepared(data, [job.settings], out, account=account)
         )

@@ -1,7 +1,7 @@
-"""Starts a run from another's published encoding and weights, and states the ε of both.
+"""Starts a run from a pretrained model, or from another run's encoding and weights.
 
-It reads only the files that may be shared. The new model publishes the old one again, so its ε
-counts every run that it descends from.
+Of a run it reads only the files that may be shared. The new model publishes the old one again, so
+its ε counts every run that it descends from.
 """
 
 import hashlib
@@ -14,6 +14,8 @@ from tff_clientdp.data.built_in import Loaded
 from tff_clientdp.data.clients import DEALT
 from tff_clientdp.data.population import FederatedData, Parent
 from tff_clientdp.data.records import ProtectedData
+from tff_clientdp.data.schemas import TextSchema
+from tff_clientdp.data.text import LANGUAGE_MODEL, TOKEN_UNITS, PretrainedVocabulary
 from tff_clientdp.errors import InputError
 from tff_clientdp.models import MODELS
 from tff_clientdp.privacy.accounting.spending import finite_or_none, spent_together
@@ -21,9 +23,11 @@ from tff_clientdp.privacy.plan import Plan
 from tff_clientdp.privacy.secret import Secret
 from tff_clientdp.runs.protection import protects_everyone
 from tff_clientdp.runs.settings import Settings
-from tff_clientdp.runs.storage.folder import has_model
+from tff_clientdp.runs.storage.folder import has_model, weights_in
 from tff_clientdp.runs.storage.migrations import plan_spent
-from tff_clientdp.runs.storage.records import DESCRIPTION_FILE, MODEL_FILE, read_json, read_run
+from tff_clientdp.runs.storage.records import DESCRIPTION_FILE, read_json, read_run
+from tff_clientdp.runtime import require_torch
+from tff_clientdp.tables.pretrained.pins import Pin
 
 _IF_PUBLIC = "If its data is public, say so with --public-start (public_start=True)."
 _PUBLIC = "The run starts from another, whose data was declared public, and is outside ε."
@@ -34,7 +38,7 @@ def started_from(data: Loaded, folder: Path, is_public: bool, runs: Sequence[Set
     if not has_model(folder):
         raise InputError(f"{folder} holds no whole model to start from. Give a finished run.")
     summary: Any = read_run(folder).summary
-    described, archive = read_json(folder / DESCRIPTION_FILE), (folder / MODEL_FILE).read_bytes()
+    described, archive = read_json(folder / DESCRIPTION_FILE), weights_in(folder).read_bytes()
     model, hidden = (summary["settings"].get(name) for name in ("model", "hidden"))
     ancestors = [] if is_public else _ancestors(summary, archive, folder, protects_everyone(data))
     parent = Parent(model, hidden and tuple(hidden), archive, ancestors)
@@ -120,6 +124,33 @@ def _check_network(settings: Settings, parent: Parent, folder: Path) -> None:
 
 def _check_outputs(data: FederatedData, described: Mapping[str, Any], folder: Path) -> None:
     tokens = data.vocabulary and list(data.vocabulary.tokens)
-    theirs = described["classes"], (described.get("vocabulary") or {}).get("tokens")
+    theirs = (
+        described["classes"],
+        (words := described.get("vocabulary")) and words.get("tokens", []),
+    )
     if (data.classes and list(data.classes), tokens) != theirs:
         raise InputError(f"{folder} predicts other classes or tokens than this data has.")
+
+
+def for_pretrained(data: Loaded, runs: Sequence[Settings]) -> Loaded:
+    """Returns the texts as the runs' pretrained model, if they have one, cuts them into tokens."""
+    if len(sources := {each.pretrained for each in runs}) > 1:
+        raise InputError("The runs of a sweep share their tokens, so it can't vary pretrained.")
+    if (source := sources.pop()) is None:
+        return data
+    require_torch("A pretrained language model")
+    records = data if isinstance(data, ProtectedData) else data.source and data.source.records
+    if not (records and isinstance(records.schema, TextSchema)):
+        raise InputError("A pretrained language model needs texts. Give the task next-token.")
+    if records.schema.tokens or records.schema.unit != TOKEN_UNITS[0]:
+        raise InputError("A pretrained model has its own tokens. Leave out --tokens and --classes.")
+    vocabulary = PretrainedVocabulary(Pin.find(source, LANGUAGE_MODEL))
+    from tff_clientdp.backends.torch.lora import AdaptedModel
+
+    AdaptedModel(vocabulary.pin, 1)  # What can't be adapted is refused before anything is spent.
+    schema = replace(records.schema, pretrained=vocabulary)
+    if isinstance(data, ProtectedData):
+        return replace(data, schema=schema)
+    assert data.source is not None
+    tested = data.source.test, data.source.origin, data.source.lenient
+    return replace(records, schema=schema).beside(*tested)

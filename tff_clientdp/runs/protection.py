@@ -64,6 +64,8 @@ def prepared(
     if isinstance(data, FederatedData) and (data.statistics or data.client_ids is None):
         return data
     runs = _provable(data, runs)
+    if isinstance(data, ProtectedData):
+        data.keep_features_in(folder)
     terms = _terms(data, runs, is_search)
     if isinstance(data, FederatedData) and (terms is None or terms.population):
         return data
@@ -85,7 +87,7 @@ def prepared(
             data = learn_statistics(data, terms, Secret.from_seed(runs[0].seed))
         except TooFewClientsError as error:
             assert isinstance(data, ProtectedData)
-            raise InputError(_refusal(data, terms, str(error), folder)) from None
+            raise TooFewClientsError(_refusal(data, terms, str(error), folder)) from None
         assert data.statistics is not None
         if folder:
             storage.write_statistics(folder, data.statistics)
@@ -93,7 +95,7 @@ def prepared(
     return data
 
 
-def as_stored(data: Loaded, saved: Checkpoint) -> FederatedData:
+def as_stored(data: Loaded, saved: Checkpoint, folder: Path | None = None) -> FederatedData:
     """Returns the data as a stored run encoded it, and refuses any other. It releases nothing."""
     statistics, records = (
         saved.statistics,
@@ -115,6 +117,7 @@ def as_stored(data: Loaded, saved: Checkpoint) -> FederatedData:
         return _checked(replace(as_fitted(data, saved.fitted), statistics=statistics), saved.data)
     if isinstance(data, FederatedData) and data.statistics and data.statistics.data == saved.data:
         return data
+    records.keep_features_in(folder)
     encoded = statistics.applied_to(with_leafs_columns(records, statistics.asked))
     if not statistics.data and fingerprint_of_format_3(encoded) == saved.data:
         return encoded

@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Never, TypeVar
 
+from tff_clientdp.backends.protocol import MAX_RANK
 from tff_clientdp.errors import InputError, check_choice, check_count, check_number, check_switch
 from tff_clientdp.models import MODELS, spec_of
 from tff_clientdp.privacy.clipping import CLIPPINGS, Clipping, as_rule
@@ -169,6 +170,12 @@ def _check_clipping(name: str, value: Any) -> Any:
     return value if isinstance(value, Clipping) else _RULE_NAMES.check(name, value)
 
 
+def _check_source(name: str, value: Any) -> str:
+    if not isinstance(value, str | Path):
+        raise InputError(f"{name} must be a name or a folder, not a {type(value).__name__}.")
+    return str(value)
+
+
 def _named_numbers(text: str) -> str | dict[str, float]:
     pairs = (part.rpartition("=") for part in text.split(","))
     return {name: float(value) for name, _, value in pairs} if "=" in text else text
@@ -308,7 +315,8 @@ class _Fields(Generic[Unset]):
         choice(MODELS, own="FILE.py:FUNCTION"),
         "A built-in model, or your own",
         "auto",
-        "`auto`: `curves` for a table, `linear` for arrays, and a language model for text",
+        "`auto`: `curves` for a table, `head` for an encoder's features, `scatter` for photos, "
+        "`linear` for arrays, and a language model for text",
         preset=True,
     )
     hidden: Sequence[int] | None = setting(
@@ -316,6 +324,14 @@ class _Fields(Generic[Unset]):
         "The widths of the layers of `mlp`, `rnn` or `transformer`, or the number of `scatter`'s "
         "features or of curves",
         rule="64; for `scatter` and `curves`, fewer under heavier noise",
+    )
+    pretrained: str | Path | None = setting(
+        Form(str, "NAME_OR_FOLDER", _check_source),
+        "A causal language model to fine-tune, by its name on Hugging Face or its folder. It "
+        "needs the extra `torch`",
+    )
+    lora_rank: int | None = setting(
+        count("R", at_most=MAX_RANK), "The rank of the adapter that is trained on it", rule="8"
     )
     loss: str | Unset = setting(
         choice(("compiled", "standard")),
@@ -421,13 +437,15 @@ class _Fields(Generic[Unset]):
         return Path(str(self.model).rpartition(":")[0]) if is_file else None
 
     def as_json(self) -> dict[str, Any]:
-        """Returns the fields as JSON values, naming a model function without its folder."""
+        """Returns the fields as JSON values, naming a model without the path to it."""
         if isinstance(self.model, str):
             model = self.model.replace("\\", "/").rpartition("/")[2]
         else:
             model = getattr(self.model, "__name__", type(self.model).__name__)
         rule = self.clipping.as_settings() if isinstance(self.clipping, Clipping) else {}
         fields = vars(self) | {"model": model} | rule
+        if self.pretrained and (folder := Path(self.pretrained).expanduser()).is_dir():
+            fields["pretrained"] = folder.resolve().name
         return {name: list(v) if isinstance(v, tuple) else v for name, v in fields.items()}
 
 
@@ -455,6 +473,10 @@ class Settings(_Fields[None]):
             raise InputError("test_tuning is for the models linear, curves and mlp. Leave it out.")
         if self.class_weight is not None and self.test_tuning not in (None, "none"):
             raise InputError("test_tuning would undo class_weight. Leave one of them out.")
+        if self.pretrained and self.model not in ("auto", "lora"):
+            raise InputError("pretrained is the model. Leave out --model.")
+        if not self.pretrained and (self.model == "lora" or self.lora_rank):
+            raise InputError("LoRA needs a model to adapt. Give --pretrained (pretrained=).")
         spec_of(self.model).check_widths(self.hidden)
 
     def _take(self, rule: Clipping) -> None:

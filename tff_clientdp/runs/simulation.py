@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 import tree
 
-from tff_clientdp.backends.keras.compiled import client_settings
+from tff_clientdp.backends.choice import prepare
 from tff_clientdp.backends.keras.isolation import names_kept, restart_names
-from tff_clientdp.backends.keras.preparation import PreparedModel
+from tff_clientdp.backends.keras.normalisation import after_round
 from tff_clientdp.backends.optimizers import ClientOptimizer, ServerOptimizer
 from tff_clientdp.backends.protocol import Algorithm, Cohort, State, Workload
 from tff_clientdp.backends.server import Engine, NoisePrefetcher, open_engine
@@ -42,6 +42,7 @@ from tff_clientdp.runs.storage.migrations import stored_network
 from tff_clientdp.runs.storage.records import RunRecord
 from tff_clientdp.runs.trained_model import TrainedModel
 from tff_clientdp.runtime import Cores, digest, tf, unflatten
+from tff_clientdp.tables.encoding import pins_in
 from tff_clientdp.tables.table import not_private
 
 
@@ -130,7 +131,7 @@ class Simulation(contextlib.ExitStack):
         network = (saved and stored_network(saved.model, settings.model)) or spec.network(
             settings, data
         )
-        self.model = PreparedModel(data, network, self._cores, settings, run_spec.plan)
+        self.model = prepare(data, network, self._cores, settings, run_spec.plan)
         if saved is not None:
             self.model.use_frozen(saved.frozen)
         if data.sites and data.sites.own:
@@ -138,13 +139,13 @@ class Simulation(contextlib.ExitStack):
         task, self._fingerprint = self.model.task, self.model.fingerprint()
         self._frozen_file = f"frozen-{digest(task.frozen)}.npz" if task.frozen else None
         if is_compiled and run_spec.asked.get("client_optimizer") is None:
-            compiled = client_settings(self.model.twin)
+            compiled = self.model.client_settings()
             self._fingerprint["layers"] += [f"{name}={value}" for name, value in compiled.items()]
             run_spec = run_spec.with_gaps_filled(compiled)
         elif is_compiled and saved is None:
             # Naming the model's own optimiser keeps its rate. Naming another overrules it.
             with contextlib.suppress(InputError):
-                compiled = client_settings(self.model.twin)
+                compiled = self.model.client_settings()
                 if compiled.get("client_optimizer") == settings.client_optimizer:
                     run_spec = run_spec.with_gaps_filled(compiled)
         self.run_spec = run_spec.for_model(task.size)
@@ -214,7 +215,7 @@ class Simulation(contextlib.ExitStack):
             cohort = cohort.take(np.zeros(len(cohort), bool))
         draws = functools.cache(self._prefetcher.start(index, len(cohort)))
         server, release = self._step(cohort, draws)
-        weights = self.model.settled(self._server.weights, server.weights, self._moves(release))
+        weights = self.model.constrained(self._with_statistics(server.weights, release))
         self._server = server._replace(weights=weights)
         # A moving average of the weights has less of their noise.
         share = (1 - settings.averaging) / (1 - settings.averaging ** (index + 1))
@@ -285,7 +286,7 @@ class Simulation(contextlib.ExitStack):
             for name, head in objective.heads.items()
         ]
         return TrainedModel(
-            self.model.keras(self.weights),
+            self.model.saved(self.weights),
             data.classes,
             data.encoding,
             objective.output_scale,
@@ -295,6 +296,7 @@ class Simulation(contextlib.ExitStack):
             data.vocabulary,
             data.labels_are_text,
             list(data.array_columns),
+            any(kind.startswith("photos") for kind in data.array_columns.values()),
         )
 
     @functools.cached_property
@@ -316,14 +318,13 @@ class Simulation(contextlib.ExitStack):
         if self._execution.engine != "fast" or run_spec.plan.no_guarantee or run_spec.secret.seeded:
             raise InputError("A site needs the fast engine, a guarantee and no seed.")
         data, model = self._data, self.model
-        about = [data.classes, data.encoding, data.target_scale, model.fingerprint()["layers"]]
+        # Where a site keeps its copy of an encoder is its own affair.
+        encoding = (data.encoding or {}) | dict.fromkeys(pins_in(data.encoding))
+        about = [data.classes, encoding, data.target_scale, model.fingerprint()["layers"]]
         known = digest([np.frombuffer(json.dumps(about).encode(), np.uint8)])
         model.first_weights = sites.agreed("the first weights", model.first_weights, known)
-        frozen = (
-            sites.agreed(f"frozen weight {number}", each) if each.dtype == np.float32 else each
-            for number, each in enumerate(model.task.frozen)
-        )
-        model.use_frozen(tuple(frozen))
+        frozen = enumerate(model.task.frozen)
+        model.use_frozen(tuple(sites.agreed(f"frozen weight {n}", each) for n, each in frozen))
 
     def _agreed(self, label: str, values: np.ndarray) -> np.ndarray:
         """The sites' machines may differ in the last bits."""
@@ -363,15 +364,16 @@ class Simulation(contextlib.ExitStack):
         sizes[failing(np.arange(len(cohort)))] = 0
         return self._engine.step(self._server, cohort.capped(sizes), draws, source)
 
-    def _moves(self, release: Release) -> tuple[np.ndarray, float, int] | None:
-        """Returns what a round released of the moving statistics, its noise, and the round."""
-        if not self.model.tracked:
-            return None
+    def _with_statistics(self, weights: np.ndarray, release: Release) -> np.ndarray:
+        """Returns the weights with any moving statistics as the round's release moves them."""
+        if not (tracked := self.model.tracked):
+            return weights
         measured = release.measurements
         scale = float(self.algorithm.mechanism.tracking_scale(measured["clip_norm"]))
         # Without privacy, an empty round has no mean.
-        moves, noise = np.nan_to_num(release.mean[-self.model.tracked :]), measured["noise_stddev"]
-        return moves / scale, float(np.nan_to_num(noise)) / scale, self.rounds_done + 1
+        moves, noise = np.nan_to_num(release.mean[-tracked:]), measured["noise_stddev"]
+        found = moves / scale, float(np.nan_to_num(noise)) / scale, self.rounds_done + 1
+        return np.append(weights[:-tracked], after_round(self._server.weights[-tracked:], *found))
 
     @property
     def _tensors(self) -> list[np.ndarray]:
@@ -406,8 +408,8 @@ class Simulation(contextlib.ExitStack):
         self._agreed("the end", np.zeros(0, np.float32))
         self._final = {"rounds": self.rounds_done, "calibration": calibration, "scores": scores}
         # An encoder may be on another machine, and a model that writes variables has no one answer.
-        is_plain = not self.model.task.traits.writes_variables
-        if is_table(self._data) and is_plain and "encoder" not in (self._data.encoding or {}):
+        is_plain = self.model.is_stateless
+        if is_table(self._data) and is_plain and not pins_in(self._data.encoding):
             # The user's own model may fail on made-up rows.
             with contextlib.suppress(InputError, tf.errors.OpError):
                 scores["effects"] = self.trained_model().largest_effects(scores.get("mean_of"))

@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import io
-import json
+import functools
 import math
 import os
-import re
-import tempfile
-import zipfile
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias, TypedDict, Unpack
 
@@ -20,23 +16,31 @@ import pandas as pd
 import tree
 from scipy import special
 
+from tff_clientdp.backends.protocol import ADAPTER_CONFIG, ADAPTER_FILE, KERAS_FILE, Saved
 from tff_clientdp.data.arrays import arrays_in, as_features, unpacked
 from tff_clientdp.data.schemas import windows
-from tff_clientdp.data.text import BREAK, PADDING, Vocabulary
+from tff_clientdp.data.text import (
+    LANGUAGE_MODEL,
+    AnyVocabulary,
+    PretrainedVocabulary,
+    vocabulary_of,
+)
 from tff_clientdp.errors import InputError, check_count, check_number
 from tff_clientdp.evaluation.scores import as_probabilities, two_sided
 from tff_clientdp.runs.storage import folder as storage
 from tff_clientdp.runs.storage import records
-from tff_clientdp.runs.storage.folder import MARK
 from tff_clientdp.runs.storage.stored_tables import encode_rows, stored_encoding
+from tff_clientdp.runtime import require_torch
 from tff_clientdp.tables.cells import as_text, fold
 from tff_clientdp.tables.effects import Effect, effects
-from tff_clientdp.tables.encoding import Encoding, with_encoder_at
+from tff_clientdp.tables.encoding import Encoding, with_encoders_at
+from tff_clientdp.tables.pretrained.encoders import Encoders, Pixels
 from tff_clientdp.tables.reading import TableSource, read_table
 from tff_clientdp.tables.sparse_rows import Features
+from tff_clientdp.tables.table import Table
+from tff_clientdp.user_code import from_file
 
-_LENGTH = 48  # for a model that doesn't fix its input's
-_TEXTS_AT_ONCE = 256
+_LOGITS_AT_ONCE = 2**23
 _COLUMNS_SHOWN = 9
 
 
@@ -57,43 +61,40 @@ def labels(outputs: np.ndarray, kind: str | None, are_probabilities: bool) -> np
 
 
 def continuation(
-    model: Any, vocabulary: Vocabulary, prompt: str, count: int, temperature: float, seed: Any
+    network: Saved,
+    vocabulary: AnyVocabulary,
+    prompt: str,
+    count: int,
+    temperature: float,
+    seed: Any,
 ) -> str:
-    from tff_clientdp.backends.keras.task import compiled
-
-    temperature = check_number("temperature", temperature, at_least=0)
-    window = np.zeros((1, _length(model)), np.float32)
-    forward, rng = compiled(lambda x: model(x, training=False), window), np.random.default_rng(seed)
-    tokens = [BREAK, *vocabulary.encode(prompt)]
+    temperature, rng = (
+        check_number("temperature", temperature, at_least=0),
+        np.random.default_rng(seed),
+    )
+    read = network.reader((network.input_shape or [vocabulary.window])[0])
+    tokens, first = [vocabulary.end, *vocabulary.encode(prompt)], vocabulary.first_written
     for _ in range(count := check_count("tokens", count, at_most=100_000)):
-        recent = tokens[-window.shape[1] :]
-        window[0, : len(recent)] = recent
-        # Neither padding nor the unknown token is ever written.
-        shares = as_probabilities(np.asarray(forward(window))[0, len(recent) - 1])[BREAK:]
+        shares = as_probabilities(read(tokens))[first:]
         draws = np.log(shares + 1e-300) + temperature * rng.gumbel(size=len(shares))
-        tokens.append(BREAK + int(draws.argmax()))
+        tokens.append(first + int(draws.argmax()))
     return vocabulary.decode(tokens[-count:])
 
 
-def log_likelihoods(model: Any, vocabulary: Vocabulary, texts: Iterable[str]) -> np.ndarray:
+def log_likelihoods(network: Saved, vocabulary: AnyVocabulary, texts: Iterable[str]) -> np.ndarray:
     """Each text is cut into windows, as a client's only text would be in training."""
-    from tff_clientdp.backends.keras.task import outputs_of
-
     if isinstance(texts, str):
         raise InputError("Give a list of texts, not one text.")
-    length, found = _length(model), []
-    tokens = [[BREAK, *vocabulary.encode(text)] for text in texts]
-    for start in range(0, len(tokens), _TEXTS_AT_ONCE):
-        features, labels, sizes = windows(tokens[start : start + _TEXTS_AT_ONCE], length)
-        shares = as_probabilities(outputs_of(model, features).reshape(labels.size, -1))
-        chosen = shares[np.arange(labels.size), labels.ravel()].reshape(labels.shape)
-        logs = np.where(labels == PADDING, 0, np.log(chosen + 1e-300)).sum(axis=1)
-        found += np.bincount(np.arange(len(sizes)).repeat(sizes), logs, len(sizes)).tolist()
-    return np.array(found)
-
-
-def _length(model: Any) -> int:
-    return getattr(model, "input_shape", [0, 0])[1] or _LENGTH
+    if not (tokens := [[vocabulary.end, *vocabulary.encode(text)] for text in texts]):
+        return np.zeros(0)
+    (length,) = network.input_shape or [min(vocabulary.window, max(map(len, tokens)))]
+    features, labels, sizes = windows(tokens, length, vocabulary.padding)
+    logs, step = np.zeros(labels.shape), max(_LOGITS_AT_ONCE // (length * len(vocabulary)), 1)
+    for rows in (slice(start, start + step) for start in range(0, len(labels), step)):
+        shares = as_probabilities(network.outputs(features[rows]))
+        logs[rows] = np.log(np.take_along_axis(shares, labels[rows, :, None], 2)[..., 0] + 1e-300)
+    by_window = np.where(labels == vocabulary.padding, 0, logs).sum(axis=1)
+    return np.bincount(np.arange(len(sizes)).repeat(sizes), by_window, len(sizes))
 
 
 Examples: TypeAlias = str | Path | pd.DataFrame | np.ndarray
@@ -118,7 +119,7 @@ class TrainedModel:
     """What a run trained, as `load_model` and `Results.model` return it.
 
     Attributes:
-        keras: The Keras model. It takes images in [0, 1], or a table's encoded features.
+        network: What `keras` or `torch` gives.
         classes: The label names, or None for regression.
         encoding: How a table's rows become features.
         target_scale: For regression, the mean and deviation that undo the targets' scaling.
@@ -128,18 +129,38 @@ class TrainedModel:
         vocabulary: A language model's.
         labels_are_text: Whether the labels were given as text, even if they spell numbers.
         array_columns: The columns of a table whose arrays the model takes as they are.
+        takes_photos: Whether that column holds paths of photos instead.
     """
 
-    keras: Any
+    network: Saved = field(repr=False)
     classes: tuple[str, ...] | None
     encoding: dict[str, Any] | None
     target_scale: tuple[float, float]
     rounds: int
     shareable: dict[str, Any] = field(default_factory=dict, repr=False)
     heads: list[list[Any]] = field(default_factory=list, repr=False)
-    vocabulary: Vocabulary | None = field(default=None, repr=False)
+    vocabulary: AnyVocabulary | None = field(default=None, repr=False)
     labels_are_text: bool = field(default=False, repr=False)
     array_columns: list[str] = field(default_factory=list, repr=False)
+    takes_photos: bool = field(default=False, repr=False)
+
+    @property
+    def keras(self) -> Any:
+        """The Keras model. It takes images in [0, 1], or a table's encoded features."""
+        if self._is_torch:
+            raise InputError("This model is in PyTorch, so it has no Keras form. Use model.torch.")
+        return self.network.native
+
+    @property
+    def torch(self) -> Any:
+        """Your own PyTorch module, or a pretrained model with its adapter, as `peft` has it."""
+        if not self._is_torch:
+            raise InputError("This model is in Keras. Use model.keras.")
+        return self.network.native
+
+    @property
+    def _is_torch(self) -> bool:
+        return hasattr(self.network.native, "state_dict")
 
     def predict(self, examples: Examples, **reading: Unpack[Reading]) -> np.ndarray:
         """Returns a label, or a value for regression, for each row or image.
@@ -238,11 +259,11 @@ class TrainedModel:
         self, prompt: str, tokens: int = 200, temperature: float = 0.7, seed: int | None = None
     ) -> str:
         """Returns what a language model writes after `prompt`. A temperature of 0 draws nothing."""
-        return continuation(self.keras, self._tokens, prompt, tokens, temperature, seed)
+        return continuation(self.network, self._tokens, prompt, tokens, temperature, seed)
 
     def log_likelihood(self, texts: Iterable[str]) -> np.ndarray:
         """Returns the natural logarithm of the probability that a text starts with each."""
-        return log_likelihoods(self.keras, self._tokens, texts)
+        return log_likelihoods(self.network, self._tokens, texts)
 
     def _as_table(self, outputs: Any) -> pd.DataFrame:
         is_one_value = [head[1] for head in self.heads] == ["values"] and outputs.shape[1:] == (1,)
@@ -261,10 +282,8 @@ class TrainedModel:
         return table
 
     def _effects(self, names: list[str] | None) -> tuple[np.ndarray, dict[str, Effect]]:
-        from tff_clientdp.backends.keras.task import outputs_of
-
         def predict(rows: Features) -> np.ndarray:
-            table = self._as_table(outputs_of(self.keras, rows, is_table=True))
+            table = self._as_table(self.network.outputs(rows, is_table=True))
             return table.iloc[:, 1 if self.classes else 0 :].to_numpy()
 
         return effects(self._table_encoding, predict, names)
@@ -278,7 +297,7 @@ class TrainedModel:
         return found
 
     @property
-    def _tokens(self) -> Vocabulary:
+    def _tokens(self) -> AnyVocabulary:
         if self.vocabulary is None:
             raise InputError("Only a model of the task next-token can continue or score a text.")
         return self.vocabulary
@@ -309,25 +328,35 @@ class TrainedModel:
         )
 
     def _outputs(self, examples: Any, **reading: Any) -> Any:
-        from tff_clientdp.backends.keras.task import outputs_of
-
         if self.encoding is not None:
-            rows = encode_rows(self.encoding, examples, **reading)
-            return outputs_of(self.keras, rows, is_table=True)
+            rows = encode_rows(self.encoding, examples, **reading, encoders=self._encoders)
+            return self.network.outputs(rows, is_table=True)
         if self.array_columns and isinstance(examples, str | Path | pd.DataFrame):
             how: Any = {"encoding": reading.get("encoding"), "keep_empty_rows": True}
             table = read_table(examples, self.array_columns, **how)
-            examples = unpacked(arrays_in(table, self.array_columns))
-        features = as_features(examples, "the examples")
-        shape = getattr(self.keras, "input_shape", None)
-        is_comparable = (
-            isinstance(shape, tuple) and None not in shape[1:] and not features.dtype.names
-        )
-        if shape and is_comparable and math.prod(shape[1:]) != math.prod(features.shape[1:]):
+            examples = self._arrays_in(table)
+        features, shape = as_features(examples, "the examples"), self.network.input_shape
+        if shape and not features.dtype.names and math.prod(shape) != math.prod(features.shape[1:]):
             raise InputError(
-                f"The model takes examples of shape {shape[1:]}, not {features.shape[1:]}."
+                f"The model takes examples of shape {shape}, not {features.shape[1:]}."
             )
-        return outputs_of(self.keras, features)
+        return self.network.outputs(features)
+
+    @functools.cached_property
+    def _loaded(self) -> Encoders:
+        return getattr(stored_encoding(self.encoding or {}), "encoders", {})
+
+    @property
+    def _encoders(self) -> Encoders:
+        """Each is loaded once. It forgets its cells, as their files may change between calls."""
+        for each in self._loaded.values():
+            each.forget()
+        return self._loaded
+
+    def _arrays_in(self, table: Table) -> Any:
+        if self.takes_photos and self.network.input_shape:
+            return Pixels(self.network.input_shape[0]).images(table, *self.array_columns)[0]
+        return unpacked(arrays_in(table, self.array_columns))
 
     def _by_head(self, examples: Any, decode: Callable[..., np.ndarray], reading: Reading) -> Any:
         outputs = tree.flatten(self._outputs(examples, **reading))
@@ -352,49 +381,17 @@ class TrainedModel:
             "heads": self.heads,
             "array_columns": self.array_columns,
             "labels_are_text": self.labels_are_text,
-            "vocabulary": self.vocabulary and asdict(self.vocabulary),
+            "vocabulary": self.vocabulary and self.vocabulary.to_json(is_shared=False),
+            "takes_photos": self.takes_photos,
+            **self.network.description,
         }
-        files = {
-            records.MODEL_FILE: _keras_bytes(self.keras),
-            records.DESCRIPTION_FILE: storage.json_bytes(full | self.shareable),
-        }
-        if full | self.shareable != full:
+        shared = (
+            full | self.shareable | {"vocabulary": self.vocabulary and self.vocabulary.to_json()}
+        )
+        files = self.network.files() | {records.DESCRIPTION_FILE: storage.json_bytes(shared)}
+        if shared != full:
             files[storage.FULL_DESCRIPTION_FILE] = storage.json_bytes(full)
         return files
-
-
-def _keras_bytes(model: Any) -> bytes:
-    """Returns Keras's archive without its times, which would tell how long the run took."""
-    with tempfile.TemporaryDirectory() as scratch:
-        try:
-            model.save(path := Path(scratch, records.MODEL_FILE))
-        except (NotImplementedError, TypeError, ValueError) as error:
-            raise InputError(
-                f"Keras can't save this model; give its layers a get_config method. {error}"
-            ) from error
-        content = io.BytesIO()
-        with zipfile.ZipFile(path) as saved, zipfile.ZipFile(content, "w") as archive:
-            for name in saved.namelist():
-                member = saved.read(name)
-                if name == "metadata.json":
-                    member = json.dumps(
-                        {"keras_version": json.loads(member)["keras_version"]}
-                    ).encode()
-                if name == "config.json":
-                    member = _with_objects_numbered(member)
-                archive.writestr(zipfile.ZipInfo(name), member)
-            archive.comment = MARK.encode()
-    return content.getvalue()
-
-
-def _with_objects_numbered(config: bytes) -> bytes:
-    """Keras names shared objects by their addresses, which follow from all that was allocated."""
-    numbers: dict[bytes, int] = {}
-    return re.sub(
-        rb'(?<="shared_object_id": )\d+',
-        lambda found: b"%d" % numbers.setdefault(found[0], len(numbers) + 1),
-        config,
-    )
 
 
 def load_model(
@@ -402,12 +399,18 @@ def load_model(
     custom_objects: dict[str, Any] | None = None,
     *,
     text_encoder: str | Path | None = None,
+    image_encoder: str | Path | None = None,
+    pretrained: str | Path | None = None,
+    model: str | Callable[..., Any] | None = None,
 ) -> TrainedModel:
     """Loads the model from a finished run's folder. A file that would run code is refused.
 
     Args:
         custom_objects: Your own layer and model classes by name, as Keras asks for them.
         text_encoder: Where the model's text encoder is, if not where it was in training.
+        image_encoder: The same for its image encoder.
+        pretrained: The same for the model that its adapter was trained on.
+        model: For your own PyTorch module, the function that builds it, or FILE.py:FUNCTION.
     """
     folder = records.as_path("folder", folder)
     if not (folder / records.DESCRIPTION_FILE).exists():
@@ -415,26 +418,51 @@ def load_model(
     description = shared = records.read_json(folder / records.DESCRIPTION_FILE, _Description)
     if os.access(folder / storage.FULL_DESCRIPTION_FILE, os.R_OK):
         description = records.read_json(folder / storage.FULL_DESCRIPTION_FILE, _Description)
-    from tff_clientdp.backends.keras.model_file import load_keras
-
-    model = load_keras(folder / records.MODEL_FILE, custom_objects or {})
+    vocabulary = description.get("vocabulary") and vocabulary_of(description["vocabulary"])
+    if pretrained is not None:
+        if not isinstance(vocabulary, PretrainedVocabulary):
+            raise InputError(f"This model has no pretrained one. Leave out {LANGUAGE_MODEL.flag}.")
+        vocabulary = PretrainedVocabulary(vocabulary.pin.at(pretrained, LANGUAGE_MODEL))
+    network = _network(storage.weights_in(folder), description, vocabulary, custom_objects, model)
     classes, encoding, scale = (description[name] for name in _FITTED)
     width = encoding and stored_encoding(encoding).width
-    if width and getattr(model, "input_shape", [width])[-1] != width:
+    if width and (network.input_shape or [width])[-1] != width:
         raise records.damaged(folder / records.DESCRIPTION_FILE, "its encoding is another model's")
-    if text_encoder is not None:
-        encoding = with_encoder_at(encoding, text_encoder)
-    words = shared.get("vocabulary")
+    encoding = with_encoders_at(encoding, text_encoder=text_encoder, image_encoder=image_encoder)
     shareable = {name: shared[name] for name in _FITTED}
     return TrainedModel(
-        model,
+        network,
         classes and tuple(classes),
         encoding,
         tuple(scale),
         shared["rounds"],
         shareable,
         shared.get("heads", []),
-        words and Vocabulary(words["unit"], tuple(words["tokens"])),
+        vocabulary,
         shared.get("labels_are_text", True),
         shared.get("array_columns", []),
+        shared.get("takes_photos", False),
     )
+
+
+def _network(file: Path, described: Any, vocabulary: Any, custom_objects: Any, model: Any) -> Saved:
+    if file.name == KERAS_FILE:
+        from tff_clientdp.backends.keras.model_file import SavedKeras, load_keras
+
+        return SavedKeras(load_keras(file, custom_objects or {}))
+    require_torch("This model")
+    if file.name == ADAPTER_FILE:
+        from tff_clientdp.backends.torch.lora import SavedAdapter
+
+        return SavedAdapter.read(
+            vocabulary, file.with_name(ADAPTER_CONFIG).read_bytes(), file.read_bytes()
+        )
+    if model is None:
+        raise InputError(
+            f"{file} holds weights, and no code. Give the function that builds the module again, "
+            "with --model FILE.py:FUNCTION (model=)."
+        )
+    from tff_clientdp.backends.torch.saved import SavedModule
+
+    function = from_file(model, "model", "function") if isinstance(model, str) else model
+    return SavedModule.read(function, described, file.read_bytes())

@@ -15,19 +15,18 @@ from tff_clientdp import api
 from tff_clientdp.data.built_in import Loaded
 from tff_clientdp.data.records import ProtectedData
 from tff_clientdp.data.table_loader import from_table
-from tff_clientdp.errors import InputError, InterruptionError, check_number
+from tff_clientdp.errors import InputError, TooFewClientsError, check_number
 from tff_clientdp.privacy.mechanisms.sites import Request, Sites
 from tff_clientdp.privacy.plan import EVERYONE
 from tff_clientdp.report.results import Results
 from tff_clientdp.runs.protection import check_provable
 from tff_clientdp.runs.settings import Execution
-from tff_clientdp.runs.storage import folder as storage
 from tff_clientdp.runs.storage.budget_file import BudgetFile
 from tff_clientdp.runs.storage.records import as_path
 from tff_clientdp.sites.journal import Journal
 from tff_clientdp.sites.keys import fingerprint, read_secret
 from tff_clientdp.sites.member import Greeting, Member, greeting_of
-from tff_clientdp.sites.plan import LOCAL, SitePlan, hashes_of
+from tff_clientdp.sites.plan import LOCAL, TABLE_OPTIONS, SitePlan, hashes_of
 from tff_clientdp.sites.protocol import Fault
 from tff_clientdp.sites.store import Store, checked_address
 from tff_clientdp.tables.reading import TableSource
@@ -58,13 +57,16 @@ class RealSites(Sites):
 
     def agreed(self, label: str, values: np.ndarray, about: str = "") -> np.ndarray:
         """The first site's share is the values' bits, and every other's is 0."""
-        bits = np.ravel(values).astype(np.float32).view(np.uint32).astype(np.uint64)
-        request = Request(label, EVERYONE, 0.0, bits.size, about)
-        total = self.total(request, bits if self.own == self.names[0] else 0 * bits)
-        found = total.astype(np.uint32).view(np.float32).reshape(np.shape(values))
-        if (total >> 32).any() or (np.isfinite(found) != np.isfinite(values)).any():
+        content = np.ascontiguousarray(values).tobytes()
+        words = np.frombuffer(content + bytes(-len(content) % 8), np.uint64)
+        request = Request(label, EVERYONE, 0.0, words.size, about)
+        total = self.total(request, words if self.own == self.names[0] else 0 * words)
+        found = np.frombuffer(total.tobytes()[: len(content)], values.dtype).reshape(
+            np.shape(values)
+        )
+        if (np.isfinite(found) != np.isfinite(values)).any():
             raise Fault(f"A site has sent nonsense for {label}.")
-        return found
+        return found.copy()
 
 
 def site_join(
@@ -80,6 +82,8 @@ def site_join(
     model: str | None = None,
     test: str | Path | None = None,
     text_encoder: str | Path | None = None,
+    image_encoder: str | Path | None = None,
+    pretrained: str | Path | None = None,
     wait: float | None = None,
     execution: Execution = _DEFAULT_EXECUTION,
 ) -> Results:
@@ -100,6 +104,8 @@ def site_join(
         model: This site's copy of the plan's own model, as FILE.py:FUNCTION.
         test: This site's copy of the plan's public test data.
         text_encoder: Where this site finds the plan's text encoder.
+        image_encoder: The same for its image encoder.
+        pretrained: The same for its pretrained language model.
         wait: The most seconds to wait for one step. By default there is no limit.
     """
     agreed, folder = SitePlan.read(as_path("plan", plan)), as_path("out", out)
@@ -110,9 +116,14 @@ def site_join(
     if execution.engine != "fast":
         raise InputError("A site trains on the fast engine. Leave out the engine.")
     patience = None if wait is None else check_number("wait", wait, above=0)
-    local = {n: v for n, v in zip(LOCAL, (model, test, text_encoder), strict=True) if v is not None}
+    budget = budget if budget is None or isinstance(budget, BudgetFile) else api.budget(budget)
+    local = {
+        n: v
+        for n, v in zip(LOCAL, (model, test, text_encoder, image_encoder, pretrained), strict=True)
+        if v is not None
+    }
     _check_files(agreed, local)
-    settings, signing = agreed.settings_with(model), read_secret(as_path("key", key))
+    settings, signing = agreed.settings_with(local), read_secret(as_path("key", key))
     store = Store(checked_address(exchange or agreed.exchange))
     greeting = Greeting(agreed.hash, version("tff-clientdp"), {}, True)
     try:
@@ -132,7 +143,11 @@ def site_join(
         sites = RealSites(
             tuple(agreed.sites), name, journal.secret("coins"), member=member, plan_hash=agreed.hash
         )
-        options: Any = agreed.table | {"test": test, "text_encoder": text_encoder}
+        options: Any = (
+            agreed.table
+            | {n: v for n, v in local.items() if n in TABLE_OPTIONS}
+            | {"features_in": folder}
+        )
         table = replace(
             from_table(data, sites=sites, encoding=encoding, **options), name=_DATA_NAME
         )
@@ -141,13 +156,9 @@ def site_join(
         member.greet(Greeting(greeting.plan, greeting.version, _header(table), has_budget))
         try:
             return api.train(table, settings, out=folder, budget=budget, execution=execution)
-        except InputError as error:
-            is_final = (
-                not isinstance(error, InterruptionError) and storage.read_statistics(folder) is None
-            )
-            if is_final and journal.spent(Request("", EVERYONE, 0.0, 0)):
-                # The same totals would refuse it again, and the budget file be charged again.
-                journal.fact("refusal", str(error))
+        except TooFewClientsError as error:
+            # The same totals would refuse it again, and the budget file be charged again.
+            journal.fact("refusal", str(error))
             raise
 
 
@@ -160,10 +171,10 @@ def _check_files(plan: SitePlan, local: dict[str, Any]) -> None:
         raise InputError(f"{flag} is not the plan's, whose hash is {plan.files.get(name)}.")
 
 
-def _has_room(budget: api.Budget, plan: SitePlan, is_shown: bool) -> bool:
+def _has_room(budget: BudgetFile | None, plan: SitePlan, is_shown: bool) -> bool:
     if budget is None:
         return True
-    ledger = (budget if isinstance(budget, BudgetFile) else api.budget(budget)).ledger
+    ledger = budget.ledger
     cost, whole = ledger.filter.of_gaussian(plan.capacity), ledger.filter.capacity
     if is_shown:
         shares = (

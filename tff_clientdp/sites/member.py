@@ -211,11 +211,15 @@ class Member(contextlib.AbstractContextManager):
                 self._store.write(step, self._file, entry.message)
 
     def _noticed(self, step: int, missing: dict[str, str], listed: set[str]) -> str:
-        """Stops if a missing site has, and otherwise returns what else is amiss."""
+        """Stops once if a missing site has, and otherwise returns what else is amiss."""
         for name in (each for each in missing if f"{missing[each]}.stop" in listed):
             posted = self._store.read(step, f"{missing[name]}.stop", _MOST_HEADER_BYTES)
             cause = opened(self._keys[name], name, -step, posted).payload.decode(errors="replace")
-            raise Fault(f"{name} has stopped, and says: {cause}")
+            if not self._journal.fact(stop := f"stopped for step {step}"):
+                self._journal.fact(stop, True)
+                raise InterruptionError(f"{name} has stopped, and says: {cause} {_STOPPED}")
+            # This site has been started again since, and that one hasn't yet.
+            return f" {name} had stopped."
         strangers = sorted(listed - {*self._files.values()}) if step == 0 else []
         return (
             f" A key that isn't in the plan has tried to join: {strangers[0][:32]}."
@@ -229,6 +233,7 @@ class Member(contextlib.AbstractContextManager):
         try:
             yield
         except Fault as fault:
+            self._journal.fact(f"stopped for step {entry.step + 1}", True)
             # Its step is negative, so that it can't pass for a share.
             notice = Message(-entry.step - 1, entry.history, b"", str(fault).encode()[:1000])
             with contextlib.suppress(OSError):

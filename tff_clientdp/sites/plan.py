@@ -15,8 +15,10 @@ from typing import Any
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from tff_clientdp.data.schemas import TASK
 from tff_clientdp.data.sites import DECLARE_LABELS, checked_names
 from tff_clientdp.data.table_loader import from_table
+from tff_clientdp.data.text import LANGUAGE_MODEL
 from tff_clientdp.errors import InputError
 from tff_clientdp.jsonable import as_json
 from tff_clientdp.models import MODELS
@@ -32,12 +34,22 @@ from tff_clientdp.runs.storage.records import as_path, read_json
 from tff_clientdp.sites.keys import fingerprint, read_public
 from tff_clientdp.sites.store import checked_address
 from tff_clientdp.tables.declared import read_facts
-from tff_clientdp.tables.text_encoder import Encoder
+from tff_clientdp.tables.pretrained.networks import IMAGE, TEXT
+from tff_clientdp.tables.pretrained.pins import Pin
 
 FORMAT = 1
 # These lie on each site's own disk. The plan holds only their hashes, and so names no code to run.
-LOCAL = ("model", "test", "text_encoder")
-_NOT_PLANNED = {"table", "site_column", "sites", "clients", "protect_everyone", "encoding"}
+LOCAL = ("model", "test", "text_encoder", "image_encoder", "pretrained")
+_SETTINGS = {"model", "pretrained"}
+_NOT_PLANNED = {
+    "table",
+    "site_column",
+    "sites",
+    "clients",
+    "protect_everyone",
+    "encoding",
+    "features_in",
+}
 TABLE_OPTIONS = tuple(n for n in inspect.signature(from_table).parameters if n not in _NOT_PLANNED)
 _DEFAULT_SETTINGS = Settings()
 
@@ -50,7 +62,7 @@ class SitePlan:
         sites: Each one's public key, by its name.
         table: The options of `from_table`.
         settings: Those that were given.
-        files: The hashes of any own model, test data and text encoder.
+        files: The hashes of any own model, test data and pretrained models.
         nonce: Makes the hash of each plan its own.
     """
 
@@ -91,13 +103,19 @@ class SitePlan:
             raise InputError(f"A plan can't hold {min(unknown)}.")
         given = self.settings
         is_built_in = given.get("model", "auto") in (*MODELS,)
-        if not is_built_in or given.get("clipping", "fixed") not in (*CLIPPINGS,):
+        if (
+            not is_built_in
+            or "pretrained" in given
+            or given.get("clipping", "fixed") not in (*CLIPPINGS,)
+        ):
             raise InputError("A site runs no code that a plan names. Use a built-in clipping rule.")
         if not isinstance(self.table.get("public", {}), dict):
             raise InputError("A plan holds the public facts themselves, and no path to them.")
         if not (given.get("epsilon") and given.get("delta")):
             raise InputError("Sites fix their budget first. Give --epsilon beside the noise.")
-        settings = self.settings_with(None)
+        settings = self.settings_with(
+            {"pretrained": "a/model"} if "pretrained" in self.files else {}
+        )
         if settings.seed is not None or settings.diagnostics or not has_guarantee(settings):
             raise InputError(
                 "Sites refuse a seed, diagnostics, and clipping or noise that gives no guarantee."
@@ -108,9 +126,9 @@ class SitePlan:
         if not ({"classes", "task", "public"} & self.table.keys() or "test" in self.files):
             raise InputError(DECLARE_LABELS)
 
-    def settings_with(self, model: str | None) -> Settings:
-        """Takes the site's own copy of any model of the user's."""
-        settings = Settings(**self.settings | ({"model": model} if model else {}))
+    def settings_with(self, local: Mapping[str, Any]) -> Settings:
+        """Takes the site's own copies, by their names in `LOCAL`."""
+        settings = Settings(**self.settings | {n: local[n] for n in local.keys() & _SETTINGS})
         return for_sites(settings, Sites(tuple(self.sites)))
 
     def name_of(self, key: Ed25519PrivateKey) -> str:
@@ -174,6 +192,8 @@ def site_plan(
     table = {name: value for name, value in table.items() if value is not None}
     local = {name: table.pop(name) for name in LOCAL if name in table and name != "model"}
     local |= {"model": given.pop("model")} if settings.model_file else {}
+    if settings.pretrained:
+        local["pretrained"], table["task"] = given.pop("pretrained"), TASK
     if "public" in table:
         table["public"] = dict(read_facts(table["public"]))
     plan = SitePlan(
@@ -194,8 +214,10 @@ def hashes_of(local: Mapping[str, Any]) -> dict[str, str]:
     """Takes what lies on a site's own disk, by its name in `LOCAL`."""
     found = {}
     for name, given in local.items():
-        if name == "text_encoder":
-            found[name] = Encoder.find(given).pin.sha256
+        if role := next(
+            (each for each in (TEXT, IMAGE, LANGUAGE_MODEL) if each.option == name), None
+        ):
+            found[name] = Pin.find(given, role).sha256
             continue
         place, _, function = str(given).rpartition(":") if name == "model" else (given, "", "")
         if not (path := as_path(name, place)).is_file():

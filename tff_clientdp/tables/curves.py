@@ -18,11 +18,11 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from tff_clientdp.tables.embedded import Embedded
 from tff_clientdp.tables.encoding import Encoding
 from tff_clientdp.tables.features import STEPS, NumericFeatures, TokenFeatures
 from tff_clientdp.tables.sparse_rows import Features, SparseRows, stacked_blocks
 from tff_clientdp.tables.table import Table
-from tff_clientdp.tables.text_encoder import Embedded
 
 MAX_CURVES = 512
 # The shares of a label's variance that the bends and the products are expected to explain, and

@@ -16,8 +16,8 @@ from tff_clientdp.tables import cells
 from tff_clientdp.tables.encoding import Encoding
 from tff_clientdp.tables.features import FORGIVING_READERS, MAX_MAGNITUDE, NumericFeatures, words
 from tff_clientdp.tables.labels import TASKS, check_classes
+from tff_clientdp.tables.pretrained.encoders import Encoders
 from tff_clientdp.tables.table import listing
-from tff_clientdp.tables.text_encoder import Encoder
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Options:
     typed_categorical: list[str] = field(default_factory=list)
     vectors: list[str] = field(default_factory=list)
     group: str | None = None
+    image: str | None = None
 
     def __post_init__(self) -> None:
         numeric, categorical, text = map(set, (self.numeric, self.categorical, self.text))
@@ -98,7 +99,7 @@ class Declared:
     def covers(self, options: Options) -> bool:
         """Whether nothing is left to learn but the constant guess."""
         has_label = bool(self.classes) or options.label in self.scales
-        listed = self.scales.keys() | self.tokens.keys()
+        listed = {*self.scales, *self.tokens, options.image}
         return has_label and bool(self.encoding or listed >= set(options.features))
 
 
@@ -227,20 +228,21 @@ def _scale(name: str, said: Mapping[str, Any], reader: str, options: Options) ->
 
 
 def of_model(
-    model: Mapping[str, Any], options: Options, encoder: Encoder | None = None
+    model: Mapping[str, Any], options: Options, encoders: Encoders | None = None
 ) -> Declared:
-    """Takes the `model.json` of an earlier run. Any text encoder of its must be `encoder`."""
+    """Takes the `model.json` of an earlier run. Its encoders must be among those given."""
     try:
         encoding = Encoding.from_json(model["encoding"])
     except (KeyError, TypeError, ValueError, msgspec.ValidationError):
         encoding = None
     if encoding is None:
         raise InputError("That model.json holds no encoding of this version. Train it again.")
-    if (
-        len({each and each.pin.sha256 for each in (encoding.encoder, encoding.encoder and encoder)})
-        > 1
-    ):
-        raise InputError("That model needs its own text encoder. Give it, with --start-from.")
+    given = {kind: each for kind, each in (encoders or {}).items() if kind in encoding.encoders}
+    for kind, each in encoding.encoders.items():
+        if kind not in given or given[kind].pin.sha256 != each.pin.sha256:
+            raise InputError(
+                f"That model needs its own {each.role.title}. Give it, with --start-from."
+            )
     columns = [
         replace(column, kind=QUANTITIES.get(column.kind, column.kind))
         if isinstance(column, NumericFeatures)
@@ -250,7 +252,7 @@ def of_model(
     if options.label in [_known(column.name, options) for column in columns]:
         raise InputError(f"The public model takes the label, {options.label!r}, as a feature.")
     declared = labels_of_model(model, options)
-    encoding = replace(encoding, columns=columns, encoder=encoding.encoder and encoder)
+    encoding = replace(encoding, columns=columns, encoders=given)
     return replace(declared, encoding=encoding.to_json())
 
 

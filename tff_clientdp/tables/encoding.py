@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from scipy import linalg, sparse
 
 from tff_clientdp.errors import InputError
 from tff_clientdp.jsonable import of_json
+from tff_clientdp.tables.embedded import Embedded
 from tff_clientdp.tables.features import (
     STEPS,
     Lookup,
@@ -22,9 +23,10 @@ from tff_clientdp.tables.features import (
     on_grid,
     read_tokens,
 )
+from tff_clientdp.tables.pretrained.encoders import ENCODERS, Encoders
+from tff_clientdp.tables.pretrained.pins import Pin
 from tff_clientdp.tables.sparse_rows import Features, SparseRows, stacked_blocks
 from tff_clientdp.tables.table import Table
-from tff_clientdp.tables.text_encoder import Embedded, Encoder, Pin
 
 VERSION = 2
 MAX_DENSE_WIDTH = 64
@@ -33,43 +35,55 @@ _ROWS_PER_BLOCK = 8192
 Column = NumericFeatures | TokenFeatures | Embedded | VectorFeatures
 
 
-def with_encoder_at(encoding: dict[str, Any] | None, source: str | Path) -> dict[str, Any]:
-    """Returns the encoding, with its text encoder to be found at `source`."""
-    if not (encoding and encoding.get("encoder")):
-        raise InputError(
-            "This model was trained without a text encoder. Leave out --text-encoder "
-            "(text_encoder=)."
-        )
-    return encoding | {"encoder": asdict(Pin(**encoding["encoder"]).at(source))}
+def pins_in(encoding: Mapping[str, Any] | None) -> dict[str, dict[str, Any]]:
+    """Returns those of an encoding's encoders, by their keys in it."""
+    return {kind.key: encoding[kind.key] for kind in ENCODERS if encoding and kind.key in encoding}
+
+
+def is_all_embedded(encoding: Mapping[str, Any] | None) -> bool:
+    return bool(encoding and pins_in(encoding) and all("centre" in c for c in encoding["columns"]))
+
+
+def with_encoders_at(encoding: dict[str, Any] | None, **sources: str | Path | None) -> Any:
+    """Returns the encoding, with each encoder that is named to be found at its source."""
+    for kind in ENCODERS:
+        if (source := sources.get(kind.role.option)) is None:
+            continue
+        if not (encoding and kind.key in encoding):
+            raise InputError(
+                f"This model was trained without a {kind.role.title}. Leave out {kind.role.flag}."
+            )
+        encoding = encoding | {kind.key: Pin(**encoding[kind.key]).at(source, kind.role).to_json()}
+    return encoding
 
 
 @dataclass(frozen=True)
 class Encoding:
-    """Version 2. A row is its embedded texts, listed tokens, quantities, buckets, and vectors.
+    """Version 2. A row is its embedded columns, listed tokens, quantities, buckets and vectors.
 
     Attributes:
-        centre: What is taken from each of the first features after the embedded texts, in units
+        centre: What is taken from each of the first features after the embedded ones, in units
             of 1 / STEPS.
         whitening: What those are then multiplied by, in the same units.
-        encoder: That of the embedded texts, if there are any.
+        encoders: Those of any embedded texts and photos.
     """
 
     columns: Sequence[Column]
     centre: list[int]
     whitening: list[list[int]]
-    encoder: Encoder | None = None
+    encoders: Encoders = field(default_factory=dict)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Encoding:
         columns = list(map(_column, stored["columns"]))
-        needs_encoder = any(isinstance(column, Embedded) for column in columns)
-        encoder = Encoder(Pin(**stored["encoder"])) if needs_encoder else None
-        return cls(columns, stored["centre"], stored["whitening"], encoder)
+        kinds = {column.kind for column in columns if isinstance(column, Embedded)}
+        encoders = {e.kind: e(Pin(**stored[e.key])) for e in ENCODERS if e.kind in kinds}
+        return cls(columns, stored["centre"], stored["whitening"], encoders)
 
     def to_json(self) -> dict[str, Any]:
         stored = {"version": VERSION, **vars(self), "columns": list(map(asdict, self.columns))}
-        del stored["encoder"]
-        return stored | ({"encoder": asdict(self.encoder.pin)} if self.encoder else {})
+        del stored["encoders"]
+        return stored | {each.key: each.pin.to_json() for each in self.encoders.values()}
 
     @property
     def width(self) -> int:
@@ -88,7 +102,7 @@ class Encoding:
         return found
 
     def encode(self, table: Table) -> Features:
-        raw, head = RawRows(self.columns, table, self.encoder), self._head()
+        raw, head = RawRows(self.columns, table, self.encoders), self._head()
         if raw.buckets or raw.width > MAX_DENSE_WIDTH:
             return SparseRows(raw.joined(), *head)
         features = np.empty((len(table), raw.width), np.float32)
@@ -109,9 +123,9 @@ class RawRows:
     """A table's features before they are centred and whitened, held column by column."""
 
     def __init__(
-        self, columns: Sequence[Column], table: Table, encoder: Encoder | None = None
+        self, columns: Sequence[Column], table: Table, encoders: Encoders | None = None
     ) -> None:
-        """Without an encoder, the embedded texts are left out."""
+        """Without the encoders, the embedded columns are left out."""
         edges = np.cumsum([0, *(c.width for c in columns if isinstance(c, NumericFeatures))])
         self._quantities = np.empty((len(table), edges[-1]), np.float32, order="F")
         places = map(slice, edges, edges[1:])
@@ -120,7 +134,7 @@ class RawRows:
         vectors: list[Lookup] = []
         for column in columns:
             if isinstance(column, Embedded):
-                texts += [column.encode(table, encoder)] if encoder else []
+                texts += [column.encode(table, encoders[column.kind])] if encoders else []
                 continue
             if isinstance(column, TokenFeatures):
                 tokens.append(_tokens(table, column))

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 import math
+import os
 import re
 import sys
 import warnings
@@ -24,6 +25,7 @@ from tff_clientdp.errors import InputError
 from tff_clientdp.tables.cells import as_text, fold, read_measure, read_number
 
 TEXT = pa.large_string()
+PHOTO_COLUMN, CLASS_COLUMN = "photo", "label"
 NOT_PRIVATE = "Not private: "
 _PLAIN_KINDS = "biufM"  # Booleans, numbers and times, which pandas groups without Python objects.
 _CACHED_CELLS = 8192
@@ -88,6 +90,8 @@ class Table:
         categorical: The columns that are stored as categories.
         clients: Where the source lists clients, the id and the length of each stretch of rows.
         has_windows: Whether its arrays are the characters' codes of windows of text.
+        root: The folder that paths in its cells start from. A part of the table keeps it.
+        has_photos: Whether it lists a folder of photos, in the column `PHOTO_COLUMN`.
     """
 
     name: str
@@ -96,6 +100,8 @@ class Table:
     categorical: frozenset[str] = frozenset()
     clients: list[tuple[str, int]] | None = None
     has_windows: bool = False
+    root: str = ""
+    has_photos: bool = False
 
     @classmethod
     def of(cls, name: str, header: Sequence[object], columns: Sequence[Any], rows: Any) -> Table:
@@ -112,10 +118,15 @@ class Table:
         return list(self.frame.columns)
 
     def take(self, wanted: np.ndarray) -> Table:
-        return self if wanted.all() else Table(self.name, self.frame[wanted])
+        return self if wanted.all() else Table(self.name, self.frame[wanted], root=self.root)
 
     def only(self, column: str, wanted: np.ndarray) -> Table:
         return Table(self.name, self.frame[[column]]).take(wanted)
+
+    def path_of(self, cell: str) -> str:
+        """A table that was made on Windows parts its paths by backslashes."""
+        path = os.path.join(self.root, cell)
+        return path if os.path.lexists(path) else os.path.join(self.root, cell.replace("\\", "/"))
 
     def without_empty_rows(self) -> Table:
         """Leaves out the rows in which every cell is null, unless all are."""

@@ -79,13 +79,17 @@ class WithCurves(tf.keras.layers.Layer):
         return super().get_config() | {"curves": as_json(self.curves)}
 
 
-def probed(
-    build: Callable[[], tf.keras.Model], shape: tuple[int, ...], basis: np.ndarray, blocks: int
+def with_probe(
+    build: Callable[[], tf.keras.Model],
+    shape: tuple[int, ...],
+    basis: np.ndarray,
+    blocks: int,
+    output: int,
 ) -> Callable[[], tf.keras.Model]:
     def model() -> tf.keras.Model:
         inputs = tf.keras.Input([math.prod(shape) + 1])
         outputs = build()(tf.keras.layers.Reshape(shape)(inputs[:, :-1]))
-        return tf.keras.Model(inputs, _Probe(basis, blocks)([outputs, inputs[:, -1]]))
+        return tf.keras.Model(inputs, _Probe(basis, blocks, output)([outputs, inputs[:, -1]]))
 
     return model
 
@@ -93,9 +97,9 @@ def probed(
 class _Probe(tf.keras.layers.Layer):
     """Passes real examples' outputs on. A canary's are constant, but slope along its direction."""
 
-    def __init__(self, basis: np.ndarray, blocks: int) -> None:
+    def __init__(self, basis: np.ndarray, blocks: int, output: int) -> None:
         super().__init__()
-        self._basis = basis
+        self._basis, self._favoured = basis, output
         shape = (blocks, len(basis))
         self._forwards = self.add_weight(name="forwards", shape=shape, initializer="zeros")
         self._backwards = self.add_weight(name="backwards", shape=shape, initializer="zeros")
@@ -105,9 +109,12 @@ class _Probe(tf.keras.layers.Layer):
         canary, width = tf.cast(tf.maximum(marks, 0), tf.int32), outputs.shape[-1]
         block, row = canary // len(self._basis), canary % len(self._basis)
         weights = tf.gather(self._backwards, block) - tf.gather(self._forwards, block)
-        reach = tf.reduce_sum(weights * tf.gather(self._basis, row), axis=1, keepdims=True)
-        planted = 1 / width + (reach - tf.stop_gradient(reach)) * tf.one_hot(0, width)
-        return tf.where(marks[:, tf.newaxis] < 0, outputs, planted)
+        reach = tf.reduce_sum(weights * tf.gather(self._basis, row), axis=1)
+        reach, marks = (
+            tf.reshape(x, [-1] + [1] * (len(outputs.shape) - 1)) for x in (reach, marks)
+        )
+        planted = 1 / width + (reach - tf.stop_gradient(reach)) * tf.one_hot(self._favoured, width)
+        return tf.where(marks < 0, outputs, planted)
 
 
 def all_layers(model: tf.keras.Model) -> list[tf.keras.layers.Layer]:

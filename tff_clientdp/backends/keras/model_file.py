@@ -13,15 +13,21 @@ import re
 import sys
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 # Importing these registers the package's own layers with Keras.
 from tff_clientdp.backends.keras import layers, scattering  # noqa: F401
+from tff_clientdp.backends.keras.task import compiled, outputs_of
+from tff_clientdp.backends.protocol import KERAS_FILE, MARK
 from tff_clientdp.errors import InputError
+from tff_clientdp.runtime import Shape
+from tff_clientdp.tables.sparse_rows import Features
 
 _MEMBER = re.compile(r"metadata\.json|config\.json|model\.weights\.h5|assets/.*")
 _KERAS = re.compile(r"(tf_)?keras(\.\w+)*")
@@ -148,3 +154,71 @@ def load_weights(model: tf.keras.Model, content: bytes) -> None:
                 "The weights of the run to start from don't fit this model, or are from the other "
                 f"version of Keras: {str(error)[:300]}"
             ) from error
+
+
+@dataclass(frozen=True, eq=False)
+class SavedKeras:
+    native: tf.keras.Model
+
+    @property
+    def input_shape(self) -> Shape | None:
+        shape = getattr(self.native, "input_shape", None)
+        return shape[1:] if isinstance(shape, tuple) and None not in shape[1:] else None
+
+    @property
+    def description(self) -> dict[str, Any]:
+        return {}
+
+    def outputs(self, examples: Features, is_table: bool = False) -> Any:
+        return outputs_of(self.native, examples, is_table)
+
+    def reader(self, length: int) -> Callable[[list[int]], np.ndarray]:
+        window = np.zeros((1, length), np.float32)
+        forward = compiled(lambda x: self.native(x, training=False), window)
+
+        def read(tokens: list[int]) -> np.ndarray:
+            recent = tokens[-length:]
+            window[0, : len(recent)] = recent
+            return np.asarray(forward(window))[0, len(recent) - 1]
+
+        return read
+
+    def files(self) -> dict[str, bytes]:
+        return {KERAS_FILE: _keras_bytes(self.native)}
+
+    def load(self, content: bytes) -> None:
+        load_weights(self.native, content)
+
+
+def _keras_bytes(model: Any) -> bytes:
+    """Returns Keras's archive without its times, which would tell how long the run took."""
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            model.save(path := Path(scratch, KERAS_FILE))
+        except (NotImplementedError, TypeError, ValueError) as error:
+            raise InputError(
+                f"Keras can't save this model; give its layers a get_config method. {error}"
+            ) from error
+        content = io.BytesIO()
+        with zipfile.ZipFile(path) as saved, zipfile.ZipFile(content, "w") as archive:
+            for name in saved.namelist():
+                member = saved.read(name)
+                if name == "metadata.json":
+                    member = json.dumps(
+                        {"keras_version": json.loads(member)["keras_version"]}
+                    ).encode()
+                if name == "config.json":
+                    member = _with_objects_numbered(member)
+                archive.writestr(zipfile.ZipInfo(name), member)
+            archive.comment = MARK.encode()
+    return content.getvalue()
+
+
+def _with_objects_numbered(config: bytes) -> bytes:
+    """Keras names shared objects by their addresses, which follow from all that was allocated."""
+    numbers: dict[bytes, int] = {}
+    return re.sub(
+        rb'(?<="shared_object_id": )\d+',
+        lambda found: b"%d" % numbers.setdefault(found[0], len(numbers) + 1),
+        config,
+    )

@@ -59,7 +59,7 @@ class MovingStatistics:
 
     def moved_from(self, first: tf.Tensor) -> tf.Tensor:
         """Returns the change, in units that are alike for all features."""
-        return (flatten(self.variables) - first) / _units(first)
+        return (flatten(self.variables) - first) / units_of(first)
 
 
 def after_round(first: np.ndarray, moves: np.ndarray, noise: float, rounds: int) -> np.ndarray:
@@ -70,12 +70,12 @@ def after_round(first: np.ndarray, moves: np.ndarray, noise: float, rounds: int)
     if noise:
         gain = min(max(_DRIFT / noise, 2 / (rounds + 1)), _FIRST_GAP / noise, 1)
         moves = gain * moves
-    means, variances = np.split(first + moves * _units(first).numpy(), 2)
+    means, variances = np.split(first + moves * units_of(first).numpy(), 2)
     # A noised variance stays above zero.
     least = np.split(first, 2)[1] * (0.5 if noise else 0)
     return np.append(means, np.maximum(variances, least)).astype(np.float32)
 
 
-def _units(statistics: tf.Tensor) -> tf.Tensor:
+def units_of(statistics: tf.Tensor) -> tf.Tensor:
     variances = tf.split(statistics, 2)[1] + _FLOOR
     return tf.concat([tf.sqrt(variances), variances], 0)

@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tff_clientdp.backends.keras.compiled import own_loss, with_labels_as_given
+from tff_clientdp.backends.keras.compiled import client_settings, own_loss, with_labels_as_given
 from tff_clientdp.backends.keras.isolation import TracedStep, refuse_leaky_layers, refuse_lost_state
-from tff_clientdp.backends.keras.layers import WithCurves, all_layers, frozen_weights
-from tff_clientdp.backends.keras.model_file import load_weights
+from tff_clientdp.backends.keras.layers import WithCurves, all_layers, frozen_weights, with_probe
+from tff_clientdp.backends.keras.model_file import SavedKeras, load_weights
 from tff_clientdp.backends.keras.normalisation import (
     MovingStatistics,
-    after_round,
     moving_in_training,
 )
 from tff_clientdp.backends.keras.objective import objective_for
@@ -131,7 +130,9 @@ def try_out(build: Callable[[], tf.keras.Model], examples: tf.Tensor) -> tuple[t
     except Exception as error:
         raise InputError(f"The model function failed: {error!r}") from error
     if not isinstance(model, tf.keras.Model):
-        raise InputError(f"The model function must return a Keras model, not {model!r}.")
+        raise InputError(
+            f"The model function must return a Keras model or a torch.nn.Module, not {model!r}."
+        )
     try:
         return model, model(examples, training=False)
     except Exception as error:
@@ -212,6 +213,7 @@ class PreparedModel:
 
     Args:
         plan: If it clips, a model that lets one client change another's update is refused.
+        first: A build that has been made already.
 
     Attributes:
         data: With its labels as the model takes them.
@@ -220,8 +222,16 @@ class PreparedModel:
         twin: A second build, whose weights mean nothing.
     """
 
+    is_pretrained = False
+
     def __init__(
-        self, data: FederatedData, network: Network, cores: Cores, settings: Any, plan: Plan
+        self,
+        data: FederatedData,
+        network: Network,
+        cores: Cores,
+        settings: Any,
+        plan: Plan,
+        first: Any = None,
     ) -> None:
         self._network, self._cores = network, cores
         if network.is_built_in:
@@ -236,7 +246,7 @@ class PreparedModel:
             )
         build = network.builder(shape_of(features), data.outputs)
         self._trial = trial = as_tensors(self.test_features[:_TRIAL_EXAMPLES])
-        model, sample = try_out(build, trial)
+        model, sample = try_out(build if first is None else lambda: first, trial)
         check_weights(model)
         check_inputs(model, trial)
         self.twin = twin = twin_of(build, model, trial)
@@ -245,7 +255,7 @@ class PreparedModel:
             load_weights(self._as_saved(data), data.parent.archive)
         refuse_leaky_layers(twin)
         own = own_loss(model, sample, data.padding) if settings.loss == "compiled" else None
-        probes, weights = probed(twin, trial), _example_weights(data, settings.class_weight)
+        probes, weights = probed(twin, trial), example_weights(data, settings.class_weight)
         self.data = with_labels_as_given(data, own, tf.nest.flatten(probes)[0]) if own else data
         normalising = moving_in_training(twin, trial)
         moving = MovingStatistics(model, normalising)
@@ -283,18 +293,17 @@ class PreparedModel:
             if data.client_ids is not None or data.protected:
                 self.task = replace(self.task, partition=self._without_failing_clients())
 
-    def settled(self, before: np.ndarray, after: np.ndarray, moves: Any) -> np.ndarray:
-        """Returns the server's next weights, with their constraints and their moving statistics.
+    @property
+    def is_stateless(self) -> bool:
+        return not self.task.traits.writes_variables
 
-        It reads only released values. `moves` are the arguments of `after_round` but the first.
-        """
-        if self.tracked:
-            statistics = after_round(before[-self.tracked :], *moves)
-            after = np.append(after[: -self.tracked], statistics)
-        return self.constrained(after)
+    def client_settings(self) -> dict[str, Any]:
+        return client_settings(self.twin)
+
+    def with_probe(self, basis: np.ndarray, blocks: int, output: int) -> Callable[[], Any]:
+        return with_probe(self.task.build, self.task.features.shape[1:], basis, blocks, output)
 
     def constrained(self, weights: np.ndarray) -> np.ndarray:
-        """Noise and averaging can break a constraint that every client kept."""
         if not self.task.traits.has_constraints:
             return weights
         values = unflatten(weights, self.task.shapes)
@@ -307,13 +316,11 @@ class PreparedModel:
         return flatten(values).numpy()
 
     def use_frozen(self, frozen: tuple[np.ndarray, ...]) -> None:
-        """Takes a stored run's frozen weights, which may have been drawn at random."""
         if [value.shape for value in frozen] == [value.shape for value in self.task.frozen]:
             self.task = replace(self.task, frozen=frozen)
             self.task.restore_frozen(self._model)
 
     def fingerprint(self) -> dict[str, Any]:
-        """Returns, as JSON values, what tells this model from any other."""
         found = {"layers": architecture(self._model), "given weights": self._given}
         if self._step is not None:
             self._assign_probe()
@@ -333,10 +340,10 @@ class PreparedModel:
         weights, models = data.weights if apart else data.test_weights, (self._model, self.twin)
         return Scoring(*models, self.task, data.scored, features, weights, apart, self._cores)
 
-    def keras(self, weights: np.ndarray) -> tf.keras.Model:
+    def saved(self, weights: np.ndarray) -> SavedKeras:
         """Returns the model that takes the data's own features."""
         self.task.assign(self._model, weights)
-        return self._as_saved(self.data)
+        return SavedKeras(self._as_saved(self.data))
 
     def _as_saved(self, data: FederatedData) -> tf.keras.Model:
         if self._network.curves:
@@ -391,7 +398,7 @@ class PreparedModel:
         return self.task.batch_loss(model, self._trial, labels, weights)
 
 
-def _example_weights(data: FederatedData, class_weight: Any) -> np.ndarray | None:
+def example_weights(data: FederatedData, class_weight: Any) -> np.ndarray | None:
     if data.weights is not None:
         for labels in parts_of(data.labels).values():
             if labels.shape[1 : data.weights.ndim] != data.weights.shape[1:]:

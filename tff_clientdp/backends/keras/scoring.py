@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tff_clientdp.backends.keras.compiled import by_step
 from tff_clientdp.backends.keras.isolation import ClientStream
-from tff_clientdp.backends.keras.objective import masked
+from tff_clientdp.backends.keras.objective import Objective, masked
 from tff_clientdp.backends.keras.task import (
     Task,
     as_tensors,
@@ -203,21 +203,8 @@ class Scoring:
         def tally(
             is_constant: Any, constants: Any, features: Any, labels: Any, weights: Any
         ) -> Any:
-            sums: dict[str, tf.Tensor] = {}
-            paired = self._objective.paired(labels, self._predict(features))
-            for name, constant, (head, given, outputs) in zip(
-                self._objective.heads, constants, paired, strict=True
-            ):
-                if head is None:
-                    continue
-                counted = head.counted(given, outputs)
-                logits = tf.where(is_constant, head.logits(constant), head.logits(outputs))
-                for score, values in head.scores(given, logits).items():
-                    if 1 < len(weights.shape) <= len(values.shape):
-                        counted = masked(masked(values, counted)[1], weights > 0)[0] > 0
-                    for key, units in zip((score, "count"), masked(values, counted), strict=True):
-                        sums[f"{name}/{key}"] = tf.reduce_sum(units, range(1, len(units.shape)))
-            return sums
+            outputs = self._predict(features)
+            return tallied(self._objective, is_constant, constants, outputs, labels, weights)
 
         return graph(tally, *self._specs, users_code=True)
 
@@ -241,6 +228,32 @@ class Scoring:
             return {"loss": loss} | {n: v for n, v in found.items() if n[-4:] != "loss"}
 
         return graph(step, *self._specs[1:], users_code=True)
+
+
+def tallied(
+    objective: Objective,
+    is_constant: Any,
+    constants: Any,
+    predicted: Any,
+    labels: Any,
+    weights: Any,
+) -> dict[str, tf.Tensor]:
+    """Returns each example's sums, named OUTPUT/SCORE, and its units as OUTPUT/count."""
+    sums: dict[str, tf.Tensor] = {}
+    paired = objective.paired(labels, predicted)
+    for name, constant, (head, given, outputs) in zip(
+        objective.heads, constants, paired, strict=True
+    ):
+        if head is None:
+            continue
+        counted = head.counted(given, outputs)
+        logits = tf.where(is_constant, head.logits(constant), head.logits(outputs))
+        for score, values in head.scores(given, logits).items():
+            if 1 < len(weights.shape) <= len(values.shape):
+                counted = masked(masked(values, counted)[1], weights > 0)[0] > 0
+            for key, units in zip((score, "count"), masked(values, counted), strict=True):
+                sums[f"{name}/{key}"] = tf.reduce_sum(units, range(1, len(units.shape)))
+    return sums
 
 
 def _like(constant: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:

@@ -97,6 +97,8 @@ class Task(Workload):
     normalising: tuple[int, ...] = ()
     pace: tuple[float, float] = (1.0, 1.0)
 
+    runs_on_tff = True
+
     @property
     def is_plain(self) -> bool:
         """Whether each example is one array with one label and one loss, as shortcuts assume."""

@@ -136,7 +136,7 @@ class Sites:
         return share
 
     def agreed(self, label: str, values: np.ndarray, about: str = "") -> np.ndarray:
-        """Returns the first site's float32 values. They must follow from no record but by a sum."""
+        """Returns the first site's numbers. They must follow from no record but by a sum."""
         return values
 
 

@@ -25,7 +25,7 @@ from tff_clientdp.jsonable import as_json
 from tff_clientdp.privacy.accounting.filter import Filter
 from tff_clientdp.privacy.plan import Plan
 from tff_clientdp.runs.storage import folder as storage
-from tff_clientdp.runs.storage.records import FORMAT, MODEL_FILE, read_json
+from tff_clientdp.runs.storage.records import FORMAT, read_json
 
 _USUAL_DELTA = 1e-5
 
@@ -260,7 +260,7 @@ class Account:
 
     def finish(self, folder: Path) -> None:
         """Notes the run's model as paid for, so that another run may start from it."""
-        digest = hashlib.sha256((folder / MODEL_FILE).read_bytes()).hexdigest()
+        digest = hashlib.sha256(storage.weights_in(folder).read_bytes()).hexdigest()
         with self.file.changed() as ledger:
             if digest not in ledger.models:
                 ledger.models.append(digest)

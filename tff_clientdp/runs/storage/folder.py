@@ -16,6 +16,13 @@ from typing import Any, TypedDict
 
 import filelock
 
+from tff_clientdp.backends.protocol import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILE,
+    KERAS_FILE,
+    MARK,
+    MODULE_FILE,
+)
 from tff_clientdp.data.records import Statistics
 from tff_clientdp.errors import InputError, InterruptionError
 from tff_clientdp.jsonable import as_json
@@ -24,18 +31,16 @@ from tff_clientdp.runs.storage.records import (
     DESCRIPTION_FILE,
     FIGURE_FILE,
     FORMAT,
-    MODEL_FILE,
     REPORT_FILE,
     ROUNDS_FILE,
     SEARCH_FILE,
     STUDY_FILE,
     SUMMARY_FILE,
+    WEIGHT_FILES,
     RunRecord,
     read_json,
 )
 
-# Models and figures carry it, since nothing else in them is particular to this package.
-MARK = "Written by tff_clientdp"
 _PAGE = rb"\A<!doctype html>.{,200}\"default-src 'none'; img-src data:; style-src 'unsafe-inline'\""
 _SIGNS = {
     "summary.json": (b'"format"', b'"no_guarantee"'),
@@ -44,8 +49,11 @@ _SIGNS = {
     "audit.json": (b'"format"', b'"canaries_in"'),
     "model.json": (b'"format"', b'"classes"', b'"encoding"'),
     "rounds.csv": (rb"\A\W*round\W+epsilon\W+nominal_epsilon",),
+    **dict.fromkeys((MODULE_FILE, ADAPTER_FILE), (MARK.encode(),)),
     "onnx": (rb"\A.{,8}tff_clientdp",),
-    "predictions": (rb'\A"?prediction"?(,probability_[^,\n]*|,"probability_([^"]|"")*")*\n',),
+    "predictions": (
+        rb'\A"?prediction"?(,probability_[^,\n]*|,"probability_([^"]|"")*")*(,"?photo"?)?\n',
+    ),
 }
 # Release 0.1.0 marked nothing: the widths of its figures, and the files that stood beside them.
 _UNMARKED = {
@@ -53,7 +61,7 @@ _UNMARKED = {
     "audit.png": (900, ["audit.json"]),
 }
 _PRIVATE = re.compile(
-    r"\.gitignore|\..*\.partial|(model|statistics|budget)\.json|frozen-\w+\.npz|site\.db(-journal)?"
+    r"\.gitignore|\..*\.partial|(model|statistics|budget)\.json|frozen-\w+\.npz|(site|features)\.db(-journal)?"
 )
 _ENOUGH = 2**22
 
@@ -80,7 +88,9 @@ def is_ours(path: Path, kind: str | None = None) -> bool:
     if not (head := _read(path)):
         return True
     kind = kind or path.name
-    if kind == "model.keras":
+    if kind == ADAPTER_CONFIG:
+        return is_ours(path.with_name(ADAPTER_FILE))
+    if kind == KERAS_FILE:
         if _read(path, start=path.stat().st_size - len(MARK)) == MARK.encode():
             return True
         old = path.with_name("model.json")
@@ -109,7 +119,7 @@ JOURNAL = "private/site.db"
 BUDGET_KEYS = "private/budget.json"
 FULL_DESCRIPTION_FILE = "private/model.json"
 REPORT_FILES = (REPORT_FILE, FIGURE_FILE)
-MODEL_FILES = (MODEL_FILE, DESCRIPTION_FILE, FULL_DESCRIPTION_FILE)
+MODEL_FILES = (*WEIGHT_FILES, ADAPTER_CONFIG, DESCRIPTION_FILE, FULL_DESCRIPTION_FILE)
 RUN_FILES = (SUMMARY_FILE, ROUNDS_FILE, "private", *MODEL_FILES, *REPORT_FILES)
 
 _Pages = TypedDict("_Pages", {"pages": dict[str, str]})  # noqa: UP013
@@ -281,7 +291,11 @@ def save_model(folder: Path, files: Mapping[str, bytes]) -> None:
     withholds = FULL_DESCRIPTION_FILE in files
     refuse_foreign(folder, *MODEL_FILES, *["private"] * withholds)
     make_folder(folder)
-    write_atomically(folder / MODEL_FILE, files[MODEL_FILE])
+    for name in (ADAPTER_CONFIG, *WEIGHT_FILES):
+        if name not in files:
+            (folder / name).unlink(missing_ok=True)
+    for name in (each for each in (*WEIGHT_FILES, ADAPTER_CONFIG) if each in files):
+        write_atomically(folder / name, files[name])
     if withholds:
         make_private_folder(folder)
         write_atomically(folder / FULL_DESCRIPTION_FILE, files[FULL_DESCRIPTION_FILE], mode=0o600)
@@ -292,7 +306,7 @@ def save_model(folder: Path, files: Mapping[str, bytes]) -> None:
 
 def finish_run(folder: Path, record: RunRecord, files: Mapping[str, bytes]) -> RunRecord:
     """Saves a run's model, and names its hashes in the summary, for the statement."""
-    hashes = {n: hashlib.sha256(files[n]).hexdigest() for n in (MODEL_FILE, DESCRIPTION_FILE)}
+    hashes = {n: hashlib.sha256(files[n]).hexdigest() for n in files if n != FULL_DESCRIPTION_FILE}
     summary: Any = {**record.summary, "model_sha256": hashes}
     save_record(folder, record := replace(record, summary=summary, folder=folder))
     save_model(folder, files)
@@ -301,10 +315,17 @@ def finish_run(folder: Path, record: RunRecord, files: Mapping[str, bytes]) -> R
 
 def has_model(folder: Path) -> bool:
     """Whether the files of a finished run are there, with any hashes that its summary names."""
-    if not all((folder / name).exists() for name in (SUMMARY_FILE, ROUNDS_FILE, *MODEL_FILES[:2])):
+    names = SUMMARY_FILE, ROUNDS_FILE, DESCRIPTION_FILE, weights_in(folder).name
+    if not all((folder / name).exists() for name in names):
         return False
     hashes = read_json(folder / SUMMARY_FILE).get("model_sha256", {})
-    return all(_digest(folder / name) == hashes[name] for name in hashes.keys() & MODEL_FILES)
+    files = (folder / name for name in hashes.keys() & MODEL_FILES)
+    return all(file.exists() and _digest(file) == hashes[file.name] for file in files)
+
+
+def weights_in(folder: Path) -> Path:
+    """Returns the file of a model's weights, whose name tells its framework."""
+    return next(filter(Path.exists, paths := [folder / name for name in WEIGHT_FILES]), paths[0])
 
 
 def refuse_search(folder: Path) -> None:

@@ -26,7 +26,7 @@ from tff_clientdp.runtime import Shape, tf
 from tff_clientdp.tables.encoding import Encoding
 from tff_clientdp.tables.table import Table
 
-_LATER_SETTINGS = ("class_weight",)
+_LATER_SETTINGS = ("class_weight", "pretrained", "lora_rank")
 _HISTORY_1 = (
     *("clip_norm", "signal_to_noise", "accuracy", "rmse", "not_private_cohort_size"),
     *("not_private_norm_quantile", "not_private_between_client_variance"),

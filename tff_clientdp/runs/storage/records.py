@@ -14,6 +14,7 @@ import msgspec
 import numpy as np
 import pandas as pd
 
+from tff_clientdp.backends.protocol import ADAPTER_FILE, KERAS_FILE, MODULE_FILE
 from tff_clientdp.errors import InputError, InterruptionError
 from tff_clientdp.jsonable import of_json
 from tff_clientdp.privacy.clipping import CLIPPINGS, CustomClipping, kind_named
@@ -28,7 +29,7 @@ STUDY_FILE = "study.json"
 SEARCH_FILE = "private/search.json"
 REPORT_FILE = "report.html"
 FIGURE_FILE = "figure.png"
-MODEL_FILE = "model.keras"
+WEIGHT_FILES = (KERAS_FILE, MODULE_FILE, ADAPTER_FILE)
 DESCRIPTION_FILE = "model.json"
 _FORMATS = {DESCRIPTION_FILE: MODEL_FORMAT}
 _COLUMNS = {
@@ -64,8 +65,9 @@ class Scores(TypedDict, total=False):
     mean_label: float | None
     mean_of: str | None  # the class whose share those two are
     constant: dict[str, float | None]  # the same scores for the best constant guess
+    before: dict[str, float | None]  # in its place, those that a pretrained model started from
     intervals: dict[str, list[float | None]]  # 95%, for the sampling of clients and any noise
-    constant_intervals: dict[str, list[float | None]]  # where the constant's scores are noised
+    constant_intervals: dict[str, list[float | None]]  # where the baseline's scores are noised
     gain: list[float | None]  # there, its mean loss less the model's, and that figure's interval
     test_examples: int
     test_clients: int | None

@@ -26,6 +26,7 @@ from tff_clientdp.tables.declared import Options, read_declared
 from tff_clientdp.tables.encoding import VERSION, Encoding
 from tff_clientdp.tables.features import READERS, NumericColumn
 from tff_clientdp.tables.labels import Labels, numbers_first
+from tff_clientdp.tables.pretrained.encoders import Encoders
 from tff_clientdp.tables.reading import TableSource, read_table
 from tff_clientdp.tables.reading.source import as_cells
 from tff_clientdp.tables.sparse_rows import Features
@@ -57,10 +58,16 @@ def encode_rows(
     encoding: str | None = None,
     decimal: str | None = None,
     date_order: str | None = None,
+    encoders: Encoders | None = None,
 ) -> Features:
-    """Returns the float32 features of every row, in order. Other columns are ignored."""
+    """Returns the float32 features of every row, in order. Other columns are ignored.
+
+    Args:
+        encoders: Those of the encoding, if they have been loaded already.
+    """
     check_notations(decimal, date_order)
     fitted: Any = stored_encoding(stored)
+    fitted = replace(fitted, encoders=encoders) if encoders else fitted
     given = {"number": decimal, "measure": decimal, "date": date_order, "moment": date_order}
     columns = [
         replace(column, notation=notation)

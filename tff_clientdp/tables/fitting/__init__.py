@@ -27,6 +27,7 @@ from tff_clientdp.privacy.sums import (
 )
 from tff_clientdp.tables import cells
 from tff_clientdp.tables.declared import QUANTITIES, Declared, Options
+from tff_clientdp.tables.embedded import Embedded
 from tff_clientdp.tables.encoding import Encoding
 from tff_clientdp.tables.features import (
     CENTURY_FROM,
@@ -53,8 +54,8 @@ from tff_clientdp.tables.fitting.scales import (
     whiten,
 )
 from tff_clientdp.tables.labels import Labels
+from tff_clientdp.tables.pretrained.encoders import Encoders
 from tff_clientdp.tables.table import Table, listing, warn
-from tff_clientdp.tables.text_encoder import Embedded, Encoder
 
 _MIN_VALUES = 4
 _BINS = 20
@@ -121,7 +122,7 @@ _HEADINGS = {
         "vector": "vectors",
         "text": "text",
     },
-    **{"embedded": "text, through the encoder", "": "left out"},
+    **{"embedded": "text, through the encoder", "image": "photos", "": "left out"},
 }
 
 
@@ -134,6 +135,7 @@ class FittedTable(NamedTuple):
 def table_shares(options: Options, declared: Declared, has_encoder: bool) -> dict[Share, float]:
     """Returns the statistics that a table may need, each with the most columns that it may have."""
     needs, names = label_shares(options, declared), [] if declared.encoding else options.features
+    has_photos, names = options.image in names, [name for name in names if name != options.image]
     kinds = [declared.kinds.get(name) for name in names]
     unknown = kinds.count(None)
     needs[KINDS] = needs.get(KINDS, 0) + 1.5 * unknown
@@ -141,7 +143,7 @@ def table_shares(options: Options, declared: Declared, has_encoder: bool) -> dic
     open_names = [n for n in names if n not in declared.scales and n not in declared.tokens]
     needs[SCALES] = sum(declared.kinds.get(n, "number") in QUANTITIES for n in open_names)
     needs[TOKENS], needs[VECTORS] = len(open_names), len(options.vectors)
-    needs[TEXT_CENTRES] = has_encoder * (unknown + kinds.count("text"))
+    needs[TEXT_CENTRES] = has_encoder * (unknown + kinds.count("text")) + has_photos
     needs[WHITENING] = declared.whitens * 8 * len(names) ** 2
     return {share: columns for share, columns in needs.items() if columns}
 
@@ -152,11 +154,12 @@ def fit_table(
     allocation: Allocation,
     options: Options,
     declared: Declared,
-    encoder: Encoder | None,
+    encoders: Encoders,
 ) -> FittedTable:
     """Returns an encoding whose columns are in order of name."""
-    vectors = options.vectors
-    names = [name for name in options.features if name not in vectors and not declared.encoding]
+    vectors, encoder = options.vectors, encoders.get("text")
+    photos = [options.image] if options.image else []
+    names = [n for n in options.features if n not in vectors + photos and not declared.encoding]
     names = [options.label, *names]
     kinds = learn_kinds(rows, index, allocation, names, options, declared)
     labels = learn_labels(rows, index, allocation, kinds.pop(options.label), options, declared)
@@ -188,7 +191,7 @@ def fit_table(
     seen = {name: each for name, each in seen.items() if name not in texts}
     kept = {*options.categorical, *options.text}
     tokens = as_columns(seen, allocation, options.public, kept)
-    if not (known or tokens or texts or vectors):
+    if not (known or tokens or texts or vectors or photos):
         repeated = [name for name in seen if len(seen[name].counts) < len(rows)]
         tokens = as_columns(seen, allocation, options.public, repeated)
     for name, column in tokens.items():
@@ -200,7 +203,7 @@ def fit_table(
     for name in sorted(seen.keys() - known.keys()):
         reason = "no two clients share a value" if varies(seen[name]) else "it never varies"
         warn(f"Column {name!r} is left out: in the test data {reason}.")
-    if not (known or texts or vectors):
+    if not (known or texts or vectors or photos):
         raise InputError(
             f"No column of {rows.name} can serve as a feature. It needs one besides the client "
             "and the label, with values that vary in the test data."
@@ -212,12 +215,12 @@ def fit_table(
         encoding = replace(encoding, columns=sorted(columns, key=lambda column: column.name))
         # It isn't centred, so most of its length may lie in one direction.
         spectrum = Spectrum(spectrum.top + _VECTOR_NORM**2 / 2, spectrum.trace + _VECTOR_NORM**2)
-    for name in texts:
-        assert encoder is not None
-        cost = allocation.cost(TEXT_CENTRES, len(texts)) / len(texts)
+    for name in (through := texts + photos):
+        cost = allocation.cost(TEXT_CENTRES, len(through)) / len(through)
+        encoder = encoders["image" if name in photos else "text"]
         embedded = Embedded.fit(name, rows, index, encoder, allocation.sums, cost)
         columns = sorted([*encoding.columns, embedded], key=lambda column: column.name)
-        encoding = replace(encoding, columns=columns, encoder=encoder)
+        encoding = replace(encoding, columns=columns, encoders=encoders)
         spectrum = spectrum.with_text(embedded.width)
     return FittedTable(labels, encoding, spectrum)
 
@@ -225,7 +228,11 @@ def fit_table(
 def how_read(source: str, names: list[str], encoding: Encoding) -> str:
     """Lists the columns by kind, for the data's owner."""
     kinds = {
-        c.name: "embedded" if isinstance(c, Embedded) else "id" if getattr(c, "ids", 0) else c.kind
+        c.name: "embedded"
+        if isinstance(c, Embedded) and c.kind == "text"
+        else "id"
+        if getattr(c, "ids", 0)
+        else c.kind
         for c in encoding.columns
     }
     groups: dict[str, list[str]] = {heading: [] for heading in _HEADINGS.values()}

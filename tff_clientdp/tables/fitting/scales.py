@@ -16,10 +16,10 @@ from scipy import linalg
 
 from tff_clientdp.privacy.statistics import ClientIndex, Histogram, bins_of, poll
 from tff_clientdp.privacy.sums import WHITENING, Allocation, Noised, Sums
+from tff_clientdp.tables.embedded import TOTAL_VARIANCE
 from tff_clientdp.tables.encoding import Encoding, RawRows
 from tff_clientdp.tables.features import STEPS, AsinhTransform, NumericFeatures, TokenFeatures
 from tff_clientdp.tables.table import Table
-from tff_clientdp.tables.text_encoder import TOTAL_VARIANCE
 
 _POWERS = 4.0 ** np.arange(-24, 33)
 # 0 and 1 have bins of their own, so that a flag needs no closer look.

@@ -16,8 +16,10 @@ import pandas as pd
 
 from tff_clientdp.errors import InputError
 from tff_clientdp.tables.cells import TOTAL, fold, read_number
+from tff_clientdp.tables.photos import photos_under
 from tff_clientdp.tables.reading.delimited import read_delimited
 from tff_clientdp.tables.reading.json_formats import read_json_table
+from tff_clientdp.tables.reading.photo_folders import read_photo_folder
 from tff_clientdp.tables.reading.source import Request, check_size, unpacked, unpacked_name
 from tff_clientdp.tables.reading.typed_formats import read_hdf5, read_parquet, read_workbook
 from tff_clientdp.tables.table import Table, fold_names, listing, warn
@@ -164,13 +166,18 @@ def read_table(
     elif not isinstance(source, str | Path):
         raise InputError(f"Give {role} as a path or a DataFrame, not {type(source).__name__}.")
     elif (path := Path(source).expanduser()).is_dir() and source:
-        table = _from_folder(path, request)
+        table = (
+            read_photo_folder(path, columns)
+            if is_photo_folder(path)
+            else _from_folder(path, request)
+        )
+        table = replace(table, root=str(path.absolute()))
     else:
-        table = _from_file(path, request)
+        table = replace(_from_file(path, request), root=str(path.absolute().parent))
     table.require(columns)
     if not len(table):
         raise InputError(f"There are no rows in {table.name}, only a header.")
-    if not table.clients:
+    if not (table.clients or table.has_photos):
         _refuse_totals(table)
     return table
 
@@ -178,6 +185,15 @@ def read_table(
 def table_files(path: Path) -> list[Path]:
     """Returns the files that `read_table` would read."""
     return list_tables(path, _READERS)[0] if path.is_dir() else [path] * path.is_file()
+
+
+def is_photo_folder(source: object) -> bool:
+    """A README.txt beside the photos is no table of them."""
+    if not isinstance(source, str | Path) or not (path := Path(source).expanduser()).is_dir():
+        return False
+    return all(each.suffix.lower() == ".txt" for each in table_files(path)) and any(
+        photos_under(path)
+    )
 
 
 def _from_frame(frame: pd.DataFrame, columns: Collection[str], name: str) -> Table:

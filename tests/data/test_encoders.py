@@ -11,7 +11,8 @@ import pytest
 import tff_clientdp as cdp
 from tff_clientdp.cli.main import main
 from tff_clientdp.runs.storage.stored_tables import encode_rows, stored_encoding
-from tff_clientdp.tables.text_encoder import Encoder, Session
+from tff_clientdp.tables.pretrained.encoders import TextEncoder
+from tff_clientdp.tables.pretrained.networks import TextNetwork
 
 RNG = np.random.default_rng(0)
 IS_GOOD = RNG.random(800) < 0.5
@@ -103,37 +104,39 @@ def test_a_resume_embeds_once_and_takes_only_the_same_encoder(
     for other in (make_encoder(seed=1), None):
         with pytest.raises(cdp.InputError, match="another text encoder"):
             train(load(other), run, rounds=2, **SETTINGS)
-    texts, embed = [], Session.__call__
-    monkeypatch.setattr(Session, "__call__", lambda *given: texts.append(given[1]) or embed(*given))
+    texts, embed = [], TextNetwork.__call__
+    monkeypatch.setattr(
+        TextNetwork, "__call__", lambda *given: texts.append(given[1]) or embed(*given)
+    )
     copy = shutil.copytree(folder, tmp_path / "copy")
     assert train(load(copy), run, rounds=2, **SETTINGS)[0].summary["rounds"] == 2
-    assert sorted(texts) == sorted(TABLE["text"])
+    assert sorted(texts) == sorted(TABLE["text"].str.encode("utf-8"))
 
 
-def test_a_name_and_its_commit_are_shared_and_only_two_files_are_fetched(
+def test_a_name_and_its_commit_are_shared_and_only_data_is_fetched(
     folder, make_encoder, tmp_path, monkeypatch
 ):
     asked = set()
 
-    def download(name, file, revision):
-        asked.add((name, file))
-        return snapshots / (revision or head) / file.removeprefix("onnx/")
+    def download(name, revision, allow_patterns):
+        asked.update(allow_patterns)
+        return snapshots / (revision or head)
 
     snapshots, head = tmp_path / "snapshots", "first"
     shutil.copytree(folder, snapshots / "first")
     shutil.copytree(make_encoder(seed=1), snapshots / "second")
 
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     data = load("someone/tiny")
     shared = data.shareable["encoding"]
     assert shared == data.encoding and shared["encoder"]["name"] == "someone/tiny"
-    assert shared["encoder"]["sha256"] == Encoder.find(folder).pin.sha256
+    assert shared["encoder"]["sha256"] == TextEncoder.find(folder).pin.sha256
     before, head = encode_rows(data.encoding, TABLE), "second"
     np.testing.assert_array_equal(encode_rows(shared, TABLE), before)
     assert (
         shared["encoder"]["commit"] == "first" != load("someone/tiny").encoding["encoder"]["commit"]
     )
-    assert asked == {("someone/tiny", "onnx/model.onnx"), ("someone/tiny", "tokenizer.json")}
+    assert {name.rpartition(".")[2] for name in asked} == {"onnx", "json"}
 
 
 def test_an_encoder_is_never_passed_over(folder, train, tmp_path):
@@ -158,3 +161,18 @@ def test_what_is_no_usable_encoder_is_refused(make_encoder, tmp_path, monkeypatc
     ]:
         with pytest.raises(cdp.InputError, match=f"(?s){cause}.*a folder that holds"):
             load(source)
+
+
+def test_a_models_own_pooling_is_followed_but_a_stored_run_keeps_its_own(folder, train, tmp_path):
+    own, text = shutil.copytree(folder, tmp_path / "own"), ["abc"]
+    train(load(own), run := tmp_path / "run", rounds=1, **SETTINGS)
+    mean, first = (TextEncoder.find(own).of_cells(each)[0] for each in (text, ["a"]))
+    (own / "1_Pooling").mkdir()
+    modes = {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}
+    (own / "1_Pooling/config.json").write_text(json.dumps(modes))
+    pooled = TextEncoder.find(own).of_cells(text)[0]
+    assert pooled @ first > 0.98 > 0.9 > mean @ first
+    assert train(load(own), run, rounds=2, **SETTINGS)[0].summary["rounds"] == 2
+    (own / "modules.json").write_text(json.dumps([{"type": "sentence_transformers.models.Dense"}]))
+    with pytest.raises(cdp.InputError, match="beyond its transformer's"):
+        load(own)
