@@ -34,8 +34,10 @@ nav:
       - how-to/sites.md
       - how-to/tff.md
       - how-to/data.md
+      - how-to/photos.md
       - how-to/language-models.md
       - how-to/own-model.md
+      - how-to/pytorch.md
       - how-to/clipping-rule.md
       - how-to/budget.md
       - how-to/mechanisms.md

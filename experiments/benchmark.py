@@ -117,9 +117,8 @@ def main(arguments: argparse.Namespace) -> None:
         times["FedJAX"] = printed_by([*fedjax, seconds, *names])
     if arguments.pfl_python:
         pfl = [arguments.pfl_python, HERE / "benchmark_pfl.py"]
-        images = [name for name in names if not WORKLOADS[name].tokens]
-        times[f"pfl, {cores} threads"] = printed_by([*pfl, cores, *images])
-        times[f"pfl, {cores} processes"] = printed_by([*pfl, 1, *images], processes=cores)
+        times[f"pfl, {cores} threads"] = printed_by([*pfl, cores, *names])
+        times[f"pfl, {cores} processes"] = printed_by([*pfl, 1, *names], processes=cores)
     if not arguments.no_tff:
         times["TFF"] = printed_by([*own, "stock"])
     each = pd.DataFrame(times).loc[names].div([WORKLOADS[name].cohort for name in names], axis=0)

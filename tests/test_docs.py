@@ -77,9 +77,14 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.tff
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_a_tutorial_runs_in_a_real_kernel_and_draws(path, tmp_path, monkeypatch):
+def test_a_tutorial_runs_in_a_real_kernel_and_draws(path, tmp_path, monkeypatch, request):
+    """One needs TFF and one the extra torch, which no environment has together."""
+    if "language" in path.stem:
+        pytest.importorskip("peft")
+        monkeypatch.setenv("PRETRAINED", str(request.getfixturevalue("make_language_model")()))
+    if "tff" in path.stem:
+        pytest.importorskip("tensorflow_federated")
     monkeypatch.setenv("TUTORIAL_QUICK", "1")
     notebook = nbformat.read(path, as_version=4)
     nbclient.execute(notebook, cwd=str(tmp_path), timeout=600)

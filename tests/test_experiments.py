@@ -97,6 +97,26 @@ def test_the_text_encoders_quick_form(make_encoder, tmp_path, monkeypatch):
     assert pd.read_csv("runs/quick/results/text_encoder.csv")["encoder"].gt(0.5).all()
 
 
+def test_the_photos_quick_form(image_encoder, idx_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(EXPERIMENTS)
+    flags = ["--quick", "--encoder", str(image_encoder), "--fashion", idx_folder]
+    monkeypatch.setattr(sys, "argv", ["photos", *flags])
+    runpy.run_path(str(EXPERIMENTS / "photos.py"), run_name="__main__")
+    found = pd.read_csv("runs/quick/results/photos.csv")
+    assert found["accuracy"].gt(found["commonest"]).all()
+
+
+def test_the_fine_tunings_quick_form(plays, tmp_path, monkeypatch, request):
+    pytest.importorskip("peft")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(EXPERIMENTS)
+    model = str(request.getfixturevalue("make_language_model")())
+    monkeypatch.setattr(sys, "argv", ["fine_tune", "--quick", "--plays", plays, "--model", model])
+    runpy.run_path(str(EXPERIMENTS / "fine_tune.py"), run_name="__main__")
+    assert pd.read_csv("runs/quick/results/fine_tune.csv")["fall"].gt(0.1).all()
+
+
 def test_a_killed_run_ends_exactly_as_an_unbroken_one():
     command = [sys.executable, EXPERIMENTS / "survive_kills.py", "--quick"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)

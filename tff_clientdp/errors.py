@@ -15,7 +15,7 @@ class ClientFailure(InputError):
     def __init__(self, detail: str) -> None:
         super().__init__(
             "The model fails on a client's examples, as an embedding does on a token past its "
-            "end. TensorFlow's message was shown as a warning."
+            "end. Its message was shown as a warning."
         )
         self.detail = detail[-500:]
 

@@ -44,14 +44,14 @@ DATA = {
     "text": texts,
 }
 CASES = [
-    *((model, "table") for model in ("linear", "curves", "mlp")),
+    *((model, "table") for model in ("linear", "curves", "head", "mlp")),
     *((model, "images") for model in ("linear", "mlp", "cnn", "scatter")),
     *((model, "text") for model in ("ngram", "rnn", "transformer")),
 ]
 
 
 def test_every_model_is_among_the_cases():
-    assert {model for model, _ in CASES} == MODELS.keys() - {"auto", "next-character"}
+    assert {model for model, _ in CASES} == MODELS.keys() - {"auto", "next-character", "lora"}
 
 
 @pytest.mark.parametrize(

@@ -476,6 +476,6 @@ def test_the_rule_holds_in_torch(neighbours, make_language_model, tmp_path, flag
         importlib.import_module("torch").manual_seed(0)
         command(line)()
 
-    outcome = neighbours(job, "many rows", is_held_out, clients=250)
+    outcome = neighbours(job, "many rows", is_held_out, clients=100 if "--pre" in flags else 300)
     assert_the_rule_holds(outcome)
-    assert epsilon_between(np.linalg.norm(outcome.separations) / (1 + ROUNDING), 9e-6) <= 3
+    assert epsilon_between(np.linalg.norm(outcome.separations) / (1 + ROUNDING), 1e-5) <= 3

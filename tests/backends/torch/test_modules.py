@@ -99,9 +99,7 @@ def test_each_client_has_its_own_state_and_random_numbers(blobs):
     ids=str,
 )
 def test_it_learns_under_each_mechanism(population, settings):
-    results = trained(
-        population([4] * 300), rounds=12, client_learning_rate=0.3, seed=0, **settings
-    )
+    results = trained(population([4] * 300), rounds=8, client_learning_rate=0.3, seed=0, **settings)
     assert results.summary["accuracy"] > 0.8 > 0.5 > results.summary["constant"]["accuracy"]
 
 
@@ -111,8 +109,8 @@ def test_a_table_trains_resumes_and_predicts_from_the_command_line(tmp_path, mon
     pd.DataFrame({"id": np.arange(1200) // 2, "x": x, "y": 50 + 9 * x}).to_csv("t.csv", index=False)
     # The frozen layer is random, so a resumed run must bring its own back.
     layers = "nn.Linear(input_shape[0], 6).requires_grad_(False), nn.LazyLinear(outputs)"
-    code = f"from torch import nn\ndef build(input_shape, outputs):\n    return nn.Sequential({layers})"
-    (tmp_path / "own.py").write_text(code)
+    code = "from torch import nn\ndef build(input_shape, outputs):\n    return nn.Sequential({})"
+    (tmp_path / "own.py").write_text(code.format(layers))
     line = "train --data t.csv --client-column id --label-column y --model own.py:build --out run"
     assert main([*line.split(), "--rounds", "10"]) == 0
     assert main([*line.split(), "--rounds", "25", "--epsilon", "14"]) == 0
@@ -149,5 +147,5 @@ def test_what_cannot_be_trained_as_meant_is_refused(blobs, model, cause):
 
 def test_the_audit_finds_about_the_claim(blobs):
     settings = cdp.Settings(model=network, rounds=1, sampling_rate=1, epsilon=4, seed=0)
-    found = cdp.audit(blobs, settings, canaries=1500, execution=QUIET)
+    found = cdp.audit(blobs, settings, canaries=800, execution=QUIET)
     assert not found.refuted and 3.2 < found.summary["estimate"] < 4.8

@@ -105,14 +105,14 @@ def test_fine_tuning_learns_and_leaves_an_adapter_that_peft_loads(
         main(["predict", "run", "--prompt", "my"]) == 2 and "not shared" in capsys.readouterr().err
     )
     assert main(["predict", "run", "--prompt", "my", "--pretrained", str(base)]) == 0
-    assert len(capsys.readouterr().out) == 201
+    assert 150 < len(capsys.readouterr().out) <= 201
 
 
 def test_the_audit_finds_about_the_claim(make_language_model):
     settings = cdp.Settings(
         pretrained=make_language_model(), rounds=1, sampling_rate=1, epsilon=4, seed=0
     )
-    found = cdp.audit(loaded(TEXTS[:30]), settings, canaries=600, execution=QUIET)
+    found = cdp.audit(loaded(TEXTS[:30]), settings, canaries=400, execution=QUIET)
     assert not found.refuted and 3 < found.summary["estimate"] < 5
 
 

@@ -79,7 +79,7 @@ def _base(pin: str) -> nn.Module:
             f"The pretrained model's weights lack {min(missing)}. Give a causal language model."
         )
     for each in model.parameters():
-        each.is_pinned = True
+        each.is_pretrained = True
     tokens = torch.tensor([[1, 2, 3], [1, 2, 4]])
     one, other = model(input_ids=tokens).logits[:, :2]
     if not torch.allclose(one, other, atol=1e-3):

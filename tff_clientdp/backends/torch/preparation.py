@@ -30,7 +30,7 @@ from tff_clientdp.data.baseline import ByClient
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.errors import InputError
 from tff_clientdp.privacy.plan import Plan
-from tff_clientdp.runtime import Cores, digest, require_torch
+from tff_clientdp.runtime import Cores, digest, require_torch, torch_threads
 
 _TRIAL_EXAMPLES = 4
 # How many examples of public test data, or of one client, are scored at once.
@@ -246,7 +246,11 @@ class ModuleScoring:
         step = _SCORED_AT_ONCE * (1 if self.data.vocabulary else 64)
         for start, end in itertools.pairwise([0, *ends]):
             own = modules.fresh_copy(module)
-            with contextlib.suppress(*[Exception] * bool(apart)), modules.own_randomness(0):
+            with (
+                contextlib.suppress(*[Exception] * bool(apart)),
+                modules.own_randomness(0),
+                torch_threads(1 if apart else torch.get_num_threads()),
+            ):
                 for rows in (slice(n, min(n + step, end)) for n in range(start, end, step)):
                     outputs = modules.predicted(own, examples.features[examples.rows[rows]])
                     part = values(outputs, examples.labels[rows], factors[rows])

@@ -24,9 +24,9 @@ from tff_clientdp.tables.sparse_rows import Features
 _NORMALISING = nn.modules.batchnorm._NormBase
 
 
-def is_pinned(tensor: torch.Tensor) -> bool:
+def is_pretrained(tensor: torch.Tensor) -> bool:
     """A pretrained model's own weights are known by their hash, and so never copied or stored."""
-    return getattr(tensor, "is_pinned", False)
+    return getattr(tensor, "is_pretrained", False)
 
 
 def trainable(module: nn.Module) -> list[nn.Parameter]:
@@ -48,7 +48,7 @@ def frozen(module: nn.Module) -> dict[str, torch.Tensor]:
     """Returns all else that the module holds, by name."""
     others = set(map(id, moving(module)))
     named = [*module.named_parameters(), *module.named_buffers()]
-    return {n: t for n, t in named if not (t.requires_grad or is_pinned(t) or id(t) in others)}
+    return {n: t for n, t in named if not (t.requires_grad or is_pretrained(t) or id(t) in others)}
 
 
 def flat(tensors: list[Any]) -> np.ndarray:
@@ -66,7 +66,7 @@ def assign(module: nn.Module, weights: np.ndarray) -> None:
 def fresh_copy(module: nn.Module) -> nn.Module:
     """Whatever a client leaves in the copy, in a buffer or in an attribute, goes with it."""
     held = [*module.parameters(), *module.buffers()]
-    return copy.deepcopy(module, {id(each): each for each in held if is_pinned(each)})
+    return copy.deepcopy(module, {id(each): each for each in held if is_pretrained(each)})
 
 
 @contextlib.contextmanager
@@ -103,6 +103,15 @@ def predicted(module: nn.Module, examples: Features) -> Any:
     return tree.map_structure(lambda *parts: torch.cat(parts).float().numpy(), *found)
 
 
+def _train_on_several(layer: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+    """PyTorch refuses to normalise one value. A batch of one takes the moving statistics."""
+    layer.training = inputs[0].numel() > inputs[0].shape[1]
+
+
+def _train_again(layer: nn.Module, *_: object) -> None:
+    layer.training = True
+
+
 def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or "can't allocate memory" in str(error)
 
@@ -137,6 +146,9 @@ class TorchTask(Workload):
             # The server averages the cohort's steps, so each stands for that many of PyTorch's.
             kept = 1 - (0.1 if layer.momentum is None else layer.momentum)
             layer.momentum = 1 - min(kept ** self.pace[0], self.pace[1])
+            if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+                layer.register_forward_pre_hook(_train_on_several)
+                layer.register_forward_hook(_train_again)
         return module
 
     def restore_frozen(self, module: nn.Module) -> None:

@@ -24,6 +24,8 @@ from tff_clientdp.privacy.mechanisms.gaussian import RoundSums
 from tff_clientdp.runtime import Cores, graph, torch_threads
 from tff_clientdp.tables.table import not_private, warn
 
+# A smaller module's operations are over before a second thread has woken.
+_WEIGHTS_FOR_THREADS = 200_000
 # Yields how far the weights fell, as one float32 vector for each client that has rows.
 Updater = Callable[[Work], Iterator[np.ndarray]]
 
@@ -79,8 +81,10 @@ class OneAtATime:
     """Each client trains a fresh copy of the module, with random numbers from its own key."""
 
     def __init__(self, task: TorchTask, algorithm: Algorithm, cores: Cores) -> None:
-        self._task, self._algorithm, self._cores = task, algorithm, cores
+        self._task, self._algorithm = task, algorithm
         self._module, self._has_warned = task.new_module(), False
+        is_large = sum(each.numel() for each in self._module.parameters()) > _WEIGHTS_FOR_THREADS
+        self._threads = cores.count if is_large else 1
         outputs = modules.predicted(modules.fresh_copy(self._module).eval(), task.trial[:1])
         given = [spec_of(each) for each in (task.labels, task.weights) if each is not None]
         self._gradients = graph(self._of_loss, tree.map_structure(spec_of, outputs), *given)
@@ -91,7 +95,7 @@ class OneAtATime:
             if not len(rows):
                 continue
             try:
-                with modules.own_randomness(int(key[1])), torch_threads(self._cores.count):
+                with modules.own_randomness(int(key[1])), torch_threads(self._threads):
                     update = self._update(work, rows)
             except Exception as error:  # The user's module can raise anything.
                 update = self._forgiven(error)
