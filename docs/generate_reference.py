@@ -115,9 +115,11 @@ def commands_page() -> Iterator[str]:
         yield f"## `{name}`\n\n{command.description}\n\n`{command.usage}`"
         own, links = [], []
         for title, actions in flags_by_group(command).items():
-            # The budget file's ε is no setting, though it has the name of one.
+            # These commands' flags are no settings, though some have the name of one.
             others = [
-                a for a in actions if a.dest not in settings or name in ("budget", "site join")
+                a
+                for a in actions
+                if a.dest not in settings or name in ("budget", "predict", "site join")
             ]
             if len(others) < len(actions):
                 links.append(f"the [{title} settings](settings.md#{title})")

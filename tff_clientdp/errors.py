@@ -76,5 +76,7 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """TensorFlow has an error of its own for that."""
-    return isinstance(error, MemoryError) or type(error).__name__ == "ResourceExhaustedError"
+    """TensorFlow has an error of its own for that, and PyTorch and onnxruntime only a text."""
+    is_said = any(text in str(error) for text in ("can't allocate memory", "Failed to allocate"))
+    is_typed = isinstance(error, MemoryError) or type(error).__name__ == "ResourceExhaustedError"
+    return is_said or is_typed

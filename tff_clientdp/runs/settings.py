@@ -444,8 +444,8 @@ class _Fields(Generic[Unset]):
             model = getattr(self.model, "__name__", type(self.model).__name__)
         rule = self.clipping.as_settings() if isinstance(self.clipping, Clipping) else {}
         fields = vars(self) | {"model": model} | rule
-        if self.pretrained and (folder := Path(self.pretrained).expanduser()).is_dir():
-            fields["pretrained"] = folder.resolve().name
+        if self.pretrained and Path(self.pretrained).expanduser().is_dir():
+            fields["pretrained"] = "a folder"
         return {name: list(v) if isinstance(v, tuple) else v for name, v in fields.items()}
 
 

@@ -121,6 +121,31 @@ def test_a_table_trains_resumes_and_predicts_from_the_command_line(tmp_path, mon
     assert not (tmp_path / "run/model.keras").exists()
 
 
+class Indirect(nn.Module):
+    def __init__(self, how):
+        super().__init__()
+        self.layer, self.shift = nn.Linear(6, 3), torch.randn(3) * (how == "random")
+        self.block = (lambda rows: self.layer(rows)) if how == "lambda" else self.layer
+        if how == "hook":
+            self.layer.register_forward_hook(lambda *given: setattr(self, "last", given[1]))
+
+    def forward(self, rows):
+        return self.block(rows) + self.shift
+
+
+def test_a_batch_of_one_trains_and_only_an_embedding_alone_gets_integers(blobs, tmp_path):
+    results = trained(blobs, rounds=10, batch_size=4, **PLAIN)
+    assert results.summary["accuracy"] > 0.8
+
+    def of_tokens():
+        return nn.Sequential(nn.Embedding(4, 3), nn.Flatten())
+
+    tokens = np.arange(120) % 3
+    data = cdp.from_arrays(tokens, tokens, np.arange(120), test=(tokens, tokens))
+    trained(data, of_tokens, tmp_path, rounds=20, client_learning_rate=3, **PLAIN)
+    assert cdp.load_model(tmp_path, model=of_tokens).predict(np.arange(3)).tolist() == [0, 1, 2]
+
+
 class Averaging(nn.Linear):
     def __init__(self):
         super().__init__(6, 3)
@@ -135,6 +160,13 @@ class Averaging(nn.Linear):
     ("model", "cause"),
     [
         (Averaging, "Training changes mean"),
+        (lambda: Indirect("lambda"), "Make it a method"),
+        (lambda: Indirect("hook"), "Make it a method"),
+        (lambda: Indirect("random"), "register_buffer"),
+        (
+            lambda: nn.Sequential(nn.Linear(6, 3), nn.Tanh(), nn.Dropout(inplace=True)),
+            "with a gradient",
+        ),
         (lambda: nn.Linear(9, 3), "must take examples of shape"),
         (lambda: nn.Linear(6, 8), r"this data needs \(3,\)"),
         (lambda: nn.Linear(6, 3).requires_grad_(False), "no trainable weights"),

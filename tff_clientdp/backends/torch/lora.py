@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import json
 import math
 import warnings
@@ -187,7 +188,11 @@ class SavedAdapter:
     def reader(self, length: int) -> Callable[[list[int]], np.ndarray]:
         """It reads as far back as the model can, and not only as far as training did."""
         most = min(getattr(self.native.config, "max_position_embeddings", length), _MOST_CONTEXT)
-        past, start, done = None, 0, 0
+        past, start, done, model = None, 0, 0, self.native.get_base_model()
+        # transformers is renaming it, and passes over a name that it doesn't know.
+        name = (
+            "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+        )
 
         def read(tokens: list[int]) -> np.ndarray:
             nonlocal past, start, done
@@ -195,9 +200,8 @@ class SavedAdapter:
                 past, start = None, len(tokens) - most // 2
                 done = start
             with torch.no_grad():
-                found = self.native(
-                    input_ids=torch.tensor([tokens[done:]]), past_key_values=past, use_cache=True
-                )
+                given = {"input_ids": torch.tensor([tokens[done:]]), name: past}
+                found = model(**given, use_cache=True)
             if (past := getattr(found, "past_key_values", None)) is not None:
                 done = len(tokens)
             return found.logits[0, -1].numpy()

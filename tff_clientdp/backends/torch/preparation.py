@@ -1,4 +1,4 @@
-"""Builds and checks a user's PyTorch module, scores it, and saves its weights."""
+"""Joins a user's PyTorch module to a run's data, and keeps the server's copy."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import contextlib
 import functools
 import itertools
 import random
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,30 +20,20 @@ from tff_clientdp.backends.keras.objective import objective_for
 from tff_clientdp.backends.keras.preparation import example_weights, probe_weights
 from tff_clientdp.backends.keras.scoring import Guesses, tallied
 from tff_clientdp.backends.keras.task import as_tensors
-from tff_clientdp.backends.protocol import Network, Saved, check_weight_count
+from tff_clientdp.backends.protocol import Network, Saved
 from tff_clientdp.backends.torch import task as modules
+from tff_clientdp.backends.torch.checks import checked, ready
 from tff_clientdp.backends.torch.saved import SavedModule
 from tff_clientdp.backends.torch.task import TorchTask
 from tff_clientdp.data.arrays import shape_of
 from tff_clientdp.data.baseline import ByClient
 from tff_clientdp.data.population import FederatedData
-from tff_clientdp.errors import InputError
 from tff_clientdp.privacy.plan import Plan
-from tff_clientdp.runtime import Cores, digest, require_torch, torch_threads
+from tff_clientdp.runtime import Cores, require_torch, torch_threads
 
 _TRIAL_EXAMPLES = 4
 # How many examples of public test data, or of one client, are scored at once.
 _SCORED_AT_ONCE = 16
-
-
-def ready(function: Callable[[], nn.Module], trial: np.ndarray) -> nn.Module:
-    """Returns a build whose lazy layers have their shapes. Layers that it froze stay so."""
-    module = function()
-    modes = {layer: layer.training for layer in module.modules()}
-    modules.predicted(module.eval(), trial)
-    for layer, is_training in modes.items():
-        layer.training = is_training
-    return module if module.training else module.train()
 
 
 class PreparedModule:
@@ -67,7 +56,7 @@ class PreparedModule:
             if settings.seed is not None
             else contextlib.nullcontext()
         ):
-            self._module = module = self._checked(build, trial)
+            self._module = module = checked(build, trial)
         if data.parent:
             self._as_saved(module).load(data.parent.archive)
         weights, statistics = modules.trainable(module), modules.moving(module)
@@ -155,34 +144,6 @@ class PreparedModule:
             )
         probes = tree.map_structure(lambda *parts: np.concatenate(parts), *found)
         return objective_for(self.data, None, probes, None)
-
-    def _checked(self, build: Callable[[], nn.Module], trial: np.ndarray) -> nn.Module:
-        try:
-            stepped = modules.fresh_copy(module := build())
-            modules.apply(stepped, trial)
-        except InputError:
-            raise
-        except Exception as error:
-            # A sweep keeps our messages, and this one's text may quote the test data.
-            warnings.warn(f"The model failed with: {error}", stacklevel=2)
-            raise InputError(
-                f"The module must take examples of shape {shape_of(trial)} on the CPU, return "
-                f"tensors, and allow copy.deepcopy. It raised {type(error).__name__}, whose text "
-                "was shown as a warning."
-            ) from error
-        if not (weights := modules.trainable(module)):
-            raise InputError("The model has no trainable weights.")
-        if any(each.dtype != torch.float32 for each in weights):
-            raise InputError("The module's trainable weights must be float32.")
-        check_weight_count(sum(each.numel() for each in weights))
-        before, after = modules.frozen(module), modules.frozen(stepped)
-        for name in (each for each in before if not each.endswith("num_batches_tracked")):
-            if digest([before[name].numpy()]) != digest([after[name].detach().numpy()]):
-                raise InputError(
-                    f"Training changes {name}, which isn't trainable, so what it learns would be "
-                    "lost. Make it a parameter, or set it from public data."
-                )
-        return module
 
 
 @dataclass(frozen=True, eq=False)

@@ -53,12 +53,14 @@ class SavedModule:
         shape, width = _with_tuples(description["input_shape"]), description["outputs"]
         if not isinstance(module := Network(function).builder(shape, width)(), nn.Module):
             raise InputError("These weights are a torch.nn.Module's, and the function gives none.")
+        module.takes_integers = description["integers"]
         (saved := cls(module.eval(), shape, width)).load(content)
         return saved
 
     @property
     def description(self) -> dict[str, Any]:
-        return as_json({"input_shape": self.shape, "outputs": self.width})
+        integers = getattr(self.native, "takes_integers", False)
+        return as_json({"input_shape": self.shape, "outputs": self.width, "integers": integers})
 
     @property
     def input_shape(self) -> Shape | None:
@@ -76,10 +78,15 @@ class SavedModule:
         return read
 
     def files(self) -> dict[str, bytes]:
-        return {MODULE_FILE: as_bytes(self.native.state_dict())}
+        return {MODULE_FILE: as_bytes(self._tensors)}
 
     def load(self, content: bytes) -> None:
-        load_into(self.native.state_dict(keep_vars=True), content)
+        load_into(self._tensors, content)
+
+    @property
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        """A state dict leaves out the buffers that aren't persistent, though they may be random."""
+        return dict(self.native.named_buffers()) | self.native.state_dict(keep_vars=True)
 
 
 def _with_tuples(shape: Any) -> Any:

@@ -44,11 +44,16 @@ def moving(module: nn.Module) -> list[torch.Tensor]:
     return [each.running_mean for each in layers] + [each.running_var for each in layers]
 
 
+def held(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Returns its parameters and buffers by name, but for the pretrained ones."""
+    named = [*module.named_parameters(), *module.named_buffers()]
+    return {name: each for name, each in named if not is_pretrained(each)}
+
+
 def frozen(module: nn.Module) -> dict[str, torch.Tensor]:
     """Returns all else that the module holds, by name."""
     others = set(map(id, moving(module)))
-    named = [*module.named_parameters(), *module.named_buffers()]
-    return {n: t for n, t in named if not (t.requires_grad or is_pretrained(t) or id(t) in others)}
+    return {n: t for n, t in held(module).items() if not (t.requires_grad or id(t) in others)}
 
 
 def flat(tensors: list[Any]) -> np.ndarray:
@@ -65,8 +70,7 @@ def assign(module: nn.Module, weights: np.ndarray) -> None:
 
 def fresh_copy(module: nn.Module) -> nn.Module:
     """Whatever a client leaves in the copy, in a buffer or in an attribute, goes with it."""
-    held = [*module.parameters(), *module.buffers()]
-    return copy.deepcopy(module, {id(each): each for each in held if is_pretrained(each)})
+    return copy.deepcopy(module, {id(x): x for x in module.parameters() if is_pretrained(x)})
 
 
 @contextlib.contextmanager
@@ -85,9 +89,7 @@ def own_randomness(seed: int) -> Iterator[None]:
 
 
 def apply(module: nn.Module, examples: Features) -> Any:
-    """A module whose first weights are an embedding's gets whole numbers."""
-    first = next((each for each in module.modules() if list(each.parameters(False))), None)
-    kind = torch.int64 if isinstance(first, nn.Embedding | nn.EmbeddingBag) else None
+    kind = torch.int64 if getattr(module, "takes_integers", False) else None
     given = unpacked(examples[:])
     if isinstance(given, np.ndarray):
         return module(torch.tensor(given).to(kind))
@@ -110,10 +112,6 @@ def _train_on_several(layer: nn.Module, inputs: tuple[torch.Tensor, ...]) -> Non
 
 def _train_again(layer: nn.Module, *_: object) -> None:
     layer.training = True
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, MemoryError) or "can't allocate memory" in str(error)
 
 
 @dataclass(frozen=True, eq=False)

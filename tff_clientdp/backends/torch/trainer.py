@@ -18,7 +18,7 @@ from tff_clientdp.backends.keras.task import as_tensors, spec_of
 from tff_clientdp.backends.protocol import Algorithm, Totals, Work
 from tff_clientdp.backends.torch import task as modules
 from tff_clientdp.backends.torch.task import TorchTask
-from tff_clientdp.errors import ClientFailure
+from tff_clientdp.errors import ClientFailure, is_out_of_memory
 from tff_clientdp.privacy.clipping import Released
 from tff_clientdp.privacy.mechanisms.gaussian import RoundSums
 from tff_clientdp.runtime import Cores, graph, torch_threads
@@ -139,7 +139,7 @@ class OneAtATime:
         return list(map(tf.convert_to_tensor, tape.gradient(loss, tf.nest.flatten(outputs))))
 
     def _forgiven(self, error: Exception) -> np.ndarray:
-        if modules.is_out_of_memory(error):
+        if is_out_of_memory(error):
             raise MemoryError from error
         if not self._task.forgives:
             raise ClientFailure(repr(error)) from error

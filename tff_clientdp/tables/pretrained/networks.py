@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from tff_clientdp.errors import InputError
+from tff_clientdp.errors import InputError, is_out_of_memory
 from tff_clientdp.tables.photos import Preprocessing
 from tff_clientdp.tables.pretrained.pins import (
     GRAPH,
@@ -74,9 +74,9 @@ class Network:
             with np.errstate(all="ignore"):
                 vector = self._pooled(content).astype(float) if content else self._nothing
                 length = np.sqrt(np.square(vector).sum())
-        except MemoryError:
-            raise
-        except Exception:  # No one record may stop a run.
+        except Exception as error:  # No one record may stop a run.
+            if is_out_of_memory(error):
+                raise MemoryError from error
             return self._nothing
         return (vector / length).astype(np.float32) if 0 < length < np.inf else self._nothing
 
