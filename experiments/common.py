@@ -1,6 +1,10 @@
 """The options and output that the experiments share."""
 
 import argparse
+import functools
+import platform
+import re
+import subprocess
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -9,6 +13,7 @@ from matplotlib.figure import Figure
 
 import tff_clientdp as cdp
 
+ROOT = Path(__file__).parents[1]
 plt.switch_backend("agg")
 plt.style.use("tableau-colorblind10")
 plt.rcParams.update(
@@ -32,6 +37,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def parse(options: argparse.ArgumentParser) -> argparse.Namespace:
+    provenance()  # That of the code as it is now, and not once the runs have ended.
     arguments = options.parse_args()
     if arguments.quick:
         # A trial must neither resume the real runs nor overwrite their results.
@@ -49,8 +55,26 @@ def natural_clients(arguments: argparse.Namespace, name: str, validation: bool =
     return cdp.load_data(arguments.data, partition="writers", validation=validation)
 
 
+@functools.cache
+def provenance() -> dict[str, str]:
+    """Returns the commit and the processor. A "+" marks a package that differs from its commit."""
+
+    def git(*words: str) -> str:
+        found = subprocess.run(["git", *words], cwd=ROOT, capture_output=True, text=True)
+        return found.stdout.strip()
+
+    is_edited = bool(git("status", "--porcelain", "tff_clientdp"))
+    facts = Path("/proc/cpuinfo").read_text()
+    name = re.search(r"model name\s*: (.*)", facts)
+    features = [each for each in ("avx2", "avx512f", "amx_tile") if each in facts]
+    return {
+        "commit": git("rev-parse", "--short=7", "HEAD") + "+" * is_edited,
+        "processor": " ".join([name[1] if name else platform.machine(), *features]),
+    }
+
+
 def save_table(table: pd.DataFrame, path: Path) -> None:
-    table.to_csv(path, index=False, float_format="%.6g")
+    table.assign(**provenance()).to_csv(path, index=False, float_format="%.6g")
     print(f"\n{path.name}\n{table.to_string(index=False)}")
 
 

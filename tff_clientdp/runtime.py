@@ -11,6 +11,7 @@ import hashlib
 import importlib.util
 import math
 import os
+import platform
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -28,6 +29,9 @@ Result = TypeVar("Result")
 
 def import_tensorflow() -> Any:
     """Imports TensorFlow without its start-up notices, unless TF_CPP_MIN_LOG_LEVEL asks."""
+    if "tensorflow" not in sys.modules and platform.machine() in ("x86_64", "AMD64"):
+        # Without AVX-512 it would leave oneDNN off, and convolutions be three times as slow.
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     if "tensorflow" in sys.modules or os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") != "3":
         return importlib.import_module("tensorflow")
     # Newer builds print from C++ before they read that variable.

@@ -8,12 +8,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent
+from dp_accounting.pld.privacy_loss_distribution import from_gaussian_mechanism
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import integrate, optimize, special, stats
 
 from tff_clientdp.errors import InputError, PrivacyWarning
-from tff_clientdp.privacy.accounting import events, rdp, spending
+from tff_clientdp.privacy.accounting import events, pld, rdp, spending
 from tff_clientdp.privacy.accounting.spending import delta_at, epsilon_by_round, spent
 from tff_clientdp.privacy.clipping import FixedClipping, MedianClipping, NoClipping
 from tff_clientdp.privacy.mechanisms.gaussian import IndependentNoise
@@ -325,3 +327,28 @@ def test_accounting_is_silent_and_imports_no_tensorflow():
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("noise", "rate"), [(0.3, 1e-3), (1, 0.05), (0.7, 1), (9, 0.9), (50, 0.01)]
+)
+def test_a_rounds_distribution_is_that_of_dp_accounting(noise, rate):
+    interval = 0.01 * min(1 / noise, 1) ** 2
+    event = PoissonSampledDpEvent(rate, GaussianDpEvent(noise))
+    options = {"sampling_prob": rate, "value_discretization_interval": interval}
+    ours, theirs = pld._once(event, interval), from_gaussian_mechanism(noise, **options)
+    for count, delta in [(1, 1e-3), (1, 1e-10), (40, 1e-5)]:
+        found = [each.self_compose(count).get_epsilon_for_delta(delta) for each in (ours, theirs)]
+        assert found[0] == pytest.approx(found[1], rel=1e-5, abs=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("noise", "rate"), [(0.3, 1e-3), (1, 0.05), (0.7, 0.99), (9, 0.3), (80, 1e-4)]
+)
+def test_quadrature_gives_dp_accountings_divergences(noise, rate):
+    event, orders = (
+        PoissonSampledDpEvent(rate, GaussianDpEvent(noise)),
+        (1.5, 2, 3.7, 10.9, 63, 1024),
+    )
+    expected = rdp.divergences(event, orders)
+    np.testing.assert_allclose(rdp.by_quadrature(event, orders), expected, rtol=1e-7, atol=3e-12)

@@ -7,16 +7,19 @@ clip norm. The constants were fitted with distilgpt2, on a validation split of S
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 from tff_clientdp.backends.protocol import Network
 from tff_clientdp.data.population import WHOLE_CLIENT, FederatedData
-from tff_clientdp.models.spec import ADAPTIVE_RATES, ModelSpec, Outlook, Values
+from tff_clientdp.models.spec import ADAPTIVE_RATES, ModelSpec, Outlook, Values, rounded
 from tff_clientdp.privacy.plan import Plan
 from tff_clientdp.runtime import require_torch
 
-_ROUNDS, _UPDATES, _RANK = 40, 3000, 8
+_ROUNDS, _UPDATES, _RANK = 40, 2400, 8
+# Under Adam, noise alone would move each weight this far in all, or less at a weaker signal.
+_WALK, _FULL_SIGNAL = 0.056, 500
 _LONG_RATE = 1000.0
 
 
@@ -46,7 +49,11 @@ class Lora(ModelSpec):
     def fill_steps(
         self, values: Values, outlook: Outlook, data: FederatedData, plan: Callable[[], Plan]
     ) -> None:
-        rounds = plan().rounds
+        planned = plan()
+        rounds = planned.rounds
         values.fill(server_optimizer="adam", eval_every=rounds, averaging=max(1 - 5 / rounds, 0))
         if values["server_optimizer"] == "adam":
-            values.fill(server_momentum=0.8, server_learning_rate=0.004)
+            signal = sum(planned.clients_per_round) / max(math.hypot(*planned.deviations), 1e-9)
+            walk = _WALK * math.sqrt(min(signal / _FULL_SIGNAL, 1))
+            step = rounded(walk / math.sqrt(max(rounds, _ROUNDS / 2)))
+            values.fill(server_momentum=0.8, server_learning_rate=step)

@@ -14,6 +14,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from tff_clientdp.data.built_in import Loaded
 from tff_clientdp.data.population import FederatedData
 from tff_clientdp.data.records import ProtectedData
@@ -126,7 +128,8 @@ class PrivateSearch:
             return tuple(replace(j, settings=replace(j.settings, epsilon=epsilon)) for j in grid)
 
         def plans_at(epsilon: float | None) -> list[Plan]:
-            return [_plan(data, job) for job in jobs_at(epsilon)]
+            shown = tqdm(jobs_at(epsilon), "Planning the search", delay=2, leave=False)
+            return [_plan(data, job) for job in shown]
 
         each = None if budget is None else selection.allowance(plans_at, budget)
         if not math.isfinite(epsilon := selection.epsilon(plans := plans_at(each))):

@@ -46,7 +46,6 @@ from tff_clientdp.tables.sparse_rows import Features
 # About this many windows of text are scored, as each takes half as long as training on it.
 SCORED_WINDOWS = 512
 _MOST_CONTEXT = 1024
-TARGETS: Any = "all-linear"
 
 
 class AdaptedModel(nn.Module):
@@ -56,7 +55,7 @@ class AdaptedModel(nn.Module):
         super().__init__()
         self.pin, base = pin, modules.fresh_copy(_base(json.dumps(pin.to_json())))
         config = peft.LoraConfig(
-            task_type="CAUSAL_LM", r=rank, lora_alpha=rank, target_modules=TARGETS
+            task_type="CAUSAL_LM", r=rank, lora_alpha=rank, target_modules="all-linear"
         )
         with warnings.catch_warnings(action="ignore"):  # It tells of GPT-2's transposed weights.
             self.model = peft.get_peft_model(base, config)

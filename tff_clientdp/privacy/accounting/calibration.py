@@ -7,6 +7,7 @@ from decimal import Context, Decimal
 from typing import Unpack
 
 from scipy.optimize import brentq
+from tqdm import tqdm
 
 from tff_clientdp.errors import InputError, check_count, check_number
 from tff_clientdp.privacy.accounting.spending import check_accountant, spent
@@ -281,6 +282,7 @@ def _longest_with_own_matrix(whole: Plan, epsilon: float, guess: int) -> Plan:
 
 _LEAST_NOISE, _MOST_NOISE = 0.01, 1e5
 _FOUR_DIGITS = Context(prec=4)
+_USUAL_SLOPE, _MOST_SECANTS = -1.7, 12
 
 
 def most_rounds(plan: Plan, epsilon: float) -> int:
@@ -310,10 +312,32 @@ def with_least_noise(plan: Plan, epsilon: float, kept_rounds: int = 0) -> Plan:
             f"No noise multiplier up to {_MOST_NOISE:,.0f} reaches epsilon = {epsilon:g} by the "
             f"{plan.accountant} accountant. Raise epsilon or delta."
         )
-    noise = Decimal(f"{_crossing(cost, epsilon, _MOST_NOISE, _LEAST_NOISE):.4g}")
-    while cost(noise) > epsilon:
-        noise = _FOUR_DIGITS.next_plus(noise)
-    return noised(noise)
+    return noised(_least_within(cost, epsilon))
+
+
+def _least_within(cost: Callable[[Decimal], float], budget: float) -> Decimal:
+    """Returns the least noise of four digits that keeps to the budget, as the most noise does.
+
+    Each cost may take a second. On log axes it is nearly a line, so secants need few of them.
+    """
+    beyond, within = _FOUR_DIGITS.next_minus(Decimal(str(_LEAST_NOISE))), Decimal(_MOST_NOISE)
+    last: tuple[float, float] | None = None
+    guess, tries = 1.0, 0
+    with tqdm(desc="Calibrating the noise", unit=" tries", delay=2, leave=False) as progress:
+        while (lowest := _FOUR_DIGITS.next_plus(beyond)) < within:
+            noise = min(max(Decimal(f"{guess:.4g}"), lowest), _FOUR_DIGITS.next_minus(within))
+            found = cost(noise)
+            beyond, within = (beyond, noise) if found <= budget else (noise, within)
+            x, y = math.log(noise), math.log(min(max(found / budget, 1e-9), 1e9))
+            slope = (y - last[1]) / (x - last[0]) if last else _USUAL_SLOPE
+            low, high, last = math.log(beyond), math.log(within), (x, y)
+            step = x - y / slope if slope < 0 else math.inf
+            # Halving ends the search where the cost is no line.
+            is_sound = low - 1e-3 < step < high + 1e-3 and tries < _MOST_SECANTS
+            guess = math.exp(step if is_sound else (low + high) / 2)
+            tries += 1
+            progress.update()
+    return within
 
 
 def _crossing(cost: Callable[[float], float], budget: float, cheap: float, dear: float) -> float:

@@ -7,14 +7,17 @@ Where the method can't be trusted the functions return the trivial bound.
 import math
 from functools import lru_cache, reduce
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from dp_accounting import DpEvent
+from dp_accounting.pld.pld_pmf import PLDPmf, create_pmf_pessimistic_connect_dots_fixed_gap
 from dp_accounting.pld.privacy_loss_distribution import (
     PrivacyLossDistribution,
-    from_gaussian_mechanism,
     identity,
 )
+from dp_accounting.pld.privacy_loss_mechanism import AdjacencyType, GaussianPrivacyLoss
+from scipy import special
 
 from tff_clientdp.privacy.accounting.events import MAX_KINDS, Events
 
@@ -132,8 +135,39 @@ def _repeated(event: DpEvent, count: int, interval: float) -> PrivacyLossDistrib
 
 @lru_cache(maxsize=MAX_KINDS)
 def _once(event: DpEvent, interval: float) -> PrivacyLossDistribution:
-    return from_gaussian_mechanism(
-        event.event.noise_multiplier,
-        sampling_prob=event.sampling_probability,
-        value_discretization_interval=interval,
-    )
+    """Does as dp-accounting's `from_gaussian_mechanism`, which takes its grid a point at a time."""
+    noise, rate = event.event.noise_multiplier, event.sampling_probability
+
+    def one_way(adjacency: AdjacencyType) -> PLDPmf:
+        loss = GaussianPrivacyLoss(noise, sampling_prob=rate, adjacency_type=adjacency)
+        ends: Any = loss.connect_dots_bounds()
+        low, high = (
+            math.floor(ends.epsilon_lower / interval),
+            math.ceil(ends.epsilon_upper / interval),
+        )
+        deltas = _deltas(
+            np.arange(low, high + 1) * interval, noise, rate, adjacency == AdjacencyType.REMOVE
+        )
+        return create_pmf_pessimistic_connect_dots_fixed_gap(interval, low, high, deltas)
+
+    ways = [AdjacencyType.REMOVE, *[AdjacencyType.ADD] * (rate < 1)]
+    return PrivacyLossDistribution(*map(one_way, ways))
+
+
+def _deltas(epsilons: np.ndarray, noise: float, rate: float, is_removal: bool) -> np.ndarray:
+    """Returns δ between N(0, z²) and its mixture with `rate` of N(1, z²), at each ε.
+
+    The mixture's density is e^ε times the other's at one point, if at all, and δ lies beyond it.
+    """
+    signed = epsilons if is_removal else -epsilons
+    with np.errstate(all="ignore"):
+        # The logarithm of (e^signed − 1 + rate) / rate, which is that point's loss unsampled.
+        near, far = np.log1p(np.expm1(signed) / rate), np.log1p((rate - 1) * np.exp(-signed))
+        loss = signed if rate == 1 else np.where(signed < 1, near, signed + far - math.log(rate))
+        point, side = noise * loss + 0.5 / noise, -1 if is_removal else 1
+        plain, shifted = (special.log_ndtr(side * each) for each in (point, point - 1 / noise))
+        mixed = np.logaddexp(np.log1p(-rate) + plain, math.log(rate) + shifted)
+        upper, lower = (mixed, plain) if is_removal else (plain, mixed)
+        deltas = np.exp(upper) - np.exp(epsilons + lower)
+        without_point = -np.expm1(epsilons) if is_removal else 0
+    return np.where(np.isfinite(loss), deltas, without_point).clip(0, 1)

@@ -12,7 +12,7 @@ from scipy.optimize import brentq
 
 from tff_clientdp.errors import InputError, check_number
 from tff_clientdp.privacy.accounting.events import events_of
-from tff_clientdp.privacy.accounting.rdp import ALL_ORDERS, RenyiBound
+from tff_clientdp.privacy.accounting.rdp import ALL_ORDERS, RenyiBound, by_quadrature
 from tff_clientdp.privacy.mechanisms.gaussian import Noise
 from tff_clientdp.privacy.plan import HELD_OUT, TRAINING, Plan
 
@@ -60,7 +60,8 @@ class Selection:
         shared = sum(each.cost for each in plans[0].allowances if each.is_shared)
 
         def of_run(plan: Plan) -> np.ndarray:
-            rounds = _RENYI.total(events_of(plan)) if group == TRAINING else 0 * orders
+            counts = events_of(plan).counts() if group == TRAINING else []
+            rounds = sum(count * by_quadrature(kind, _RENYI.orders) for kind, count in counts)
             return rounds + orders * (plan.cost(group) - shared) / 2
 
         # A run is a mixture of the plans, so at each order the dearest of them bounds it.
