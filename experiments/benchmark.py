@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import portpicker
+from common import provenance
 from workloads import CLIP_NORM, LEARNING_RATE, NOISE_MULTIPLIER, WORKLOADS, median_seconds
 
 import tff_clientdp as cdp
@@ -58,6 +59,18 @@ def simulation(name: str, sizes: np.ndarray | None = None, **changes: object):
 def time_fast(name: str, seconds: float) -> float:
     with simulation(name) as run:
         return median_seconds(run.run_round, seconds)
+
+
+def peak() -> float:
+    """Returns one core's operations a second in a large float32 product, by the faster library."""
+    import tensorflow as tf
+    import threadpoolctl
+
+    matrix = np.ones((1024, 1024), np.float32)
+    tensor = tf.constant(matrix)
+    with threadpoolctl.threadpool_limits(1):
+        products = lambda: matrix @ matrix, lambda: tf.matmul(tensor, tensor)
+        return 2 * 1024**3 / min(median_seconds(each, 0.3) for each in products)
 
 
 def time_stock(name: str, seconds: float) -> float:
@@ -111,7 +124,10 @@ def main(arguments: argparse.Namespace) -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     names, seconds, cores = arguments.workloads, arguments.seconds, os.cpu_count() or 1
     own = [sys.executable, __file__, "--seconds", seconds, "--workloads", *names, "--measure"]
-    times = {"fast": printed_by([*own, "fast"])}
+    made_by, fastest = provenance(), printed_by([*own, "fast"])
+    times = {"fast": fastest}
+    if arguments.newer_python:
+        times["fast on 3.13"] = printed_by([arguments.newer_python, *own[1:], "fast"])
     if arguments.fedjax_python:
         fedjax = [arguments.fedjax_python, HERE / "benchmark_fedjax.py"]
         times["FedJAX"] = printed_by([*fedjax, seconds, *names])
@@ -124,8 +140,11 @@ def main(arguments: argparse.Namespace) -> None:
     each = pd.DataFrame(times).loc[names].div([WORKLOADS[name].cohort for name in names], axis=0)
     table = (1000 * each).add_suffix(" (ms a client)")
     for peer in dict.fromkeys(column.partition(",")[0] for column in each.columns[1:]):
-        table[f"times as fast as {peer}"] = each.filter(like=peer).min(axis=1) / each["fast"]
-    table.T.to_csv(arguments.out, float_format="%.4g")
+        table[f"times as fast as {peer}"] = each.filter(regex=f"^{peer}").min(axis=1) / each["fast"]
+    needed = pd.Series({name: WORKLOADS[name].operations(name) for name in names})
+    table["share of the peak"] = needed / each["fast"] / (cores * fastest["peak"])
+    table.T.assign(**made_by).to_csv(arguments.out, float_format="%.4g")
+    print(f"One core's peak is {fastest['peak'] / 1e9:.0f} GFLOP/s.")
     print(table.T.to_string(float_format="%.3f"))
 
 
@@ -133,6 +152,7 @@ if __name__ == "__main__":
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("--fedjax-python", help="a Python that has fedjax")
     options.add_argument("--pfl-python", help="a Python that has torch and pfl")
+    options.add_argument("--newer-python", help="a Python 3.13 that has this package")
     options.add_argument("--no-tff", action="store_true", help="leave out stock TFF, which is slow")
     options.add_argument("--workloads", nargs="+", default=list(WORKLOADS))
     options.add_argument("--seconds", type=float, default=3, help="the least time a measurement")
@@ -141,6 +161,7 @@ if __name__ == "__main__":
     arguments = options.parse_args()
     if arguments.measure:
         timer = time_fast if arguments.measure == "fast" else time_stock
-        print(json.dumps({name: timer(name, arguments.seconds) for name in arguments.workloads}))
+        found = {name: timer(name, arguments.seconds) for name in arguments.workloads}
+        print(json.dumps(found | {"peak": peak()}))
     else:
         main(arguments)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
 import pandas as pd
-from common import parse, parser, save_figure
+from common import parse, parser, provenance, save_figure
 
 import tff_clientdp as cdp
 
@@ -168,7 +168,7 @@ def train(run: Run, arguments: argparse.Namespace) -> Any:
 def update(path: Path, name: str, rows: pd.DataFrame) -> pd.DataFrame:
     """Replaces one run's rows in a result file, so that the runs can be made at different times."""
     old = pd.read_csv(path) if path.exists() else pd.DataFrame({"run": []})
-    table = pd.concat([old[old["run"] != name], rows.assign(run=name)])
+    table = pd.concat([old[old["run"] != name], rows.assign(run=name, **provenance())])
     table.to_csv(path, index=False, float_format="%.6g")
     return table
 

@@ -1,5 +1,7 @@
 """The benchmark's workloads. It imports only NumPy, since the peers run in other environments."""
 
+import itertools
+import math
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -26,6 +28,22 @@ class Workload(NamedTuple):
     @property
     def clients(self) -> int:
         return EXAMPLES // self.examples
+
+    def operations(self, name: str) -> int:
+        """Returns those of a client's matrix products, as plain training would do them.
+
+        Going back takes twice as many as going forward, but for the first layer of images.
+        """
+        if name == "CNN":
+            first, rest = 26 * 26 * 9 * 8, 11 * 11 * 72 * 16 + 400 * 32 + 32 * CLASSES
+        elif self.hidden:
+            first, *others = map(math.prod, itertools.pairwise((784, *self.hidden, CLASSES)))
+            rest = sum(others)
+        else:
+            block = 4 * WIDTH**2 + 2 * WIDTH * INNER_WIDTH + 2 * self.tokens * WIDTH
+            by_token = {"GRU": 3 * (16 + 64) * 64, "transformer": BLOCKS * block}.get(name, 0)
+            first, rest = 0, self.tokens * by_token + (64 * CLASSES if by_token else 26 * 32)
+        return 2 * (2 * first + 3 * rest) * self.examples * self.epochs
 
     def data(self) -> tuple[np.ndarray, np.ndarray]:
         """Returns random examples and labels. Speed doesn't depend on what they show."""
