@@ -7,6 +7,7 @@ from pathlib import Path
 
 import nbclient
 import nbformat
+import pandas as pd
 import pytest
 
 from tff_clientdp.cli.arguments import build_parser
@@ -90,3 +91,28 @@ def test_a_tutorial_runs_in_a_real_kernel_and_draws(path, tmp_path, monkeypatch,
     nbclient.execute(notebook, cwd=str(tmp_path), timeout=600)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs)
+
+
+def test_the_readmes_figures_are_those_of_the_results():
+    def read(name, **wanted):
+        table = pd.read_csv(ROOT / f"experiments/results/{name}.csv")
+        return table[(table[list(wanted)] == pd.Series(wanted)).all(axis=1)] if wanted else table
+
+    readme = " ".join((ROOT / "README.md").read_text().split())
+    skills = read("everyone", fitted_on=False, epsilon=1, model="curves")["skill"]
+    scatter = read("scatter", clients=1000).set_index("budget")["accuracy"]
+    photos = read("photos", data="CIFAR-10", model="head").set_index("epsilon")
+    roles = read("clipping", case="roles-8", split="test")["score"]
+    adaptive = read("clipping", case="roles-8", split="test", rule="adaptive")["score"].item()
+    speeds = read("benchmark").set_index("Unnamed: 0").filter(regex="as (FedJAX|pfl)", axis=0)
+    speeds, falls = speeds.iloc[:, :6].min(), read("fine_tune")["fall"]
+    for said in (
+        f"gains {skills.min():.2f} to {skills.max():.2f} times",
+        f"accuracy of {scatter[8]:.3f} at ε = 8 and {scatter[1]:.3f} at ε = 1",
+        f"of {photos['accuracy'][8]:.3f} at ε = 8 and {photos['accuracy'][1]:.3f} at ε = 1, "
+        f"against {photos['central'][8]:.3f}",
+        f"loses {100 * (roles.iloc[0] - adaptive):.1f} points",
+        f"by {falls[0]:.2f}, against {falls[1]:.2f}",
+        f"runs {speeds.min():.2g} to {speeds.max():.2g} times as fast",
+    ):
+        assert said in readme
