@@ -250,3 +250,18 @@ def test_machines_that_share_only_an_s3_server_outlast_kills(visits, tmp_path, m
     for site in "abc":
         assert len(charges := cdp.budget(tmp_path / site / "budget.json").summary["charges"]) == 1
         assert 0.6 < charges[0]["used"] < 0.8
+
+
+@pytest.mark.slow
+def test_a_simulation_serves_comparisons_sweeps_and_audits_but_no_search(visits):
+    data, settings = cdp.from_table(visits, **COLUMNS | SITES), cdp.Settings(epsilon=3, rounds=3)
+    compared = cdp.compare(data, settings, clip_norms=[1], include_no_privacy=True, execution=QUIET)
+    assert [run.summary.get("sites") for run in compared.study.runs] == [None, 3, 3]
+    swept = cdp.sweep(
+        data, {"max_colluders": [1, 2], "trust": ["sites", "central"]}, settings, execution=QUIET
+    )
+    assert [run.summary["max_colluders"] for run in swept.study.runs] == [1, 2]
+    assert all("Leave out --trust" in each for each in swept.study.failures.values())
+    assert not cdp.audit(data, settings, canaries=200, execution=QUIET).refuted
+    with pytest.raises(cdp.InputError, match="no proof across sites"):
+        cdp.sweep(data, {"clip_norm": [1, 2]}, settings, select=True, execution=QUIET)

@@ -1,6 +1,5 @@
 """A user's table as a population of clients."""
 
-import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -21,6 +20,12 @@ from tff_clientdp.data.clients import (
     hold_out_rows,
     warn_of_overlap,
 )
+from tff_clientdp.data.photos import (
+    USUAL_SIDE,
+    check_photo_options,
+    check_photos_exist,
+    only_pixels,
+)
 from tff_clientdp.data.population import FederatedData, Subject
 from tff_clientdp.data.records import ProtectedData, Records
 from tff_clientdp.data.schemas import TASK, ArraySchema, Schema, TableSchema
@@ -32,7 +37,7 @@ from tff_clientdp.data.sites import (
     declared_sites,
     warn_of_shared_clients,
 )
-from tff_clientdp.errors import InputError, check_count, check_switch
+from tff_clientdp.errors import InputError, check_switch
 from tff_clientdp.privacy.mechanisms.sites import Sites
 from tff_clientdp.tables import cells
 from tff_clientdp.tables.cells import check_notations
@@ -52,7 +57,6 @@ _NO_TEST_IDS = (
 _USUAL_LABELS = {".json": LEAF_LABEL, ".h5": "label", ".hdf5": "label"}
 _IMAGE_PATH = r"(?i)\.(jpe?g|png|bmp|gif|tiff?|webp)\s*$"
 _ROWS_TO_INSPECT = 2000
-_USUAL_SIDE, _LARGEST_SIDE, _MOST_PIXEL_VALUES = 32, 1024, 2**31
 
 
 def from_table(
@@ -159,7 +163,7 @@ def from_table(
     # Real sites must read their tables alike, whatever format each one has.
     is_real_site, groups = bool(places and places.own), _names(group_column or ())
     photos = _names(image_column or [PHOTO_COLUMN] * is_photo_folder(table))
-    _check_photo_options(
+    check_photo_options(
         photos,
         image_encoder,
         image_size,
@@ -179,9 +183,9 @@ def from_table(
     arrays = dict.fromkeys(names, "characters" if rows.has_windows else "numbers")
     arrays = arrays if vectors == names else {}
     if photos and image_encoder is None:
-        arrays = _only_pixels(rows, photos[0], names, image_size or _USUAL_SIDE)
+        arrays = only_pixels(rows, photos[0], names, image_size or USUAL_SIDE)
     if photos:
-        _check_photos_exist(rows, photos[0])
+        check_photos_exist(rows, photos[0])
     if groups and (arrays or task == TASK or groups == [client] or rows.holds_arrays(*groups)):
         raise InputError(
             "--group-column (group_column=) needs a table of plain columns, and one of them that "
@@ -205,6 +209,8 @@ def from_table(
         image=min(photos, default=None),
     )
     name = "table" if isinstance(table, pd.DataFrame) else Path(table).absolute().name
+    # The sites' files have names of their own, and all must write one statement.
+    name = "the sites' tables" if is_real_site else name
     schema: Schema
     if task == schemas.TASK:
         if public is not None:
@@ -222,7 +228,7 @@ def from_table(
         schema = TableSchema(options, declared, encoders, rows.typed and not is_real_site)
         if arrays:
             options = replace(options, classes=declared.classes, features=[], vectors=[])
-            pixels = Pixels(image_size or _USUAL_SIDE, folder=kept_in) if photos else None
+            pixels = Pixels(image_size or USUAL_SIDE, folder=kept_in) if photos else None
             schema = ArraySchema(options, 0, columns=arrays, pixels=pixels)
     is_text, has_test = task == schemas.TASK, test is not None or not protect_everyone
     are_sites = places is not None and client is None
@@ -310,45 +316,6 @@ def _check_table_options(
             "come from --client-column."
         )
     check_notations(decimal, date_order)
-
-
-def _check_photo_options(
-    photos: list[str], encoder: object, side: int | None, others: list[str], task: str | None
-) -> None:
-    if not photos and (encoder, side) != (None, None):
-        raise InputError(
-            "Name the column of the photos' paths with --image-column (image_column=)."
-        )
-    if photos and (photos[0] in others or task == TASK):
-        raise InputError(f"The column {photos[0]!r} holds the photos, and can serve nothing else.")
-    if side is not None:
-        check_count("image_size", side, at_least=8, at_most=_LARGEST_SIDE)
-        if encoder is not None:
-            raise InputError("An image encoder has a size of its own. Leave out --image-size.")
-
-
-def _only_pixels(rows: Table, column: str, features: list[str], side: int) -> dict[str, str]:
-    if others := [name for name in features if name != column]:
-        raise InputError(
-            f"A model of pixels takes no other column. Name {listing(others)} in --ignore-columns, "
-            "or give an --image-encoder, whose features can stand beside them."
-        )
-    if len(rows) * 3 * side**2 > _MOST_PIXEL_VALUES:
-        raise InputError(
-            f"The photos would have more than the limit of {_MOST_PIXEL_VALUES:,} values. Lower "
-            "--image-size, or give an --image-encoder."
-        )
-    return {column: f"photos {side}"}
-
-
-def _check_photos_exist(rows: Table, column: str) -> None:
-    """A slip in the paths is refused before it can cost any privacy."""
-    paths = [rows.path_of(cells.as_text(cell)) for cell in rows.distinct(column)[1]]
-    if not any(map(os.path.isfile, paths)):
-        raise InputError(
-            f"No path in the column {column!r} leads to a file, such as {paths[0]!r}. They start "
-            "from the table's folder, or for a DataFrame from the current one."
-        )
 
 
 def _check_roles(roles: Mapping[str, Sequence[str]], ignored: list[str]) -> None:

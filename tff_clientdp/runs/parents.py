@@ -152,5 +152,5 @@ def for_pretrained(data: Loaded, runs: Sequence[Settings]) -> Loaded:
     if isinstance(data, ProtectedData):
         return replace(data, schema=schema)
     assert data.source is not None
-    tested = data.source.test, data.source.origin, data.source.lenient
+    tested = data.source.test, replace(data.source.origin, notices=()), data.source.lenient
     return replace(records, schema=schema).beside(*tested)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -31,8 +31,6 @@ from tff_clientdp.sites.protocol import Fault
 from tff_clientdp.sites.store import Store, checked_address
 from tff_clientdp.tables.reading import TableSource
 
-# The sites' files have names of their own, and all must write one statement.
-_DATA_NAME = "the sites' tables"
 _DEFAULT_EXECUTION = Execution()
 
 
@@ -148,9 +146,7 @@ def site_join(
             | {n: v for n, v in local.items() if n in TABLE_OPTIONS}
             | {"features_in": folder}
         )
-        table = replace(
-            from_table(data, sites=sites, encoding=encoding, **options), name=_DATA_NAME
-        )
+        table = from_table(data, sites=sites, encoding=encoding, **options)
         check_provable(table, settings)
         has_budget = bool(journal.last(1)) or _has_room(budget, agreed, execution.progress)
         member.greet(Greeting(greeting.plan, greeting.version, _header(table), has_budget))
