@@ -82,7 +82,7 @@ def trial(table: pd.DataFrame, seed: int, name: str) -> dict:
         "clients": data.clients,
         "majority": np.mean(new["label"] == seen["label"].mode()[0]),
         "words": private_accuracy(load(seen, None), new, seed),
-        "encoder_with_linear": private_accuracy(data, new, seed, "linear"),
+        "encoder_with_head": private_accuracy(data, new, seed, "head"),
         "encoder": private_accuracy(data, new, seed),
         "central": central_accuracy(load(seen, name, protect_everyone=False), new),
     }

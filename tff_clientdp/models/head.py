@@ -1,4 +1,4 @@
-"""A linear classifier on a pretrained encoder's features, and its recipe.
+"""A linear classifier on an image encoder's features, and its recipe.
 
 Such features all but separate the classes, so most gradients soon shrink far below any clip norm,
 and would drown in its noise. Each client's gradient is therefore scaled to that norm. The constants

@@ -26,7 +26,7 @@ from tff_clientdp.privacy.mechanisms import PART_FIELDS, parts_of
 from tff_clientdp.privacy.plan import EVERYONE, HELD_OUT, Allowance, Plan
 from tff_clientdp.privacy.sums import CALIBRATION
 from tff_clientdp.runs.settings import SCHEDULES, FilledSettings, Settings, declared
-from tff_clientdp.tables.encoding import is_all_embedded
+from tff_clientdp.tables.encoding import is_embedded_photos
 
 DEFAULT_EPSILON = 8.0
 # The squared norm of all rounds' noise, in clip norms, beyond which momentum only hurts.
@@ -74,7 +74,7 @@ def model_for(settings: Settings, data: Loaded | None) -> Any:
     usual = "next-character" if "characters" in arrays.values() else "linear"
     usual = "scatter" if any(kind.startswith("photos") for kind in arrays.values()) else usual
     usual = "curves" if is_table(data) else usual
-    if isinstance(data, FederatedData) and data.classes and is_all_embedded(data.encoding):
+    if isinstance(data, FederatedData) and data.classes and is_embedded_photos(data.encoding):
         return "head"
     return {"words": "rnn", "characters": "ngram"}.get(unit or "", usual)
 

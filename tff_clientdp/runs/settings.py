@@ -315,8 +315,8 @@ class _Fields(Generic[Unset]):
         choice(MODELS, own="FILE.py:FUNCTION"),
         "A built-in model, or your own",
         "auto",
-        "`auto`: `curves` for a table, `head` for an encoder's features, `scatter` for photos, "
-        "`linear` for arrays, and a language model for text",
+        "`auto`: `curves` for a table, `head` for photos through an encoder, `scatter` for other "
+        "photos, `linear` for arrays, and a language model for text",
         preset=True,
     )
     hidden: Sequence[int] | None = setting(

@@ -23,7 +23,7 @@ from tff_clientdp.tables.features import (
     on_grid,
     read_tokens,
 )
-from tff_clientdp.tables.pretrained.encoders import ENCODERS, Encoders
+from tff_clientdp.tables.pretrained.encoders import ENCODERS, Encoders, ImageEncoder
 from tff_clientdp.tables.pretrained.pins import Pin
 from tff_clientdp.tables.sparse_rows import Features, SparseRows, stacked_blocks
 from tff_clientdp.tables.table import Table
@@ -40,8 +40,11 @@ def pins_in(encoding: Mapping[str, Any] | None) -> dict[str, dict[str, Any]]:
     return {kind.key: encoding[kind.key] for kind in ENCODERS if encoding and kind.key in encoding}
 
 
-def is_all_embedded(encoding: Mapping[str, Any] | None) -> bool:
-    return bool(encoding and pins_in(encoding) and all("centre" in c for c in encoding["columns"]))
+def is_embedded_photos(encoding: Mapping[str, Any] | None) -> bool:
+    """Returns whether every feature comes from an image encoder."""
+    if not encoding or list(pins_in(encoding)) != [ImageEncoder.key]:
+        return False
+    return all("centre" in column for column in encoding["columns"])
 
 
 def with_encoders_at(encoding: dict[str, Any] | None, **sources: str | Path | None) -> Any:
