@@ -290,8 +290,8 @@ def test_an_untrusted_server_gets_no_turn_twice(trained, tmp_path, monkeypatch, 
     """With a seed and the same plan, the same bytes are sent again. Else the round is left out."""
     cohorts, step = [], FastEngine.step
 
-    def sending(engine, state, cohort, draws):
-        outcome = step(engine, state, cohort, draws)
+    def sending(engine, state, cohort, *rest):
+        outcome = step(engine, state, cohort, *rest)
         cohorts.append((len(cohort), outcome[1].mean.tobytes()))
         if len(cohorts) == 10:
             raise KeyboardInterrupt
