@@ -190,6 +190,11 @@ class FederatedData:
         return len(self.partition)
 
     @property
+    def forgives_failures(self) -> bool:
+        """Whether a client on whom the model fails counts as empty, and so can't stop a run."""
+        return bool(self.client_ids or self.protected or self.sites)
+
+    @property
     def has_one_label(self) -> bool:
         """Whether each example has one class or one value."""
         return self.labels.ndim == 1 and not self.labels.dtype.names

@@ -347,7 +347,7 @@ class Simulation(contextlib.ExitStack):
             return self._engine.step(self._server, cohort, draws, source)
         except ClientFailure as error:
             warnings.warn(f"Not private: training failed with: {error.detail}", stacklevel=2)
-            if not (self._data.client_ids or self._data.protected or self._data.sites):
+            if not self._data.forgives_failures:
                 raise
 
         def failing(suspects: np.ndarray) -> list[int]:

@@ -76,7 +76,7 @@ class PreparedModule:
             objective=self._objective(trial),
             trial=trial,
             sums_losses=settings.client_loss == "sum",
-            forgives=bool(data.client_ids or data.protected or data.sites),
+            forgives=data.forgives_failures,
             pace=(
                 float(np.mean(plan.clients_per_round)),
                 0.5 if plan.clipping.bounds_updates else 1.0,

@@ -112,7 +112,7 @@ class SharedPass:
         top, mass = torch.full([len(states), 1], -torch.inf), torch.zeros(len(states), 1)
         total = torch.zeros_like(states)
         for weights in self._head.split(_TOKENS_AT_ONCE):
-            logits = _product(states, weights)
+            logits = states @ weights.T
             before, top = top, torch.maximum(top, logits.amax(1, keepdim=True))
             powers, shrink = (
                 logits.sub_(top).clamp_(min=_LEAST_EXPONENT).exp_(),
@@ -122,7 +122,3 @@ class SharedPass:
             if averages:
                 total.mul_(shrink).addmm_(powers, weights)
         return top[:, 0], mass[:, 0], total / mass
-
-
-def _product(rows: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    return rows @ weights.T
