@@ -124,27 +124,34 @@ def main(arguments: argparse.Namespace) -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     names, seconds, cores = arguments.workloads, arguments.seconds, os.cpu_count() or 1
     own = [sys.executable, __file__, "--seconds", seconds, "--workloads", *names, "--measure"]
-    made_by, fastest = provenance(), printed_by([*own, "fast"])
-    times = {"fast": fastest}
+    made_by, contenders = provenance(), {"fast": ([*own, "fast"], 1)}
     if arguments.newer_python:
-        times["fast on 3.13"] = printed_by([arguments.newer_python, *own[1:], "fast"])
+        contenders["3.13"] = [arguments.newer_python, *own[1:], "fast"], 1
     if arguments.fedjax_python:
         fedjax = [arguments.fedjax_python, HERE / "benchmark_fedjax.py"]
-        times["FedJAX"] = printed_by([*fedjax, seconds, *names])
+        contenders["FedJAX"] = [*fedjax, seconds, *names], 1
     if arguments.pfl_python:
         pfl = [arguments.pfl_python, HERE / "benchmark_pfl.py"]
-        times[f"pfl, {cores} threads"] = printed_by([*pfl, cores, *names])
-        times[f"pfl, {cores} processes"] = printed_by([*pfl, 1, *names], processes=cores)
+        contenders[f"pfl, {cores} threads"] = [*pfl, cores, *names], 1
+        contenders[f"pfl, {cores} processes"] = [*pfl, 1, *names], cores
+    passes = [
+        pd.DataFrame({name: printed_by(*how) for name, how in contenders.items()})
+        for _ in range(arguments.passes)
+    ]
+    times, fastest = (
+        pd.concat(passes).groupby(level=0).min(),
+        max(x["fast"]["peak"] for x in passes),
+    )
     if not arguments.no_tff:
         times["TFF"] = printed_by([*own, "stock"])
-    each = pd.DataFrame(times).loc[names].div([WORKLOADS[name].cohort for name in names], axis=0)
+    each = times.loc[names].div([WORKLOADS[name].cohort for name in names], axis=0)
     table = (1000 * each).add_suffix(" (ms a client)")
     for peer in dict.fromkeys(column.partition(",")[0] for column in each.columns[1:]):
         table[f"times as fast as {peer}"] = each.filter(regex=f"^{peer}").min(axis=1) / each["fast"]
     needed = pd.Series({name: WORKLOADS[name].operations(name) for name in names})
-    table["share of the peak"] = needed / each["fast"] / (cores * fastest["peak"])
+    table["share of the peak"] = needed / each["fast"] / (cores * fastest)
+    table["GFLOP/s at one core's peak"] = fastest / 1e9
     table.T.assign(**made_by).to_csv(arguments.out, float_format="%.4g")
-    print(f"One core's peak is {fastest['peak'] / 1e9:.0f} GFLOP/s.")
     print(table.T.to_string(float_format="%.3f"))
 
 
@@ -155,7 +162,8 @@ if __name__ == "__main__":
     options.add_argument("--newer-python", help="a Python 3.13 that has this package")
     options.add_argument("--no-tff", action="store_true", help="leave out stock TFF, which is slow")
     options.add_argument("--workloads", nargs="+", default=list(WORKLOADS))
-    options.add_argument("--seconds", type=float, default=3, help="the least time a measurement")
+    options.add_argument("--seconds", type=float, default=2, help="the least time a measurement")
+    options.add_argument("--passes", type=int, default=2, help="each contender's best one counts")
     options.add_argument("--out", default=HERE / "results" / "benchmark.csv")
     options.add_argument("--measure", help=argparse.SUPPRESS)
     arguments = options.parse_args()

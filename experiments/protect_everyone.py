@@ -1,4 +1,4 @@
-"""Scores the defaults on real tables, with splits as in real_tables.py.
+"""Scores the defaults on real tables, with the splits of central_models.py.
 
 Skill is measured against the better of a central linear model and central boosted trees.
 A run is told the task and nothing else. Its own noised scores are set beside those on new clients.
@@ -8,10 +8,10 @@ import contextlib
 import io
 import warnings
 
+import central_models
 import common
 import numpy as np
 import pandas as pd
-import real_tables
 from sklearn.metrics import log_loss, roc_auc_score
 from table_sources import TABLES, UNSEEN, Source
 
@@ -29,7 +29,7 @@ FIRST_SEED = 8
 
 def loss_of(model, rows: pd.DataFrame, classes: np.ndarray | None) -> float:
     if classes is None:
-        return real_tables.score(model, rows, None)[0]
+        return central_models.score(model, rows, None)[0]
     known = pd.DataFrame(model.predict_proba(rows), columns=model.classes)
     chances = known.reindex(columns=list(map(str, classes)), fill_value=UNNAMED_CHANCE)
     return log_loss(rows["label"], chances.div(chances.sum(axis=1), axis=0), labels=classes)
@@ -83,14 +83,14 @@ def trials(source: Source, most: int | None, seed: int, budgets: list, validatio
     """`most` is how many clients the run gets, if not all. A refused run counts as the constant."""
     table = source.read()
     classes = None if source.is_regression else np.unique(table["label"])
-    seen, new = real_tables.split(table, seed)
+    seen, new = central_models.split(table, seed)
     if validation:
-        seen, new = real_tables.split(seen, seed + 100)
+        seen, new = central_models.split(seen, seed + 100)
     kept = np.random.default_rng(seed).permutation(seen["client"].unique())[:most]
     seen = seen[seen["client"].isin(kept)]
-    (constant, _), (linear, _) = real_tables.baselines(source, seen, new, classes)
-    trees = real_tables.boosted_trees(seen, source).fit(seen, seen["label"])
-    boosted = real_tables.score(trees, new, classes)[0]
+    (constant, _), (linear, _) = central_models.baselines(source, seen, new, classes)
+    trees = central_models.boosted_trees(seen, source).fit(seen, seen["label"])
+    boosted = central_models.score(trees, new, classes)[0]
     known = {"constant": constant, "central_linear": linear, "central_trees": boosted}
     return [
         {"epsilon": epsilon, "model": model, "clients": len(kept), **known, "loss": constant}
@@ -126,7 +126,9 @@ def main() -> None:
     runs["over_linear"] = np.repeat(runs["loss"][::2].to_numpy(), 2) - runs["loss"]
     grouped = runs.assign(over_constant=runs["loss"] / runs["constant"]).groupby(keys, sort=False)
     means, worst = grouped.mean(), grouped["over_constant"].max()
-    means = real_tables.with_skill(means.assign(central=means.filter(like="central_").min(axis=1)))
+    means = central_models.with_skill(
+        means.assign(central=means.filter(like="central_").min(axis=1))
+    )
     possible = (means["constant"] - means["central"]).where(means["skill"].notna())
     # What the curves add to the linear model's skill, and its standard error over the seeds.
     means["over_linear"] /= possible

@@ -16,6 +16,7 @@ HERE = Path(__file__).parent
 # By the first file of results: the script and its flags. Those that the README shows come first.
 EXPERIMENTS = {
     "benchmark": "benchmark",
+    "commands": "benchmark_commands",
     "everyone": "protect_everyone",
     "clipping": "clipping_study",
     "scatter": "beat_the_paper",
@@ -25,8 +26,6 @@ EXPERIMENTS = {
     "sites": "sites",
     "site_times": "sites --times",
     "text_encoder": "text_encoder",
-    "real_tables": "real_tables",
-    "compare_mnist": "compare_mnist",
     "fair_tuning": "fair_tuning",
     "natural_clients": "natural_clients",
     "mechanisms": "mechanisms",
@@ -35,6 +34,8 @@ EXPERIMENTS = {
     "secret": "secret",
     "audit_power": "audit_the_audit",
     "scale": "scale",
+    "table_scale": "table_scale",
+    "unequal": "unequal_clients",
     "cluster": "cluster",
     "schedules": "schedule_search",
     "reproduction": "reproduce",
@@ -49,7 +50,9 @@ def git(*words: str) -> subprocess.CompletedProcess:
 
 
 def is_current(name: str, script: str) -> bool:
-    commits = set(pd.read_csv(HERE / "results" / f"{name}.csv", dtype=str)["commit"])
+    if not (path := HERE / "results" / f"{name}.csv").exists():
+        return False
+    commits = set(pd.read_csv(path, dtype=str)["commit"])
     code = "tff_clientdp", f"experiments/{script}.py"
     return all(git("diff", "--quiet", commit, "--", *code).returncode == 0 for commit in commits)
 

@@ -15,11 +15,11 @@ import time
 import warnings
 from pathlib import Path
 
+import central_models
 import common
 import namespaces
 import numpy as np
 import pandas as pd
-import real_tables
 from scipy.optimize import brentq
 from table_sources import TABLES
 
@@ -59,7 +59,7 @@ def loss(rows: pd.DataFrame, new: pd.DataFrame, options: dict, epsilon: float, s
             if "too few clients" not in str(error):
                 raise
             return np.nan
-    return real_tables.score(model, new, np.unique(new["label"]))[0]
+    return central_models.score(model, new, np.unique(new["label"]))[0]
 
 
 def same_noise(count: int) -> float:
@@ -71,11 +71,11 @@ def same_noise(count: int) -> float:
 def skills(name: str, counts: list[int], seed: int) -> list[dict]:
     """A refused run counts as the constant guess."""
     source, table = TABLES[name], TABLES[name].read()
-    (seen, new), options = real_tables.split(table, seed), declarations(table)
+    (seen, new), options = central_models.split(table, seed), declarations(table)
     classes = np.unique(table["label"])
-    (constant, _), (linear, _) = real_tables.baselines(source, seen, new, classes)
-    trees = real_tables.boosted_trees(seen, source).fit(seen, seen["label"])
-    central, found = min(linear, real_tables.score(trees, new, classes)[0]), []
+    (constant, _), (linear, _) = central_models.baselines(source, seen, new, classes)
+    trees = central_models.boosted_trees(seen, source).fit(seen, seen["label"])
+    central, found = min(linear, central_models.score(trees, new, classes)[0]), []
     for count in counts:
         rows, names = with_sites(seen, SPLIT_BY[name], count), [f"s{n}" for n in range(count)]
         at_sites = options | {"site_column": "site", "sites": names}

@@ -8,6 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import common
 import numpy as np
 import pandas as pd
 
@@ -32,7 +33,8 @@ TABLES = {
 
 
 def main() -> None:
-    for name, shape in TABLES.items():
+    arguments, rows = common.parse(common.parser(__doc__)), []
+    for name, shape in ({"small": (5000, 2, [10], 2000)} if arguments.quick else TABLES).items():
         with tempfile.TemporaryDirectory() as folder:
             table(*shape).to_csv(path := Path(folder, "table.csv"), index=False)
             flags = f"--data {path} --client-column id --label-column y --out {folder}/run --json"
@@ -41,7 +43,8 @@ def main() -> None:
             process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
             summary, (*_, usage) = json.load(process.stdout), os.wait4(process.pid, 0)
             seconds, gigabytes = time.perf_counter() - began, usage.ru_maxrss * 1024 / 1e9
-            print(f"{name}: {seconds:.0f} s, {gigabytes:.2f} GB, AUC {summary['auc']:.3f}")
+        rows.append({"table": name, "seconds": seconds, "gb": gigabytes, "auc": summary["auc"]})
+    common.save_table(pd.DataFrame(rows), arguments.results / "table_scale.csv")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """The workloads' models, as a user would write them in Keras."""
 
-import tensorflow as tf
 from workloads import BLOCKS, CLASSES, HEADS, INNER_WIDTH, WIDTH, WORKLOADS
+
+from tff_clientdp.runtime import tf
 
 layers = tf.keras.layers
 

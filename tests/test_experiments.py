@@ -59,7 +59,6 @@ def plays(tmp_path_factory):
 @pytest.mark.parametrize(
     ("script", "result", "column"),
     [
-        ("compare_mnist", "compare_mnist", "accuracy"),
         pytest.param("reproduce", "reproduction", "accuracy", marks=pytest.mark.tff),
         ("schedule_search", "schedules", "accuracy"),
         ("beat_the_paper", "scatter", "accuracy"),
@@ -69,9 +68,9 @@ def plays(tmp_path_factory):
         ("secret", "secret", "rank"),
         ("mechanisms", "mechanisms", "accuracy"),
         ("mechanism_costs", "mechanism_noise", "BLT"),
-        ("real_tables", "real_tables", "skill"),
         ("protect_everyone", "everyone", "skill"),
         ("sites", "sites", "skill"),
+        ("table_scale", "table_scale", "auc"),
         ("differential_attack", "attack", "auc"),
         ("audit_the_audit", "audit_power", "estimate"),
     ],

@@ -125,6 +125,7 @@ MODELS = {
     "words": {"model": reading_words, "client_learning_rate": 100, "local_epochs": 3},
     "bags": {"model": counting_words, "client_learning_rate": 100},
     "rnn": {"model": "rnn", "hidden": [5], "client_learning_rate": 100, "max_examples": 5},
+    "transformer": {"model": "transformer", "hidden": [4], "client_learning_rate": 100},
     "ngram": {"model": "ngram", "client_learning_rate": 1000},
     "own steps": {
         "model": with_own_loss,
@@ -295,7 +296,8 @@ def publish(case, kind):
     if kind != "gone":
         clients.insert(case.place, records(kind, case.width, own_rng))
     shape = (4, 4, 1) if case.model == "scatter" else (case.width,)
-    own_loaders = {"ngram": from_texts, "rnn": from_texts, "lookup": from_datasets_of_text}
+    own_loaders = dict.fromkeys(("ngram", "rnn", "transformer"), from_texts)
+    own_loaders["lookup"] = from_datasets_of_text
     data = own_loaders.get(case.model, LOADERS[case.loader])(clients, test, shape)
     options = cdp.Settings(
         rounds=2,
@@ -350,6 +352,7 @@ KNOWN_CASES = [
     Case("ordinary", clipping="the user's", others=("tiny", "empty", "extreme")),
     Case("huge", clipping="counting"),
     Case("huge", model="rnn", others=("ordinary", "empty", "large"), seed=1),
+    Case("huge", model="transformer", others=("ordinary", "empty", "large"), seed=1),
     Case("huge", model="ngram", clipping="per layer", noise="turns"),
     Case("large", clipping="adaptive", noise="blt"),
     Case("cancelling", clipping="per layer, adaptive", width=384, noise="banded"),

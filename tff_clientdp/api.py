@@ -300,8 +300,6 @@ def _study(
 
 
 def _write_report(results: Results, out: Path) -> None:
-    from tff_clientdp.report.figures import main_figure  # matplotlib is slow to import
-
     refuse_foreign(out, *REPORT_FILES)
     results.save_report(out / REPORT_FILE)
-    write_atomically(out / FIGURE_FILE, main_figure(results.study).png())
+    write_atomically(out / FIGURE_FILE, results.to_png())

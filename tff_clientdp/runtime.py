@@ -11,7 +11,6 @@ import hashlib
 import importlib.util
 import math
 import os
-import platform
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -29,9 +28,6 @@ Result = TypeVar("Result")
 
 def import_tensorflow() -> Any:
     """Imports TensorFlow without its start-up notices, unless TF_CPP_MIN_LOG_LEVEL asks."""
-    if "tensorflow" not in sys.modules and platform.machine() in ("x86_64", "AMD64"):
-        # Without AVX-512 it would leave oneDNN off, and convolutions be three times as slow.
-        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     if "tensorflow" in sys.modules or os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") != "3":
         return importlib.import_module("tensorflow")
     # Newer builds print from C++ before they read that variable.
@@ -153,9 +149,15 @@ def digest(arrays: Iterable[np.ndarray]) -> str:
     return total.hexdigest()[:16]
 
 
-def on_one_core(function: Callable[..., Any], *specs: Any) -> Callable[..., Any]:
-    """Traces `function`, and runs it in the caller's thread wherever that is safe and pays."""
-    sequential = [] if tf.config.get_visible_devices("GPU") else ["SINGLE_THREADED_EXECUTOR"]
+def on_one_core(
+    function: Callable[..., Any], *specs: Any, wants_onednn: bool = False
+) -> Callable[..., Any]:
+    """Traces `function`, and runs it in the caller's thread wherever that is safe and pays.
+
+    The executor that does so has less to do for each operation, but lacks oneDNN's kernels.
+    """
+    is_usual = wants_onednn or tf.config.get_visible_devices("GPU")
+    sequential = [] if is_usual else ["SINGLE_THREADED_EXECUTOR"]
     # Loops are traced differently for each executor.
     for executor in (*sequential, "DEFAULT"):
         with tf.experimental.function_executor_type(executor):
@@ -177,10 +179,10 @@ def on_one_core(function: Callable[..., Any], *specs: Any) -> Callable[..., Any]
 
 
 def _suits_sequence(node: Any) -> bool:
-    """That executor deadlocks on most nested functions, and lacks oneDNN's convolutions."""
+    """That executor deadlocks on most nested functions."""
     calls = any(value.func.name or value.list.func for value in node.attr.values())
     is_compiled = "_XlaMustCompile" in node.attr and node.attr["_XlaMustCompile"].b
-    return "Conv" not in node.op and (not calls or is_compiled or node.op.endswith("While"))
+    return not calls or is_compiled or node.op.endswith("While")
 
 
 @contextlib.contextmanager

@@ -88,7 +88,7 @@ def wrap(owner, name, change):
 
 
 def with_draws(change):
-    return wrap(gaussian, "standard_normal", lambda normal, uniform: change(normal(uniform)))
+    return wrap(Secret, "normal", lambda normal, *asked: change(normal(*asked)))
 
 
 def with_scales(scales):

@@ -1,5 +1,8 @@
 """Random layers draw from each client's own stream, and what can't be isolated is refused."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -123,3 +126,14 @@ def test_a_random_function_that_copies_share_is_refused(blobs, train):
 
     with pytest.raises(cdp.InputError, match="function that all its copies share"):
         train(blobs, model=model, rounds=1)
+
+
+@pytest.mark.parametrize(("chosen", "found"), [(None, "1"), ("0", "0")])
+def test_importing_the_package_turns_on_onednn_unless_the_user_has_chosen(
+    chosen, found, monkeypatch
+):
+    monkeypatch.delenv("TF_ENABLE_ONEDNN_OPTS")
+    if chosen:
+        monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", chosen)
+    code = "import os, tff_clientdp; print(os.environ['TF_ENABLE_ONEDNN_OPTS'])"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == found

@@ -207,3 +207,33 @@ def test_what_onnx_cannot_express_is_refused_by_name(tmp_path):
         with pytest.raises(cdp.InputError, match=name):
             fit(table, model=model, rounds=1).model.export(tmp_path / "m.onnx")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("model", ["linear", "curves"])
+def test_a_linear_model_predicts_without_tensorflow(model, tmp_path):
+    trained = fit(out=tmp_path, model=model).model
+    NEW.to_csv(rows := tmp_path / "new.csv", index=False)
+    code = (
+        "import sys, numpy, tff_clientdp as cdp;"
+        "numpy.save(sys.argv[3], cdp.load_model(sys.argv[1]).predict(sys.argv[2]));"
+        "assert 'tensorflow' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code, tmp_path, rows, tmp_path / "said.npy"], check=True)
+    features = encode_rows(trained.encoding, rows)[:]
+    mean, deviation = trained.target_scale
+    by_keras = mean + deviation * trained.keras(features).numpy()[:, 0]
+    np.testing.assert_allclose(np.load(tmp_path / "said.npy"), by_keras, atol=1e-2)
+
+
+def test_a_loaded_model_outlives_its_file_and_follows_its_keras_weights(tmp_path):
+    fit(out=tmp_path)
+    model = cdp.load_model(tmp_path)
+    (tmp_path / "model.keras").unlink()
+    assert np.ptp(model.predict(NEW)) > 10
+    model.keras.set_weights([0 * each for each in model.keras.get_weights()])
+    assert np.ptp(model.predict(NEW)) == 0
+
+
+def test_a_table_model_with_a_hidden_layer_is_left_to_keras(tmp_path):
+    trained = fit(out=tmp_path, model="mlp", rounds=3).model
+    np.testing.assert_allclose(cdp.load_model(tmp_path).predict(NEW), trained.predict(NEW), 1e-6)

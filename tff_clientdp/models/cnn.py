@@ -93,4 +93,4 @@ class Cnn(Normalising):
     rounds, distance, examples, updates = 70, 90, 64, 40_000
 
     def network(self, settings: Any, data: FederatedData) -> Network:
-        return Network(cnn)
+        return Network(cnn, is_dense=False)

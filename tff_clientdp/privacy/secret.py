@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import randomgen
+from scipy import special
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,9 @@ class Secret:
         key = int.from_bytes(self._derive(purpose), "little")
         return np.random.Generator(randomgen.ChaCha(key=key, rounds=20))
 
-    def uniform(self, purpose: str, size: int) -> np.ndarray:
-        """Returns multiples of 2⁻⁵² in [0, 1)."""
-        return self.generator(purpose).integers(2**52, size=size) * 2.0**-52
+    def normal(self, purpose: str, size: int) -> np.ndarray:
+        """Returns the normal quantiles of odd multiples of 2⁻⁵³, which reach 8.2 deviations."""
+        return special.ndtri((self.generator(purpose).integers(2**52, size=size) + 0.5) * 2.0**-52)
 
     def _derive(self, purpose: str) -> bytes:
         return hmac.digest(self.value, purpose.encode(), "sha256")

@@ -149,7 +149,7 @@ class NoisedSums(Sums):
         )
 
     def normal(self, label: str, size: int) -> np.ndarray:
-        return special.ndtri(self._secret.uniform(label, size) + 2.0**-53)
+        return self._secret.normal(label, size)
 
 
 def pure_count(clients: int, epsilon: float, rng: np.random.Generator) -> int:

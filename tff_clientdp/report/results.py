@@ -32,20 +32,15 @@ from tff_clientdp.runs.storage.records import RunRecord, Study, as_path, read_st
 from tff_clientdp.runs.trained_model import TrainedModel, load_model
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from tff_clientdp.report.figures import Plot
 
 _TITLES = {"train": "Training run", "compare": "Comparison of clipping rules", "sweep": "Sweep"}
 _SHARP_DPI = 170
 _MOST_DETAILED = 8
 
 
-def as_page(study: Study) -> str:
-    from tff_clientdp.report.figures import page_figures
-
-    figures = {
-        description: base64.b64encode(figure.png(_SHARP_DPI)).decode()
-        for description, figure in page_figures(study).items()
-    }
+def as_page(study: Study, images: dict[str, bytes]) -> str:
+    figures = {name: base64.b64encode(image).decode() for name, image in images.items()}
     return _render(
         "page.html.jinja",
         study,
@@ -194,7 +189,7 @@ class Results:
         """The privacy statement, as plain text."""
         return printable(statement.as_text(self.study.runs))
 
-    def plot(self) -> Figure:
+    def plot(self) -> Plot:
         """Returns a new figure, which pyplot doesn't know of. Save it with `savefig`."""
         from tff_clientdp.report.figures import main_figure  # matplotlib is slow to import
 
@@ -202,7 +197,17 @@ class Results:
 
     def to_html(self) -> str:
         """Returns the report: one page, with no scripts and no outside resources."""
-        return as_page(self.study)
+        return as_page(self.study, self._images)
+
+    def to_png(self) -> bytes:
+        """Returns the figure of `plot`, as the report shows it."""
+        return next(iter(self._images.values())) if self._images else self.plot().png()
+
+    @functools.cached_property
+    def _images(self) -> dict[str, bytes]:
+        from tff_clientdp.report.figures import page_figures
+
+        return {name: each.png(_SHARP_DPI) for name, each in page_figures(self.study).items()}
 
     def save_report(self, path: str | Path) -> Path:
         """Writes the report to the file `path`, and returns that path."""

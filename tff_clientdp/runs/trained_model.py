@@ -16,6 +16,7 @@ import pandas as pd
 import tree
 from scipy import special
 
+from tff_clientdp.backends.linear_model import LinearModel, SavedLinear
 from tff_clientdp.backends.protocol import ADAPTER_CONFIG, ADAPTER_FILE, KERAS_FILE, Saved
 from tff_clientdp.data.arrays import arrays_in, as_features, unpacked
 from tff_clientdp.data.schemas import windows
@@ -447,9 +448,10 @@ def load_model(
 
 def _network(file: Path, described: Any, vocabulary: Any, custom_objects: Any, model: Any) -> Saved:
     if file.name == KERAS_FILE:
-        from tff_clientdp.backends.keras.model_file import SavedKeras, load_keras
-
-        return SavedKeras(load_keras(file, custom_objects or {}))
+        content = file.read_bytes() if file.is_file() else b""
+        with_keras = functools.partial(_with_keras, file, content, custom_objects or {})
+        linear = described["encoding"] and not custom_objects and LinearModel.read(content)
+        return SavedLinear(linear, with_keras) if linear else with_keras()
     require_torch("This model")
     if file.name == ADAPTER_FILE:
         from tff_clientdp.backends.torch.lora import SavedAdapter
@@ -466,3 +468,9 @@ def _network(file: Path, described: Any, vocabulary: Any, custom_objects: Any, m
 
     function = from_file(model, "model", "function") if isinstance(model, str) else model
     return SavedModule.read(function, described, file.read_bytes())
+
+
+def _with_keras(file: Path, content: bytes, custom_objects: dict[str, Any]) -> Saved:
+    from tff_clientdp.backends.keras.model_file import SavedKeras, load_keras
+
+    return SavedKeras(load_keras(file, content, custom_objects))

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tff_clientdp.backends.keras.isolation import ClientStream, step_key
+from tff_clientdp.backends.keras.isolation import ClientStream, rewriting, step_key
 from tff_clientdp.backends.keras.lean_layers import einsum_as_product, forget_gradients, make_lean
 from tff_clientdp.backends.keras.task import Task
 from tff_clientdp.backends.keras.updates import Formed, TouchedRows, Updates
@@ -154,7 +154,9 @@ class KerasClients:
         batch = [gather(rows) for gather in self._gatherers]
         with tf.GradientTape() as tape, self._stream.capturing(einsum_as_product):
             scaled_loss = rate * self._batch_loss(self._task, self._model, *batch)
-        steps = tape.gradient(scaled_loss, self._variables, unconnected_gradients="zero")
+        # The tape knows each einsum as it was written, so its gradient has further ones.
+        with rewriting(einsum_as_product):
+            steps = tape.gradient(scaled_loss, self._variables, unconnected_gradients="zero")
         forget_gradients()
         if not self._algorithm.client_optimizer.is_plain:
             return steps

@@ -220,6 +220,7 @@ class TracedStep:
             is_random=self._stream.used,
             writes_variables=writes,
             has_constraints=bool(self._step.structured_outputs[2]),
+            wants_onednn=any("Conv" in kind or kind == "Einsum" for kind in kinds),
             tables=tuple(
                 number
                 for number, (grad, weight) in grads

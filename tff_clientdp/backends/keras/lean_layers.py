@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.framework import ops
 
 from tff_clientdp.backends.keras.layers import all_layers, is_usual
@@ -185,7 +186,8 @@ class _Recurrence:
         states = run(inputs, *map(tf.convert_to_tensor, weights))
         if not tf.executing_eagerly():
             _registered.append(states[0].op.get_attr("_gradient_op_type").decode())
-        return [each[:rows] for each in states]
+        # The gradient of `each[:rows]` would be copied one value at a time.
+        return [tf.split(each, [rows, filled - rows])[0] for each in states]
 
     def _step(self, given: tf.Tensor, carried: tf.Tensor, states: States, live: Any) -> States:
         moved = self._cell(given, carried, states)
@@ -198,37 +200,38 @@ class _Recurrence:
         own_bias, *second = tf.unstack(as_matrix(bias))
         given = tf.reshape(as_matrix(inputs) @ kernel + own_bias, [length, -1, width])
 
-        def step(last: Any, time: tf.Tensor) -> tuple[tf.Tensor, States]:
-            carried = sum(second, last[1][0] @ recurrent)
-            return carried, self._step(_at(time, given), carried, last[1], _at(time, live))
+        def step(time: tf.Tensor, states: States) -> tuple[States, list[tf.Tensor]]:
+            now, carried = _unfused([_at(time, given), sum(second, states[0] @ recurrent)])
+            return self._step(now, carried, states, _at(time, live)), [carried, *states]
 
         blank = [tf.zeros([tf.shape(given)[1], recurrent.shape[0]])] * self._states
-        carried, after = tf.scan(step, tf.range(length), (given[0], blank))
-        before = [tf.pad(each[:-1], [[1, 0], [0, 0], [0, 0]]) for each in after]
-        states = _swapped(after) if self._returns_sequences else [each[-1] for each in after]
+        states, (carried, *before) = _scan(step, length, blank, 1 + self._states)
+        if self._returns_sequences:
+            pairs = zip(before, states, strict=True)
+            states = _swapped([tf.concat([each[1:], last[None]], 0) for each, last in pairs])
         return states, (given, carried, before)
 
     def _run_backwards(
         self, live: Any, inputs: Any, kernel: Any, recurrent: Any, bias: Any, kept: Any, grads: Any
     ) -> list[tf.Tensor]:
         live, inputs = _swapped((live, inputs))
-        (given, _, before), transposed = kept, tf.transpose(recurrent)
+        before, transposed = kept[2], tf.transpose(recurrent)
         at_end = [tf.zeros_like(each[0]) for each in before] if self._returns_sequences else grads
         by_time = _swapped(grads) if self._returns_sequences else None
 
-        def step(later: Any, time: tf.Tensor) -> Any:
+        def step(time: tf.Tensor, later: States) -> tuple[States, list[tf.Tensor]]:
+            now = _unfused(_at(time, kept))
             with tf.GradientTape() as tape:
-                tape.watch(now := _at(time, kept))
+                tape.watch(now)
                 states = self._step(now[0], now[1], now[2], _at(time, live))
-            total = list(map(tf.add, later[2], _at(time, by_time))) if by_time else later[2]
-            *of_products, (of_output, *of_others) = tape.gradient(
-                states, now, total, unconnected_gradients="zero"
+            total = list(map(tf.add, later, _at(time, by_time))) if by_time else later
+            *of_products, (of_output, *of_others) = _unfused(
+                tape.gradient(states, now, total, unconnected_gradients="zero")
             )
-            return *of_products, [of_output + of_products[1] @ transposed, *of_others]
+            return [of_output + of_products[1] @ transposed, *of_others], of_products
 
-        last = given[0], given[0], list(at_end)
-        found = tf.scan(step, tf.range(inputs.shape[0]), last, reverse=True)
-        of_given, of_carried = map(as_matrix, found[:2])
+        _, found = _scan(step, inputs.shape[0], list(at_end), 2, reverse=True)
+        of_given, of_carried = map(as_matrix, found)
         of_biases = [tf.reduce_sum(each, 0) for each in (of_given, of_carried)]
         return [
             _swapped(tf.reshape(tf.matmul(of_given, kernel, transpose_b=True), tf.shape(inputs))),
@@ -243,6 +246,25 @@ def _recurrence(cell: Any, gate: Any, activate: Any, returns_sequences: bool) ->
     """Threads and runs share these, and so what XLA has compiled of them."""
     states = 2 if cell is _lstm else 1
     return _Recurrence(functools.partial(cell, gate, activate), states, returns_sequences)
+
+
+def _scan(
+    step: Callable[..., Any], length: int, first: States, kept: int, reverse: bool = False
+) -> tuple[States, list[tf.Tensor]]:
+    """Returns the last states, and each of the `kept` tensors that a step gives beside them."""
+
+    def body(count: tf.Tensor, states: States, arrays: list[tf.TensorArray]) -> Any:
+        states, values = step(time := length - 1 - count if reverse else count, states)
+        return count + 1, states, [a.write(time, v) for a, v in zip(arrays, values, strict=True)]
+
+    start = 0, first, [tf.TensorArray(tf.float32, length) for _ in range(kept)]
+    _, last, arrays = tf.while_loop(lambda count, *_: count < length, body, start)
+    return last, [array.stack() for array in arrays]
+
+
+def _unfused(tensors: Any) -> Any:
+    """Fused with a slice at a time step, the gates would be computed one value at a time."""
+    return tf.nest.pack_sequence_as(tensors, xla.optimization_barrier(*tf.nest.flatten(tensors)))
 
 
 def _swapped(sequences: Any) -> Any:

@@ -49,9 +49,10 @@ _REPEAT = (
 )
 
 
-def load_keras(path: Path, custom_objects: dict[str, Any]) -> tf.keras.Model:
+def load_keras(path: Path, content: bytes, custom_objects: dict[str, Any]) -> tf.keras.Model:
+    """Loads the `content` that was read from `path`, whatever has become of that file since."""
     try:
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
             members, config = archive.namelist(), json.loads(archive.read("config.json"))
             saved_by = str(json.loads(archive.read("metadata.json"))["keras_version"])
         # Keras skips this one, as the model is loaded uncompiled.
@@ -65,10 +66,12 @@ def load_keras(path: Path, custom_objects: dict[str, Any]) -> tf.keras.Model:
         ) from None
     problem = None
     if not found:
-        try:
-            return tf.keras.models.load_model(path, custom_objects, compile=False)
-        except Exception as error:
-            problem = error
+        with tempfile.TemporaryDirectory() as scratch:
+            (copy := Path(scratch, KERAS_FILE)).write_bytes(content)
+            try:
+                return tf.keras.models.load_model(copy, custom_objects, compile=False)
+            except Exception as error:
+                problem = error
     if saved_by.startswith("3") != hasattr(tf.keras, "ops"):
         raise InputError(
             f"{path} was saved by Keras {saved_by}, and Keras 2 and 3 can't read each other's "

@@ -107,7 +107,9 @@ class Tokens(Classes):
 
     def losses(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
         real = self._real(labels, logits.shape[-1])
-        return super().losses(tf.where(real, tf.cast(labels, tf.int32), 0), logits)
+        labels = tf.where(real, tf.cast(labels, tf.int32), 0)
+        # TensorFlow's own operation for this takes one value at a time.
+        return -tf.gather(tf.nn.log_softmax(logits), labels, batch_dims=len(logits.shape) - 1)
 
     def scores(self, labels: tf.Tensor, logits: tf.Tensor) -> dict[str, tf.Tensor]:
         if self.unknown is None:

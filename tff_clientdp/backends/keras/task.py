@@ -14,12 +14,13 @@ import tensorflow as tf
 from tff_clientdp.backends.keras.layers import WithCurves, frozen_weights, is_usual
 from tff_clientdp.backends.keras.normalisation import MovingStatistics
 from tff_clientdp.backends.keras.objective import Objective
+from tff_clientdp.backends.linear_model import LinearModel
 from tff_clientdp.backends.protocol import Algorithm, Trainer, Workload, image_shape
 from tff_clientdp.data.arrays import unpacked
 from tff_clientdp.data.population import FederatedData, Partition
 from tff_clientdp.runtime import Cores, graph, unflatten
 from tff_clientdp.tables.curves import Curves
-from tff_clientdp.tables.sparse_rows import Features, SparseRows, as_rows, subset
+from tff_clientdp.tables.sparse_rows import Features, SparseRows
 
 
 class DenseLayer(NamedTuple):
@@ -67,12 +68,14 @@ class Traits(NamedTuple):
         is_random: Whether it draws random numbers, as dropout does.
         writes_variables: Whether it assigns to any, as a counter does.
         has_constraints: Whether a weight has one, which is applied after each step.
+        wants_onednn: Whether it convolves or attends, which oneDNN's kernels do much faster.
         tables: The numbers of the large trainable weights of which it reads only some rows.
     """
 
     is_random: bool = False
     writes_variables: bool = False
     has_constraints: bool = False
+    wants_onednn: bool = False
     tables: tuple[int, ...] = ()
 
 
@@ -176,7 +179,7 @@ def gatherer(examples: Features | None) -> Callable[[tf.Tensor], Any]:
     return gather
 
 
-_BATCH, _TABLE_ROWS = 256, 2**16
+_BATCH = 256
 _BATCH_VALUES = 2**26
 
 # Studies train many models on the same data, which pays for its features once.
@@ -208,10 +211,7 @@ def outputs_of(model: tf.keras.Model, examples: Features, is_table: bool = False
     curves, head = without_curves(model)
     layers = dense_layers(head) if is_table else None
     if layers == [(True, tf.keras.activations.linear)]:
-        (kernel, bias), starts = head.get_weights(), range(0, len(examples), _TABLE_ROWS)
-        blocks = (subset(examples, slice(start, start + _TABLE_ROWS)) for start in starts)
-        rows = (as_rows(curves.appended_to(each) if curves else each) for each in blocks)
-        return np.concatenate([each.times(kernel) + bias for each in rows])
+        return LinearModel(curves, *head.get_weights()).outputs(examples)
     if not isinstance(examples, SparseRows):
         return model.predict(as_tensors(examples), batch_size=_BATCH, verbose=0)
     with Cores() as cores:

@@ -28,7 +28,7 @@ from tff_clientdp.tables.sparse_rows import RowSums, SparseRows, as_rows, spans
 
 _CHUNK_ROWS = 3000
 _LEAST_ROWS, _MOST_ROWS = 50, 6000
-_WEIGHTS_A_ROW = 600
+_WEIGHTS_A_ROW = 300
 _CHUNK_VALUES = 2**22
 _SMALL_CLIENT = 128
 # Vector instructions round the values left over at an array's end in another way. With clients
@@ -215,7 +215,11 @@ class KerasTrainer:
             if (step, kind) not in self._graphs:
                 tensors = tf.nest.map_structure(tf.convert_to_tensor, values)
                 train, specs = self._trainers[kind], map(_spec, tensors)
-                self._graphs[step, kind] = on_one_core(lambda *given: step(train, *given), *specs)
+                self._graphs[step, kind] = on_one_core(
+                    lambda *given: step(train, *given),
+                    *specs,
+                    wants_onednn=self._task.traits.wants_onednn,
+                )
         return self._graphs[step, kind](*values)
 
     def _trainer(self, together: bool, factored: bool, one_step: bool) -> Callable[..., Updates]:

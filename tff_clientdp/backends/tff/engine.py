@@ -125,6 +125,20 @@ class AtClient(tff.learning.optimizers.Optimizer):
         return hparams["learning_rate"], state[1]
 
 
+def _in_one_step(next_round: tff.Computation) -> tff.Computation:
+    """Has TFF join all that a client does into one graph, so that no dataset is serialised."""
+    form = tff.backends.mapreduce.get_map_reduce_form_for_computation(next_round)
+    joined = tff.backends.mapreduce.get_computation_for_map_reduce_form(form)
+    return tff.framework.ConcreteComputation(
+        computation_proto=tff.framework.ConcreteComputation.get_proto(joined),
+        context_stack=tff.framework.get_context_stack(),
+        # Its result would lose its Python classes.
+        annotated_type=tff.FunctionType(
+            joined.type_signature.parameter, tuple(next_round.type_signature.result)
+        ),
+    )
+
+
 def _as_input(spec: tf.TensorSpec) -> Any:
     return tf.keras.Input(spec.shape[1:], dtype=spec.dtype)
 
@@ -168,10 +182,12 @@ class TffEngine:
                 "warning. adapt() and set_weights() can't run there, so pass a layer its "
                 "vocabulary, its mean and variance or an initialiser. Or use the fast engine."
             ) from error
-        self._process = tff.simulation.compose_dataset_computation_with_learning_process(
+        process = tff.simulation.compose_dataset_computation_with_learning_process(
             to_dataset, averaging
         )
-        self._blank = self._process.initialize()
+        asks_twice = algorithm.mechanism.clipping.reads_norms
+        self._next = process.next if asks_twice else _in_one_step(process.next)
+        self._blank = process.initialize()
         # Building in TFF's graphs has switched the layers' classes to Keras's legacy base, under
         # the models that exist already. Building one eagerly switches them back.
         task.new_model()
@@ -186,7 +202,7 @@ class TffEngine:
             for rows, key in zip(cohort.rows_by_client(), cohort.keys, strict=True)
         ]
         try:
-            moved, metrics = self._process.next(self._to_tff(state, draws()), clients)
+            moved, metrics = self._next(self._to_tff(state, draws()), clients)
         except Exception as error:
             # The worker's errors arrive as text.
             if "Failed to run computation" in str(error):

@@ -190,11 +190,10 @@ def _patched_binary(folder: str) -> Iterator[int]:
             )
         with file_in_memory() or tempfile.TemporaryFile(dir=folder) as copy:
             os.fchmod(copy.fileno(), 0o700)
-            while block := stock.read(2**20):
-                copy.write(block)
+            while os.sendfile(copy.fileno(), stock.fileno(), None, 2**30):
+                pass
             for at, _, new in _PATCHES:
-                copy.seek(at)
-                copy.write(new)
+                os.pwrite(copy.fileno(), new, at)
             # Linux runs no file that is open for writing.
             readable = os.open(f"/proc/self/fd/{copy.fileno()}", os.O_RDONLY)
     try:
@@ -288,6 +287,8 @@ def tff_worker(workers: int | None = None) -> Iterator[None]:
     at_once = check_count("workers", joblib.cpu_count() if workers is None else workers)
     worker = PrivateWorker(
         [f"--max_concurrent_computation_calls={at_once}"],
+        # Each computation then runs in its own thread, and waits for no pool.
+        env={"TF_NUM_INTEROP_THREADS": "-1"} | os.environ,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         # Ctrl-C then reaches only Python, which ends the worker below.

@@ -360,7 +360,7 @@ class Mechanism:
 
     def draws(self, secret: Secret, round_index: int, present: int) -> tf.Tensor:
         """Returns a simulated round's randomness. Any clients' shares are drawn as their sum."""
-        return standard_normal(tf.constant(secret.uniform(f"noise {round_index}", self.draw_size)))
+        return tf.constant(secret.normal(f"noise {round_index}", self.draw_size))
 
     def shift(self, one: Release, other: Release) -> float:
         """Returns how far two rounds' sums lie apart, over the bound that ε assumes."""

@@ -1,14 +1,9 @@
-"""Scores the linear model, with an unprotected fifth, between a constant and a central model.
+"""The splits of the real tables, and the models without privacy that ours are measured against.
 
 Skill is (the constant's loss − ours) / (the constant's loss − the central model's). Each seed keeps
 another fifth of the clients from the run altogether, and scores on those.
 """
 
-import contextlib
-import io
-import warnings
-
-import common
 import numpy as np
 import pandas as pd
 from sklearn.compose import make_column_transformer
@@ -20,11 +15,8 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import log_loss, mean_squared_error
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler, OneHotEncoder, OrdinalEncoder, StandardScaler
-from table_sources import FITTED, UNFITTED, Source
+from table_sources import Source
 
-import tff_clientdp as cdp
-
-BUDGETS = {"0.5": 0.5, "1": 1, "3": 3, "8": 8, "no privacy": None}
 # Hints for the central model alone.
 IDS, TEXTS = {"movieId"}, {"title"}
 
@@ -92,50 +84,3 @@ def with_skill(means: pd.DataFrame) -> pd.DataFrame:
     return means.assign(
         skill=(gain / possible).where(possible > 0), over_constant=means["loss"] / means["constant"]
     )
-
-
-def trials(source: Source, seed: int, budgets: dict) -> list[dict]:
-    table = source.read()
-    seen, new = split(table, seed)
-    clients = table["client"].unique()
-    classes = None if source.is_regression else np.unique(table["label"])
-    (constant, _), (central, central_mean) = baselines(source, seen, new, classes)
-    task = {"task": "regression"} if classes is None else {"classes": classes}
-    with contextlib.redirect_stderr(io.StringIO()):
-        data = cdp.from_table(
-            seen, client_column="client", label_column="label", protect_everyone=False, **task
-        )
-    rows = []
-    for budget, epsilon in budgets.items():
-        privacy = {"epsilon": epsilon} if epsilon else {"clipping": "none"}
-        settings = cdp.Settings(model="linear", seed=seed, **privacy)
-        run = cdp.train(data, settings, execution=cdp.Execution(progress=False))
-        loss, mean = score(run.model, new, classes)
-        rows.append(
-            {"clients": len(clients), "epsilon": budget, "loss": loss, "constant": constant}
-            | {"central": central, "mean": mean, "central_mean": central_mean}
-        )
-    return rows
-
-
-def main() -> None:
-    options = common.parser(__doc__)
-    options.add_argument("--tables", nargs="+", default=[*FITTED, *UNFITTED])
-    arguments = common.parse(options)
-    names, seeds, budgets = arguments.tables, range(3), BUDGETS
-    if arguments.quick:
-        names, seeds, budgets = ["rwm5yr", "ScotsSec"], [0], {"3": 3}
-    warnings.simplefilter("ignore")
-    runs = pd.DataFrame(
-        {"table": name, "fitted_on": name in FITTED, **row}
-        for name in names
-        for seed in seeds
-        for row in trials((FITTED | UNFITTED)[name], seed, budgets)
-    )
-    means = runs.groupby(["table", "fitted_on", "clients", "epsilon"], sort=False).mean()
-    means = with_skill(means).assign(over_central_mean=means["mean"] / means["central_mean"])
-    common.save_table(means.reset_index(), arguments.results / "real_tables.csv")
-
-
-if __name__ == "__main__":
-    main()
