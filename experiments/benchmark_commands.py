@@ -3,6 +3,7 @@
 Run it on an idle machine, in a clone with its history. The two versions take turns.
 """
 
+import itertools
 import os
 import shlex
 import subprocess
@@ -42,8 +43,8 @@ JOBS = {
         f'-c "{_PLAN.format("sweeps", "PrivateSearch")}"',
         f'-c "{_PLAN.format("designs", "Search")}"',
     ),
-    "train": Job(f"-m tff_clientdp {_TRAIN}", f"-m tff_clientdp {_TRAIN} --protect-everyone", 3),
-    "predict": Job("-m tff_clientdp predict run --data covid.csv --out said.csv", repeats=3),
+    "train": Job(f"-m tff_clientdp {_TRAIN}", f"-m tff_clientdp {_TRAIN} --protect-everyone", 5),
+    "predict": Job("-m tff_clientdp predict run --data covid.csv --out said.csv", repeats=5),
     "compare --engine tff": Job("-m tff_clientdp compare --engine tff --seed 0 --out compared"),
 }
 
@@ -58,7 +59,11 @@ def timed(package: Path, folder: Path, arguments: str) -> tuple[float, str]:
 
 
 def main() -> None:
-    arguments, rows = common.parse(common.parser(__doc__)), []
+    options = common.parser(__doc__)
+    options.add_argument(
+        "--only", nargs="+", choices=JOBS, default=list(JOBS), help="predict needs train"
+    )
+    arguments = common.parse(options)
     with tempfile.TemporaryDirectory() as scratch:
         packages = {"today": common.ROOT, "earlier": Path(scratch)}
         archive = subprocess.check_output(["git", "archive", EARLIER], cwd=common.ROOT)
@@ -73,17 +78,17 @@ def main() -> None:
         for version, package in packages.items():
             # The first run also compiles the bytecode.
             timed(package, folder(version, 0), "-m tff_clientdp train --rounds 1 --out warm")
-        quick = {name: JOBS[name]._replace(repeats=1) for name in ("train", "predict")}
-        for name, job in (quick if arguments.quick else JOBS).items():
-            for repeat in range(job.repeats):
-                for version, package in packages.items():
-                    words = getattr(job, version) or job.today
-                    seconds, printed = timed(package, folder(version, repeat), words)
-                    rows.append({"job": name, "version": version, "seconds": seconds})
-                    print(name, version, f"{seconds:.1f} s", printed[:60].split("\n")[0])
-    table = pd.DataFrame(rows).pivot_table("seconds", "job", "version", "median", sort=False)
-    table["times_as_fast"] = table["earlier"] / table["today"]
-    common.save_table(table.reset_index(), arguments.results / "commands.csv")
+        for name in arguments.only:
+            job, seconds = JOBS[name], {version: [] for version in packages}
+            for repeat, version in itertools.product(range(job.repeats), packages):
+                words = getattr(job, version) or job.today
+                taken, printed = timed(packages[version], folder(version, repeat), words)
+                seconds[version].append(taken)
+                print(f"{name}, {version}: {taken:.1f} s", *printed.splitlines()[:1])
+            row = pd.DataFrame(seconds).median().to_frame().T
+            row["times_as_fast"] = row["earlier"] / row["today"]
+            table = common.update(arguments.results / "commands.csv", name, row)
+    print(table.to_string(index=False))
 
 
 if __name__ == "__main__":

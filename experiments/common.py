@@ -78,6 +78,14 @@ def save_table(table: pd.DataFrame, path: Path) -> None:
     print(f"\n{path.name}\n{table.to_string(index=False)}")
 
 
+def update(path: Path, name: str, rows: pd.DataFrame) -> pd.DataFrame:
+    """Replaces one run's rows in a result file, so that the runs can be made at different times."""
+    old = pd.read_csv(path) if path.exists() else pd.DataFrame({"run": []})
+    table = pd.concat([old[old["run"] != name], rows.assign(run=name, **provenance())])
+    table.to_csv(path, index=False, float_format="%.6g")
+    return table
+
+
 def save_figure(figure: Figure, path: Path) -> None:
     figure.savefig(path, dpi=100)
     plt.close(figure)

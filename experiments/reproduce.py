@@ -3,12 +3,11 @@
 import argparse
 import math
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
 import pandas as pd
-from common import parse, parser, provenance, save_figure
+from common import parse, parser, save_figure, update
 
 import tff_clientdp as cdp
 
@@ -163,14 +162,6 @@ def train(run: Run, arguments: argparse.Namespace) -> Any:
         out=arguments.runs / "reproduction" / run.name,
         execution=cdp.Execution(engine=run.engine),
     )
-
-
-def update(path: Path, name: str, rows: pd.DataFrame) -> pd.DataFrame:
-    """Replaces one run's rows in a result file, so that the runs can be made at different times."""
-    old = pd.read_csv(path) if path.exists() else pd.DataFrame({"run": []})
-    table = pd.concat([old[old["run"] != name], rows.assign(run=name, **provenance())])
-    table.to_csv(path, index=False, float_format="%.6g")
-    return table
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ A `Runner` trains, and the loop alone saves and shows. So the runner may be on a
 import contextlib
 import functools
 import gc
+import math
 import re
 import time
 import warnings
@@ -40,6 +41,7 @@ from tff_clientdp.runs.storage.records import (
 )
 from tff_clientdp.runs.trained_model import TrainedModel
 
+_MOST_UNCOLLECTED = 2**24
 _SECONDS_BETWEEN_SAVES = 0.5
 # Saving may take at most about a twentieth of the time.
 _WORK_PER_SAVE = 20
@@ -91,6 +93,9 @@ class Stage(NamedTuple):
 class Runner:
     """Trains one run, and reports on it."""
 
+    # The values that this process's runs have held since their garbage was last collected.
+    _uncollected = 0
+
     def __init__(self) -> None:
         self.has_advanced, self._resources = False, contextlib.ExitStack()
 
@@ -102,13 +107,19 @@ class Runner:
 
         self._simulation = Simulation(data, run_spec, execution, saved)
         self._resources.enter_context(self._simulation)
+        model, task = self._simulation.model, self._simulation.model.task
+        held = math.prod(task.features.shape) + task.size + sum(each.size for each in task.frozen)
+        Runner._uncollected += held + _MOST_UNCOLLECTED // (1 if model.is_pretrained else 8)
 
     def close(self) -> None:
         self._resources.close()
         for name in ("_simulation", "model"):
             vars(self).pop(name, None)
-        # A run's graphs hold its copy of the examples in cycles, which would pile up.
-        gc.collect()
+        # A run's graphs hold its copy of the examples in cycles, which would pile up. But
+        # searching for them takes as long as a small run.
+        if Runner._uncollected >= _MOST_UNCOLLECTED:
+            Runner._uncollected = 0
+            gc.collect()
 
     def advance(self, seconds: float | None, label: str, is_saved: bool) -> Stage:
         """With no `seconds`, it only reports."""

@@ -11,6 +11,8 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 from scipy import sparse
 
+_GROUP_VALUES = 2**19
+
 
 @dataclass(frozen=True, eq=False)
 class SparseRows:
@@ -75,9 +77,8 @@ class SparseRows:
 
     def sums(self, picker: sparse.csr_matrix) -> tuple[np.ndarray, sparse.csr_matrix]:
         """Returns `picker @ self[:]` in float64, as its dense head and its sparse tail."""
-        sums, head = picker @ self.raw, len(self.centre)
-        centres = np.outer(picker @ np.ones(len(self)), self.centre)
-        return (sums[:, :head].toarray() - centres) @ self.whitening, sums[:, head:]
+        head, tail = self.raw[:, : len(self.centre)], self.raw[:, len(self.centre) :]
+        return picker @ (head.toarray() - self.centre) @ self.whitening, picker @ tail
 
 
 @dataclass(frozen=True, eq=False)
@@ -208,9 +209,13 @@ class RowSums:
 def spans(
     sizes: np.ndarray, rows: SparseRows | DenseRows, outputs: int
 ) -> list[tuple[slice, slice]]:
-    """Splits clients into groups whose sums take some tens of MB. Each is (clients, rows)."""
+    """Splits clients into groups whose sums take some MB. Each is (clients, rows)."""
     width = rows.dense_width
-    groups = np.cumsum(outputs * (8 * sizes + width + 1) + sizes * width // 2) // 2**20
+    values = outputs * (8 * sizes + width + 1) + sizes * width // 2
+    # Groups of one size keep the cores equally busy.
+    groups = (np.cumsum(values) - values) // (
+        values.sum() // (values.sum() // _GROUP_VALUES + 1) + 1
+    )
     edges = [*np.unique(groups, return_index=True)[1], len(sizes)]
     starts = np.append(0, np.cumsum(sizes))
     return [(slice(a, b), slice(starts[a], starts[b])) for a, b in pairwise(edges)]
