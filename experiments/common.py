@@ -14,6 +14,8 @@ from matplotlib.figure import Figure
 import tff_clientdp as cdp
 
 ROOT = Path(__file__).parents[1]
+# These of the paper's rows take two hours, so they run only when they are named.
+LONGEST = ("no-privacy", "paper-10000")
 plt.switch_backend("agg")
 plt.style.use("tableau-colorblind10")
 plt.rcParams.update(

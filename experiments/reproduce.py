@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
 import pandas as pd
-from common import parse, parser, save_figure, update
+from common import LONGEST, parse, parser, save_figure, update
 
 import tff_clientdp as cdp
 
@@ -166,7 +166,8 @@ def train(run: Run, arguments: argparse.Namespace) -> Any:
 
 def main() -> None:
     runs, options = {run.name: run for run in all_runs()}, parser(__doc__)
-    options.add_argument("--only", nargs="+", choices=runs, default=list(runs), help="these runs")
+    usual = [name for name in runs if name not in LONGEST]
+    options.add_argument("--only", nargs="+", choices=runs, default=usual, help="these runs")
     arguments = parse(options)
     for name in arguments.only:
         results = train(runs[name], arguments)

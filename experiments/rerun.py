@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import pandas as pd
-from common import ROOT
+from common import LONGEST, ROOT
 
 HERE = Path(__file__).parent
 # By the first file of results: the script and its flags. Those that the README shows come first.
@@ -52,7 +52,8 @@ def git(*words: str) -> subprocess.CompletedProcess:
 def is_current(name: str, script: str) -> bool:
     if not (path := HERE / "results" / f"{name}.csv").exists():
         return False
-    commits = set(pd.read_csv(path, dtype=str)["commit"])
+    table = pd.read_csv(path, dtype=str)
+    commits = set(table["commit"][~table.get("run", table["commit"]).isin(LONGEST)])
     code = "tff_clientdp", f"experiments/{script}.py"
     return all(git("diff", "--quiet", commit, "--", *code).returncode == 0 for commit in commits)
 
