@@ -1,14 +1,17 @@
 """`load_model` runs no code that a model file brings along or names."""
 
+import io
 import json
 import zipfile
 
+import h5py
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import tff_clientdp as cdp
 from tff_clientdp.backends.keras.model_file import SavedKeras
+from tff_clientdp.backends.linear_model import LinearModel
 from tff_clientdp.runs.trained_model import TrainedModel
 
 layers = tf.keras.layers
@@ -65,6 +68,25 @@ def test_weights_that_could_be_pickled_are_refused(tmp_path):
     save(tmp_path)
     rewrite(tmp_path, lambda files: files.update({"model.weights.npz": b""}))
     with pytest.raises(cdp.InputError, match=r"model\.weights\.npz"):
+        cdp.load_model(tmp_path)
+
+
+def test_weights_that_lie_in_another_file_are_refused(tmp_path):
+    (other := tmp_path / "other.bin").write_bytes(bytes(100))
+    layer = layers.Dense(1, input_shape=[2])
+    TrainedModel(SavedKeras(tf.keras.Sequential([layer])), None, None, (0.0, 1.0), 1).save(tmp_path)
+    assert LinearModel.read((tmp_path / "model.keras").read_bytes()).width == 2
+
+    def point_outside(files):
+        with h5py.File(weights := io.BytesIO(files["model.weights.h5"]), "r+") as file:
+            name = file.visit(lambda name: name if name.endswith("vars/0") else None)
+            del file[name]
+            file.create_dataset(name, (2, 1), "f4", external=[(str(other), 0, 8)])
+        files["model.weights.h5"] = weights.getvalue()
+
+    rewrite(tmp_path, point_outside)
+    assert LinearModel.read((tmp_path / "model.keras").read_bytes()) is None
+    with pytest.raises(cdp.InputError, match="lie in other files"):
         cdp.load_model(tmp_path)
 
 

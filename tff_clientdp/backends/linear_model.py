@@ -40,7 +40,7 @@ class LinearModel(NamedTuple):
                     return None
                 kernel, bias = _arrays(archive.read("model.weights.h5"))
             curves = of_json(Curves, first[0]["config"]["curves"]) if first else None
-        except (OSError, ValueError, LookupError, TypeError, AttributeError, zipfile.error):
+        except Exception:
             return None
         is_whole = kernel.shape[1:] == bias.shape == (last["config"].get("units"),)
         return cls(curves, kernel, bias) if is_whole else None
@@ -118,9 +118,18 @@ def _is_linear(layer: dict[str, Any]) -> bool:
 
 def _arrays(content: bytes) -> list[np.ndarray]:
     """Returns a weights file's arrays in order. Keras 2 and 3 name their groups differently."""
-    names: list[str] = []
     with h5py.File(io.BytesIO(content)) as file:
-        file.visit(names.append)
-        found = (file[name] for name in names)
         # One that claims more bytes than the file has is no weight of ours.
-        return [x[()] for x in found if isinstance(x, h5py.Dataset) and x.nbytes < len(content)]
+        return [each[()] for each in own_datasets(file) if each.nbytes < len(content)]
+
+
+def own_datasets(group: h5py.Group) -> Iterator[h5py.Dataset]:
+    """Raises ValueError for one that HDF5 would fill from another of this machine's files."""
+    for name in group:
+        member = group[name] if type(group.get(name, getlink=True)) is h5py.HardLink else None
+        if isinstance(member, h5py.Group):
+            yield from own_datasets(member)
+        elif isinstance(member, h5py.Dataset) and not (member.external or member.is_virtual):
+            yield member
+        else:
+            raise ValueError("its weights lie in other files")

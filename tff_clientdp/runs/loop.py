@@ -41,7 +41,7 @@ from tff_clientdp.runs.storage.records import (
 )
 from tff_clientdp.runs.trained_model import TrainedModel
 
-_MOST_UNCOLLECTED = 2**24
+_MOST_UNCOLLECTED = 2**26
 _SECONDS_BETWEEN_SAVES = 0.5
 # Saving may take at most about a twentieth of the time.
 _WORK_PER_SAVE = 20
@@ -93,7 +93,7 @@ class Stage(NamedTuple):
 class Runner:
     """Trains one run, and reports on it."""
 
-    # The values that this process's runs have held since their garbage was last collected.
+    # The bytes that this process's runs have held since their garbage was last collected.
     _uncollected = 0
 
     def __init__(self) -> None:
@@ -108,7 +108,8 @@ class Runner:
         self._simulation = Simulation(data, run_spec, execution, saved)
         self._resources.enter_context(self._simulation)
         model, task = self._simulation.model, self._simulation.model.task
-        held = math.prod(task.features.shape) + task.size + sum(each.size for each in task.frozen)
+        arrays = task.features, task.labels, model.first_weights, *task.frozen
+        held = sum(math.prod(each.shape) * each.dtype.itemsize for each in arrays)
         Runner._uncollected += held + _MOST_UNCOLLECTED // (1 if model.is_pretrained else 8)
 
     def close(self) -> None:

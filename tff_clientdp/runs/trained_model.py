@@ -448,7 +448,7 @@ def load_model(
 
 def _network(file: Path, described: Any, vocabulary: Any, custom_objects: Any, model: Any) -> Saved:
     if file.name == KERAS_FILE:
-        content = file.read_bytes() if file.is_file() else b""
+        content = file.read_bytes() if file.is_file() and os.access(file, os.R_OK) else b""
         with_keras = functools.partial(_with_keras, file, content, custom_objects or {})
         linear = described["encoding"] and not custom_objects and LinearModel.read(content)
         return SavedLinear(linear, with_keras) if linear else with_keras()

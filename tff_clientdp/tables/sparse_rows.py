@@ -77,8 +77,10 @@ class SparseRows:
 
     def sums(self, picker: sparse.csr_matrix) -> tuple[np.ndarray, sparse.csr_matrix]:
         """Returns `picker @ self[:]` in float64, as its dense head and its sparse tail."""
-        head, tail = self.raw[:, : len(self.centre)], self.raw[:, len(self.centre) :]
-        return picker @ (head.toarray() - self.centre) @ self.whitening, picker @ tail
+        # Only the sums are made dense, since one client may hold any number of rows.
+        head, tail = picker @ self.raw[:, : len(self.centre)], self.raw[:, len(self.centre) :]
+        centres = np.outer(picker @ np.ones(len(self)), self.centre)
+        return (head.toarray() - centres) @ self.whitening, picker @ tail
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,12 +18,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import h5py
 import numpy as np
 import tensorflow as tf
 
 # Importing these registers the package's own layers with Keras.
 from tff_clientdp.backends.keras import layers, scattering  # noqa: F401
 from tff_clientdp.backends.keras.task import compiled, outputs_of
+from tff_clientdp.backends.linear_model import own_datasets
 from tff_clientdp.backends.protocol import KERAS_FILE, MARK
 from tff_clientdp.errors import InputError
 from tff_clientdp.runtime import Shape
@@ -66,12 +68,13 @@ def load_keras(path: Path, content: bytes, custom_objects: dict[str, Any]) -> tf
         ) from None
     problem = None
     if not found:
-        with tempfile.TemporaryDirectory() as scratch:
-            (copy := Path(scratch, KERAS_FILE)).write_bytes(content)
-            try:
+        try:
+            with tempfile.TemporaryDirectory() as scratch:
+                _check_weights(content)
+                (copy := Path(scratch, KERAS_FILE)).write_bytes(content)
                 return tf.keras.models.load_model(copy, custom_objects, compile=False)
-            except Exception as error:
-                problem = error
+        except Exception as error:
+            problem = error
     if saved_by.startswith("3") != hasattr(tf.keras, "ops"):
         raise InputError(
             f"{path} was saved by Keras {saved_by}, and Keras 2 and 3 can't read each other's "
@@ -83,6 +86,14 @@ def load_keras(path: Path, content: bytes, custom_objects: dict[str, Any]) -> tf
         f"Keras can't load {path}{cause}. Pass your own layers and functions in "
         f"custom_objects; a Lambda layer can't be passed. {_REPEAT}"
     ) from problem
+
+
+def _check_weights(content: bytes) -> None:
+    """Keras 2 would read any other file that they point to."""
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        weights = io.BytesIO(archive.read("model.weights.h5"))
+    with h5py.File(weights) as file:
+        list(own_datasets(file))
 
 
 def _entries(config: Any) -> Iterator[dict[str, Any]]:
@@ -150,6 +161,7 @@ def load_weights(model: tf.keras.Model, content: bytes) -> None:
     """Gives a model the weights of a saved one. Nothing else of the file is read."""
     with tempfile.TemporaryDirectory() as scratch:
         try:
+            _check_weights(content)
             with zipfile.ZipFile(io.BytesIO(content)) as archive:
                 model.load_weights(archive.extract("model.weights.h5", scratch))
         except (OSError, ValueError, LookupError, zipfile.error) as error:
