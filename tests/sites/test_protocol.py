@@ -3,6 +3,7 @@
 import collections
 import itertools
 import shutil
+from unittest import mock
 
 import msgspec
 import numpy as np
@@ -92,6 +93,12 @@ def test_the_sites_outlast_a_store_that_fails_and_loses_messages(group):
 
     found = group.each(lambda name: group.add_up(name, store=Flaky(str(group.exchange))))
     assert found == dict.fromkeys("abc", TOTALS)
+
+
+def test_a_folder_that_appears_while_it_is_listed_is_empty(tmp_path):
+    store = Store(str(tmp_path))
+    store._files = mock.Mock(get_file_info=mock.Mock(side_effect=FileNotFoundError))
+    assert store.names(1) == set()
 
 
 def lying(group, shown):

@@ -41,7 +41,13 @@ class Store:
         self._root = root.rstrip("/")
 
     def names(self, step: int) -> set[str]:
-        found = self._files.get_file_info(fs.FileSelector(self._path(step), allow_not_found=True))
+        try:
+            found = self._files.get_file_info(
+                fs.FileSelector(self._path(step), allow_not_found=True)
+            )
+        except FileNotFoundError:
+            # Arrow raises this after all if another site makes the folder while it looks.
+            return set()
         return {each.base_name for each in found if not each.base_name.startswith(".")}
 
     def read(self, step: int, name: str, most: int) -> bytes:
