@@ -20,11 +20,11 @@ RUNS = {
 def main() -> None:
     options = common.parser(__doc__)
     options.add_argument("--only", nargs="+", choices=RUNS, default=list(RUNS))
-    options.add_argument("--seeds", type=int, default=3)
+    options.add_argument("--seeds", type=int, default=3, help="rnn and transformer get one")
     arguments = common.parse(options)
     for name in arguments.only[:1] if arguments.quick else arguments.only:
         (model, epsilon), data = RUNS[name], common.natural_clients(arguments, name.split("-")[0])
-        for seed in range(arguments.seeds):
+        for seed in range(1 if model in ("rnn", "transformer") else arguments.seeds):
             settings = cdp.Settings(
                 model=model, epsilon=epsilon, seed=seed, rounds=2 if arguments.quick else None
             )
