@@ -1,4 +1,5 @@
 import contextlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -63,6 +64,17 @@ def test_without_noise_there_is_no_claim_and_no_hiding(blobs):
     assert audit.summary["epsilon"] is None
     assert audit.lower_bound == audit.summary["highest_possible_bound"]
     assert not audit.refuted
+
+
+@pytest.mark.slow
+def test_only_the_users_own_large_features_are_warned_of(blobs, recwarn):
+    def warnings_on(data):
+        recwarn.clear()
+        cdp.audit(data, cdp.Settings(epsilon=8, **ONE_RELEASE), canaries=20)
+        return {str(each.message) for each in recwarn if "as large as" in str(each.message)}
+
+    assert not warnings_on(blobs)
+    assert len(warnings_on(replace(blobs, features=blobs.features * 255))) == 1
 
 
 def with_dropout():

@@ -28,6 +28,7 @@ from tff_clientdp.runs.settings import Execution, Settings
 from tff_clientdp.runs.simulation import Simulation
 from tff_clientdp.runs.storage.stored_tables import encode_rows
 from tff_clientdp.tables.sparse_rows import Features, stacked, subset, with_column
+from tff_clientdp.tables.table import DataWarning
 
 # For each engine: the most canaries, and the most updates from them, that a default audit takes.
 _AFFORDABLE = {"fast": (10_000, 40_000), "tff": (1_000, 2_000)}
@@ -196,7 +197,9 @@ def shifts_by_canary(
 
     # Clients of one size train by one method, where they could disturb each other.
     usual = max(int(np.median(list(map(len, bystanders)))), 1)
-    return {name: shift(records) for name, records in _canaries(data, usual)}
+    # Canaries are odd on purpose, so a warning about the data would mislead.
+    with warnings.catch_warnings(action="ignore", category=DataWarning):
+        return {name: shift(records) for name, records in _canaries(data, usual)}
 
 
 def _canaries(data: FederatedData, usual_size: int) -> Iterator[tuple[str, Features]]:

@@ -147,7 +147,8 @@ def try_out(build: Callable[[], tf.keras.Model], examples: tf.Tensor) -> tuple[t
 
 def warn_of_large_features(data: FederatedData) -> None:
     with not_private():
-        if not (data.encoding or data.vocabulary) and data.features[:1000].std() > _LARGE_FEATURES:
+        is_raw = len(data.features) and not (data.encoding or data.vocabulary)
+        if is_raw and data.features[:1000].std() > _LARGE_FEATURES:
             warn(
                 f"The features are as large as {np.abs(data.features).max():g}, but the built-in "
                 "models are tuned for ones near 1. Scale them: divide bytes by 255."
