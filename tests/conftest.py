@@ -14,8 +14,6 @@ from tff_clientdp.data.population import FederatedData, Partition
 from tff_clientdp.runs.loop import Job
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-# Many tests import TensorFlow before the package can choose its kernels.
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 # Ray reads this on import, and collecting the tests imports it before the package can set it.
 os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
 

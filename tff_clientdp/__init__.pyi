@@ -34,9 +34,9 @@ from .privacy.participation import CyclicSampler as CyclicSampler
 from .privacy.participation import TurnSampler as TurnSampler
 from .privacy.participation import poisson_cohort as poisson_cohort
 from .report.results import load_results as load_results
+from .runs.model_loading import load_model as load_model
 from .runs.settings import Execution as Execution
 from .runs.settings import Settings as Settings
-from .runs.trained_model import load_model as load_model
 from .sites.joining import site_join as site_join
 from .sites.keys import site_key as site_key
 from .sites.plan import site_plan as site_plan

@@ -27,9 +27,9 @@ from sklearn.utils.validation import (
 from tff_clientdp import api
 from tff_clientdp.data.table_loader import from_table
 from tff_clientdp.errors import InputError, PrivacyWarning
+from tff_clientdp.runs.model_loading import load_model
 from tff_clientdp.runs.settings import Execution, Settings
 from tff_clientdp.runs.storage.folder import save_model
-from tff_clientdp.runs.trained_model import load_model
 from tff_clientdp.tables.cells import as_text, fold
 from tff_clientdp.tables.declared import PublicSource
 

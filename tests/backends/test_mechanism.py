@@ -1,5 +1,7 @@
 """The mechanism's bounds, whatever the rule, and the traps of TensorFlow that it avoids."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -123,7 +125,13 @@ def test_noise_is_normal(seeded):
     assert stats.kstest(noise / 1.02, "norm").pvalue < 1e-4
 
 
-def test_noise_reaches_past_eight_deviations():
+def test_a_runs_noise_reaches_past_eight_deviations(monkeypatch):
+    ends = SimpleNamespace(integers=lambda count, size: np.array([0, count - 1]))
+    monkeypatch.setattr(Secret, "generator", lambda *_: ends)
+    assert Secret(b"0").normal("noise", 2) == pytest.approx([-8.2, 8.2], abs=0.02)
+
+
+def test_the_factorys_noise_reaches_past_eight_deviations():
     extremes = gaussian.standard_normal(tf.constant([0, 1 - 2.0**-52], tf.float64))
     assert extremes.numpy() == pytest.approx([-8.2, 8.2], abs=0.02)
 

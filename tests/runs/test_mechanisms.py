@@ -9,8 +9,9 @@ from scipy import linalg
 
 import tff_clientdp as cdp
 from tff_clientdp.privacy.participation import turns_in
+from tff_clientdp.runs.cohorts import Cohorts
 from tff_clientdp.runs.run_spec import identify
-from tff_clientdp.runs.simulation import Cohorts, Simulation
+from tff_clientdp.runs.simulation import Simulation
 
 PLAN = {"clients_per_round": 10, "noise_multiplier": 2.0, "rounds": 6, "accountant": "rdp"}
 MECHANISMS = {

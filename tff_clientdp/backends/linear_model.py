@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import h5py
 import numpy as np
 
 from tff_clientdp.backends.protocol import Saved
+from tff_clientdp.backends.weights_file import weights_of
 from tff_clientdp.jsonable import of_json
 from tff_clientdp.runtime import Shape
 from tff_clientdp.tables.curves import Curves
@@ -38,7 +38,9 @@ class LinearModel(NamedTuple):
                 names = [each["registered_name"] for each in first]
                 if not _is_linear(last) or names not in ([], [_WITH_CURVES]):
                     return None
-                kernel, bias = _arrays(archive.read("model.weights.h5"))
+            with weights_of(content) as weights:
+                # One that claims more bytes than the file has is no weight of ours.
+                kernel, bias = (each[()] for each in weights if each.nbytes < len(content))
             curves = of_json(Curves, first[0]["config"]["curves"]) if first else None
         except Exception:
             return None
@@ -114,22 +116,3 @@ def _is_linear(layer: dict[str, Any]) -> bool:
     config = layer["config"]
     is_dense = _kind(layer) == ("keras.layers", "Dense")
     return is_dense and config["activation"] == "linear" and "float32" in str(config["dtype"])
-
-
-def _arrays(content: bytes) -> list[np.ndarray]:
-    """Returns a weights file's arrays in order. Keras 2 and 3 name their groups differently."""
-    with h5py.File(io.BytesIO(content)) as file:
-        # One that claims more bytes than the file has is no weight of ours.
-        return [each[()] for each in own_datasets(file) if each.nbytes < len(content)]
-
-
-def own_datasets(group: h5py.Group) -> Iterator[h5py.Dataset]:
-    """Raises ValueError for one that HDF5 would fill from another of this machine's files."""
-    for name in group:
-        member = group[name] if type(group.get(name, getlink=True)) is h5py.HardLink else None
-        if isinstance(member, h5py.Group):
-            yield from own_datasets(member)
-        elif isinstance(member, h5py.Dataset) and not (member.external or member.is_virtual):
-            yield member
-        else:
-            raise ValueError("its weights lie in other files")

@@ -46,6 +46,7 @@ from tff_clientdp.report.results import Results, load_results
 from tff_clientdp.report.statement import in_three_lines
 from tff_clientdp.report.text import counted, format_delta, format_epsilon
 from tff_clientdp.runs.defaults import example_rule
+from tff_clientdp.runs.model_loading import load_model
 from tff_clientdp.runs.settings import Execution, Settings
 from tff_clientdp.runs.storage.folder import (
     locked,
@@ -55,7 +56,6 @@ from tff_clientdp.runs.storage.folder import (
     write_json,
 )
 from tff_clientdp.runs.storage.records import FIGURE_FILE, FORMAT, REPORT_FILE
-from tff_clientdp.runs.trained_model import load_model
 from tff_clientdp.tables.reading import is_photo_folder, read_table, table_files
 from tff_clientdp.tables.table import PHOTO_COLUMN
 

@@ -21,6 +21,7 @@ from tff_clientdp.report import overview, statement, tables
 from tff_clientdp.report.repeats import by_label, private, shared, together, values_of
 from tff_clientdp.report.tables import group_scores_table, group_table, printed_table, setting_text
 from tff_clientdp.report.text import counted, format_bytes, format_number, printable
+from tff_clientdp.runs.model_loading import load_model
 from tff_clientdp.runs.storage.folder import (
     make_folder,
     note_page,
@@ -29,7 +30,7 @@ from tff_clientdp.runs.storage.folder import (
     write_atomically,
 )
 from tff_clientdp.runs.storage.records import RunRecord, Study, as_path, read_study
-from tff_clientdp.runs.trained_model import TrainedModel, load_model
+from tff_clientdp.runs.trained_model import TrainedModel
 
 if TYPE_CHECKING:
     from tff_clientdp.report.figures import Plot

@@ -20,9 +20,9 @@ from tff_clientdp.backends.choice import prepare
 from tff_clientdp.backends.keras.isolation import names_kept, restart_names
 from tff_clientdp.backends.keras.normalisation import after_round
 from tff_clientdp.backends.optimizers import ClientOptimizer, ServerOptimizer
-from tff_clientdp.backends.protocol import Algorithm, Cohort, State, Workload
+from tff_clientdp.backends.protocol import Algorithm, Cohort, State
 from tff_clientdp.backends.server import Engine, NoisePrefetcher, open_engine
-from tff_clientdp.data.population import WHOLE_CLIENT, FederatedData
+from tff_clientdp.data.population import FederatedData
 from tff_clientdp.errors import ClientFailure, InputError
 from tff_clientdp.evaluation.calibration import calibrated, constant_start, learn_calibration
 from tff_clientdp.evaluation.scorer import Scorer
@@ -30,10 +30,10 @@ from tff_clientdp.evaluation.scores import SCORES
 from tff_clientdp.models import MODELS, spec_of
 from tff_clientdp.privacy.mechanisms.gaussian import Release
 from tff_clientdp.privacy.mechanisms.sites import Sites, SiteSums
-from tff_clientdp.privacy.participation import Order
 from tff_clientdp.privacy.plan import EVERYONE, HELD_OUT, TRAINING
 from tff_clientdp.privacy.secret import coins_of
 from tff_clientdp.privacy.sums import CALIBRATION, ExactSums, NoisedSums, Sums
+from tff_clientdp.runs.cohorts import Cohorts
 from tff_clientdp.runs.defaults import is_table
 from tff_clientdp.runs.run_spec import RunSpec, check_model, rounds_table, summarise
 from tff_clientdp.runs.settings import Execution
@@ -44,52 +44,6 @@ from tff_clientdp.runs.trained_model import TrainedModel
 from tff_clientdp.runtime import Cores, digest, tf, unflatten
 from tff_clientdp.tables.encoding import pins_in
 from tff_clientdp.tables.table import not_private
-
-
-class Cohorts:
-    """They depend on the secret, the round, and the slots' `order` or the clients' `coins` alone.
-
-    A resumed run has a new secret, so it passes its stored order. There are coins only where the
-    plan's clients are a noised count.
-    """
-
-    def __init__(
-        self,
-        run_spec: RunSpec,
-        task: Workload,
-        order: np.ndarray | None = None,
-        coins: np.ndarray | None = None,
-    ) -> None:
-        self._run_spec, self._task, plan = run_spec, task, run_spec.plan
-        kind, sizes = plan.participation, (plan.clients, plan.clients_per_round)
-        places: Order = run_spec.secret.generator("order") if order is None else order
-        self.sampler = (
-            kind.sampler(*sizes, places) if coins is None else kind.sampler_by_coins(*sizes, coins)
-        )
-
-    def of_round(self, index: int) -> Cohort:
-        settings, secret, task = self._run_spec.settings, self._run_spec.secret, self._task
-        rng = secret.generator(f"round {index}")
-        slots = self.sampler.cohort(index, rng)
-        # Every slot is drawn alike, so it doesn't matter which of them the clients fill.
-        clients = slots[slots < len(task.partition)]
-        cohort = Cohort.of(task.partition, clients, secret.generator(f"clients {index}"))
-        reached = (settings.max_steps or WHOLE_CLIENT) * settings.batch_size
-        most = min(settings.max_examples or WHOLE_CLIENT, reached)
-        cohort = cohort.shuffled(min(settings.batch_size, most))
-        if most < WHOLE_CLIENT:
-            cohort = cohort.capped(most)
-        if self._run_spec.plan.noise.by_clients:
-            # An unused slot sends its noise like any client, and one that drops out sends none.
-            return cohort.filled_to(len(slots)).take(self._stays(index, len(slots)))
-        if settings.client_dropout:
-            return cohort.capped(self._stays(index, len(cohort)) * cohort.sizes)
-        return cohort
-
-    def _stays(self, index: int, count: int) -> np.ndarray:
-        coins = self._run_spec.secret.generator(f"dropouts {index}").random(count)
-        return coins >= self._run_spec.settings.client_dropout
-
 
 _DEFAULT_EVALUATIONS = 50
 _TUNED = (
@@ -149,10 +103,8 @@ class Simulation(contextlib.ExitStack):
                 if compiled.get("client_optimizer") == settings.client_optimizer:
                     run_spec = run_spec.with_gaps_filled(compiled)
         self.run_spec = run_spec.for_model(task.size)
-        self._scorer, self._is_tuned = (
-            Scorer(self.model.data, self.model),
-            settings.test_tuning != "none",
-        )
+        self._scorer = Scorer(self.model.data, self.model)
+        self._is_tuned = settings.test_tuning != "none"
         self.algorithm = _algorithm(self.run_spec, len(task.shapes), task.size, self.model.tracked)
         self._prefetcher = NoisePrefetcher(run_spec.secret, self.algorithm.mechanism, self._cores)
         if saved is not None:
@@ -205,11 +157,8 @@ class Simulation(contextlib.ExitStack):
             self._conclude()
 
     def run_round(self) -> Release:
-        settings, rounds, index = (
-            self.run_spec.settings,
-            self.run_spec.plan.rounds,
-            self.rounds_done,
-        )
+        settings, rounds = self.run_spec.settings, self.run_spec.plan.rounds
+        index = self.rounds_done
         cohort = self.cohorts.of_round(index)
         if index < self._rounds_sent:
             cohort = cohort.take(np.zeros(len(cohort), bool))

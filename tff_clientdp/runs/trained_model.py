@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,32 +15,23 @@ import pandas as pd
 import tree
 from scipy import special
 
-from tff_clientdp.backends.linear_model import LinearModel, SavedLinear
-from tff_clientdp.backends.protocol import ADAPTER_CONFIG, ADAPTER_FILE, KERAS_FILE, Saved
+from tff_clientdp.backends.protocol import Saved
 from tff_clientdp.data.arrays import arrays_in, as_features, unpacked
-from tff_clientdp.data.schemas import windows
-from tff_clientdp.data.text import (
-    LANGUAGE_MODEL,
-    AnyVocabulary,
-    PretrainedVocabulary,
-    vocabulary_of,
-)
-from tff_clientdp.errors import InputError, check_count, check_number
+from tff_clientdp.data.text import AnyVocabulary
+from tff_clientdp.errors import InputError
 from tff_clientdp.evaluation.scores import as_probabilities, two_sided
+from tff_clientdp.runs.generation import continuation, log_likelihoods
 from tff_clientdp.runs.storage import folder as storage
 from tff_clientdp.runs.storage import records
 from tff_clientdp.runs.storage.stored_tables import encode_rows, stored_encoding
-from tff_clientdp.runtime import require_torch
 from tff_clientdp.tables.cells import as_text, fold
 from tff_clientdp.tables.effects import Effect, effects
-from tff_clientdp.tables.encoding import Encoding, with_encoders_at
+from tff_clientdp.tables.encoding import Encoding
 from tff_clientdp.tables.pretrained.encoders import Encoders, Pixels
 from tff_clientdp.tables.reading import TableSource, read_table
 from tff_clientdp.tables.sparse_rows import Features
 from tff_clientdp.tables.table import Table
-from tff_clientdp.user_code import from_file
 
-_LOGITS_AT_ONCE = 2**23
 _COLUMNS_SHOWN = 9
 
 
@@ -61,58 +51,13 @@ def labels(outputs: np.ndarray, kind: str | None, are_probabilities: bool) -> np
     return (found > 0.5).astype(int) if kind == "flags" else found
 
 
-def continuation(
-    network: Saved,
-    vocabulary: AnyVocabulary,
-    prompt: str,
-    count: int,
-    temperature: float,
-    seed: Any,
-) -> str:
-    temperature, rng = (
-        check_number("temperature", temperature, at_least=0),
-        np.random.default_rng(seed),
-    )
-    read = network.reader((network.input_shape or [vocabulary.window])[0])
-    tokens, first = [vocabulary.end, *vocabulary.encode(prompt)], vocabulary.first_written
-    for _ in range(count := check_count("tokens", count, at_most=100_000)):
-        shares = as_probabilities(read(tokens))[first:]
-        draws = np.log(shares + 1e-300) + temperature * rng.gumbel(size=len(shares))
-        tokens.append(first + int(draws.argmax()))
-    return vocabulary.decode(tokens[-count:])
-
-
-def log_likelihoods(network: Saved, vocabulary: AnyVocabulary, texts: Iterable[str]) -> np.ndarray:
-    """Each text is cut into windows, as a client's only text would be in training."""
-    if isinstance(texts, str):
-        raise InputError("Give a list of texts, not one text.")
-    if not (tokens := [[vocabulary.end, *vocabulary.encode(text)] for text in texts]):
-        return np.zeros(0)
-    (length,) = network.input_shape or [min(vocabulary.window, max(map(len, tokens)))]
-    features, labels, sizes = windows(tokens, length, vocabulary.padding)
-    logs, step = np.zeros(labels.shape), max(_LOGITS_AT_ONCE // (length * len(vocabulary)), 1)
-    for rows in (slice(start, start + step) for start in range(0, len(labels), step)):
-        shares = as_probabilities(network.outputs(features[rows]))
-        logs[rows] = np.log(np.take_along_axis(shares, labels[rows, :, None], 2)[..., 0] + 1e-300)
-    by_window = np.where(labels == vocabulary.padding, 0, logs).sum(axis=1)
-    return np.bincount(np.arange(len(sizes)).repeat(sizes), by_window, len(sizes))
-
-
 Examples: TypeAlias = str | Path | pd.DataFrame | np.ndarray
-_FITTED = ("classes", "encoding", "target_scale")
 
 
 class Reading(TypedDict, total=False):
     encoding: str | None
     decimal: str | None
     date_order: str | None
-
-
-class _Description(TypedDict):
-    classes: list[str] | None
-    encoding: dict[str, Any] | None
-    target_scale: tuple[float, float]
-    rounds: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -393,84 +338,3 @@ class TrainedModel:
         if shared != full:
             files[storage.FULL_DESCRIPTION_FILE] = storage.json_bytes(full)
         return files
-
-
-def load_model(
-    folder: str | Path,
-    custom_objects: dict[str, Any] | None = None,
-    *,
-    text_encoder: str | Path | None = None,
-    image_encoder: str | Path | None = None,
-    pretrained: str | Path | None = None,
-    model: str | Callable[..., Any] | None = None,
-) -> TrainedModel:
-    """Loads the model from a finished run's folder. A file that would run code is refused.
-
-    Args:
-        custom_objects: Your own layer and model classes by name, as Keras asks for them.
-        text_encoder: Where the model's text encoder is, if not where it was in training.
-        image_encoder: The same for its image encoder.
-        pretrained: The same for the model that its adapter was trained on.
-        model: For your own PyTorch module, the function that builds it, or FILE.py:FUNCTION.
-    """
-    folder = records.as_path("folder", folder)
-    if not (folder / records.DESCRIPTION_FILE).exists():
-        raise InputError(f"{folder} holds no trained model. Give the folder of a finished run.")
-    description = shared = records.read_json(folder / records.DESCRIPTION_FILE, _Description)
-    if os.access(folder / storage.FULL_DESCRIPTION_FILE, os.R_OK):
-        description = records.read_json(folder / storage.FULL_DESCRIPTION_FILE, _Description)
-    vocabulary = description.get("vocabulary") and vocabulary_of(description["vocabulary"])
-    if pretrained is not None:
-        if not isinstance(vocabulary, PretrainedVocabulary):
-            raise InputError(f"This model has no pretrained one. Leave out {LANGUAGE_MODEL.flag}.")
-        vocabulary = PretrainedVocabulary(vocabulary.pin.at(pretrained, LANGUAGE_MODEL))
-    network = _network(storage.weights_in(folder), description, vocabulary, custom_objects, model)
-    classes, encoding, scale = (description[name] for name in _FITTED)
-    width = encoding and stored_encoding(encoding).width
-    if width and (network.input_shape or [width])[-1] != width:
-        raise records.damaged(folder / records.DESCRIPTION_FILE, "its encoding is another model's")
-    encoding = with_encoders_at(encoding, text_encoder=text_encoder, image_encoder=image_encoder)
-    shareable = {name: shared[name] for name in _FITTED}
-    return TrainedModel(
-        network,
-        classes and tuple(classes),
-        encoding,
-        tuple(scale),
-        shared["rounds"],
-        shareable,
-        shared.get("heads", []),
-        vocabulary,
-        shared.get("labels_are_text", True),
-        shared.get("array_columns", []),
-        shared.get("takes_photos", False),
-    )
-
-
-def _network(file: Path, described: Any, vocabulary: Any, custom_objects: Any, model: Any) -> Saved:
-    if file.name == KERAS_FILE:
-        content = file.read_bytes() if file.is_file() and os.access(file, os.R_OK) else b""
-        with_keras = functools.partial(_with_keras, file, content, custom_objects or {})
-        linear = described["encoding"] and not custom_objects and LinearModel.read(content)
-        return SavedLinear(linear, with_keras) if linear else with_keras()
-    require_torch("This model")
-    if file.name == ADAPTER_FILE:
-        from tff_clientdp.backends.torch.lora import SavedAdapter
-
-        return SavedAdapter.read(
-            vocabulary, file.with_name(ADAPTER_CONFIG).read_bytes(), file.read_bytes()
-        )
-    if model is None:
-        raise InputError(
-            f"{file} holds weights, and no code. Give the function that builds the module again, "
-            "with --model FILE.py:FUNCTION (model=)."
-        )
-    from tff_clientdp.backends.torch.saved import SavedModule
-
-    function = from_file(model, "model", "function") if isinstance(model, str) else model
-    return SavedModule.read(function, described, file.read_bytes())
-
-
-def _with_keras(file: Path, content: bytes, custom_objects: dict[str, Any]) -> Saved:
-    from tff_clientdp.backends.keras.model_file import SavedKeras, load_keras
-
-    return SavedKeras(load_keras(file, content, custom_objects))

@@ -18,15 +18,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 import tensorflow as tf
 
 # Importing these registers the package's own layers with Keras.
 from tff_clientdp.backends.keras import layers, scattering  # noqa: F401
 from tff_clientdp.backends.keras.task import compiled, outputs_of
-from tff_clientdp.backends.linear_model import own_datasets
 from tff_clientdp.backends.protocol import KERAS_FILE, MARK
+from tff_clientdp.backends.weights_file import WEIGHTS_FILE, check_weights
 from tff_clientdp.errors import InputError
 from tff_clientdp.runtime import Shape
 from tff_clientdp.tables.sparse_rows import Features
@@ -70,7 +69,7 @@ def load_keras(path: Path, content: bytes, custom_objects: dict[str, Any]) -> tf
     if not found:
         try:
             with tempfile.TemporaryDirectory() as scratch:
-                _check_weights(content)
+                check_weights(content)
                 (copy := Path(scratch, KERAS_FILE)).write_bytes(content)
                 return tf.keras.models.load_model(copy, custom_objects, compile=False)
         except Exception as error:
@@ -86,14 +85,6 @@ def load_keras(path: Path, content: bytes, custom_objects: dict[str, Any]) -> tf
         f"Keras can't load {path}{cause}. Pass your own layers and functions in "
         f"custom_objects; a Lambda layer can't be passed. {_REPEAT}"
     ) from problem
-
-
-def _check_weights(content: bytes) -> None:
-    """Keras 2 would read any other file that they point to."""
-    with zipfile.ZipFile(io.BytesIO(content)) as archive:
-        weights = io.BytesIO(archive.read("model.weights.h5"))
-    with h5py.File(weights) as file:
-        list(own_datasets(file))
 
 
 def _entries(config: Any) -> Iterator[dict[str, Any]]:
@@ -161,9 +152,9 @@ def load_weights(model: tf.keras.Model, content: bytes) -> None:
     """Gives a model the weights of a saved one. Nothing else of the file is read."""
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            _check_weights(content)
+            check_weights(content)
             with zipfile.ZipFile(io.BytesIO(content)) as archive:
-                model.load_weights(archive.extract("model.weights.h5", scratch))
+                model.load_weights(archive.extract(WEIGHTS_FILE, scratch))
         except (OSError, ValueError, LookupError, zipfile.error) as error:
             raise InputError(
                 "The weights of the run to start from don't fit this model, or are from the other "
