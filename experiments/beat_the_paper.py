@@ -11,7 +11,7 @@ import tff_clientdp as cdp
 
 # For each population: δ, and the paper's accuracy at a nominal ε of 8.
 POPULATIONS = {100: (1e-3, 0.78), 1000: (1e-5, 0.92), 10_000: (1e-6, 0.96)}
-# Three seeds at ε = 1 and 8, and one at these, which fill in the curve.
+# These fill in the curve between and beside ε = 1 and 8.
 OTHER_BUDGETS = {100: [0.5, 2, 4], 1000: [0.25, 0.5, 2], 10_000: []}
 # No constant of the defaults was fitted to this population and budget.
 UNSEEN_CLIENTS, UNSEEN_EPSILON = 200, 2.5
@@ -20,7 +20,7 @@ UNSEEN_CLIENTS, UNSEEN_EPSILON = 200, 2.5
 def scores(arguments: argparse.Namespace, clients: int) -> pd.DataFrame:
     data = cdp.load_data(arguments.data, clients=clients, examples_per_client=600)
     settings = cdp.Settings(model="scatter", delta=POPULATIONS[clients][0], eval_every=1000, seed=0)
-    studies = [("table", [1, 8], 3), ("curve", OTHER_BUDGETS[clients], 1)]
+    studies = [("table", [1, 8], 3), ("curve", OTHER_BUDGETS[clients], 3 if clients == 100 else 1)]
     if arguments.quick:
         settings, studies = replace(settings, rounds=2, clients_per_round=5), [("table", [8], 1)]
     tables = [
@@ -71,7 +71,7 @@ def accuracy_figure(table: pd.DataFrame) -> plt.Figure:
     ):
         set_ticks(ticks, [f"{tick:g}" for tick in ticks])
     axes.grid(alpha=0.25)
-    axes.legend(loc="lower center")
+    axes.legend(loc="lower right")
     return figure
 
 

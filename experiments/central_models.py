@@ -38,13 +38,10 @@ def central_model(table: pd.DataFrame, source: Source):
     return make_pipeline(encoder, head)
 
 
-def score(model, rows: pd.DataFrame, classes: np.ndarray | None) -> tuple[float, float]:
-    """Returns the loss, and the mean prediction of the value or of the last class."""
+def loss(model, rows: pd.DataFrame, classes: np.ndarray | None) -> float:
     if classes is None:
-        values = model.predict(rows)
-        return mean_squared_error(rows["label"], values), values.mean()
-    probabilities = model.predict_proba(rows)
-    return log_loss(rows["label"], probabilities, labels=classes), probabilities[:, -1].mean()
+        return mean_squared_error(rows["label"], model.predict(rows))
+    return log_loss(rows["label"], model.predict_proba(rows), labels=classes)
 
 
 def split(table: pd.DataFrame, seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -72,11 +69,11 @@ def boosted_trees(table: pd.DataFrame, source: Source):
     return make_pipeline(make_column_transformer((coder, names), ("passthrough", numbers)), trees)
 
 
-def baselines(source: Source, seen: pd.DataFrame, new: pd.DataFrame, classes) -> list[tuple]:
-    """Returns the scores of the constant guess and of the central model."""
+def baselines(source: Source, seen: pd.DataFrame, new: pd.DataFrame, classes) -> list[float]:
+    """Returns the losses of the constant guess, the central linear model and boosted trees."""
     dummy = DummyRegressor() if source.is_regression else DummyClassifier()
-    models = dummy, central_model(seen, source)
-    return [score(model.fit(seen, seen["label"]), new, classes) for model in models]
+    models = dummy, central_model(seen, source), boosted_trees(seen, source)
+    return [loss(model.fit(seen, seen["label"]), new, classes) for model in models]
 
 
 def with_skill(means: pd.DataFrame) -> pd.DataFrame:

@@ -29,7 +29,7 @@ FIRST_SEED = 8
 
 def loss_of(model, rows: pd.DataFrame, classes: np.ndarray | None) -> float:
     if classes is None:
-        return central_models.score(model, rows, None)[0]
+        return central_models.loss(model, rows, None)
     known = pd.DataFrame(model.predict_proba(rows), columns=model.classes)
     chances = known.reindex(columns=list(map(str, classes)), fill_value=UNNAMED_CHANCE)
     return log_loss(rows["label"], chances.div(chances.sum(axis=1), axis=0), labels=classes)
@@ -88,10 +88,8 @@ def trials(source: Source, most: int | None, seed: int, budgets: list, validatio
         seen, new = central_models.split(seen, seed + 100)
     kept = np.random.default_rng(seed).permutation(seen["client"].unique())[:most]
     seen = seen[seen["client"].isin(kept)]
-    (constant, _), (linear, _) = central_models.baselines(source, seen, new, classes)
-    trees = central_models.boosted_trees(seen, source).fit(seen, seen["label"])
-    boosted = central_models.score(trees, new, classes)[0]
-    known = {"constant": constant, "central_linear": linear, "central_trees": boosted}
+    constant, linear, trees = central_models.baselines(source, seen, new, classes)
+    known = {"constant": constant, "central_linear": linear, "central_trees": trees}
     return [
         {"epsilon": epsilon, "model": model, "clients": len(kept), **known, "loss": constant}
         | trial(source, seen, new, classes, cdp.Settings(epsilon=epsilon, model=model, seed=seed))

@@ -15,7 +15,10 @@ import tff_clientdp as cdp
 from tff_clientdp.runs.run_spec import identify
 from tff_clientdp.runs.simulation import Simulation
 
-BASE = cdp.Settings(model="mlp", noise_multiplier=1.0, rounds=20, eval_every=10_000)
+# Ten clients a round get so much noise that an adaptive norm would run away.
+BASE = cdp.Settings(
+    model="mlp", clipping="fixed", clip_norm=0.1, noise_multiplier=1.0, rounds=20, eval_every=10_000
+)
 # The population, and the settings that differ from BASE.
 CASES = [
     (10_000, {"clients_per_round": 1000}),

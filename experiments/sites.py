@@ -59,7 +59,7 @@ def loss(rows: pd.DataFrame, new: pd.DataFrame, options: dict, epsilon: float, s
             if "too few clients" not in str(error):
                 raise
             return np.nan
-    return central_models.score(model, new, np.unique(new["label"]))[0]
+    return central_models.loss(model, new, np.unique(new["label"]))
 
 
 def same_noise(count: int) -> float:
@@ -73,9 +73,8 @@ def skills(name: str, counts: list[int], seed: int) -> list[dict]:
     source, table = TABLES[name], TABLES[name].read()
     (seen, new), options = central_models.split(table, seed), declarations(table)
     classes = np.unique(table["label"])
-    (constant, _), (linear, _) = central_models.baselines(source, seen, new, classes)
-    trees = central_models.boosted_trees(seen, source).fit(seen, seen["label"])
-    central, found = min(linear, central_models.score(trees, new, classes)[0]), []
+    constant, linear, trees = central_models.baselines(source, seen, new, classes)
+    central, found = min(linear, trees), []
     for count in counts:
         rows, names = with_sites(seen, SPLIT_BY[name], count), [f"s{n}" for n in range(count)]
         at_sites = options | {"site_column": "site", "sites": names}
