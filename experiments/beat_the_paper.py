@@ -71,7 +71,7 @@ def accuracy_figure(table: pd.DataFrame) -> plt.Figure:
     ):
         set_ticks(ticks, [f"{tick:g}" for tick in ticks])
     axes.grid(alpha=0.25)
-    axes.legend(loc="lower right")
+    figure.legend(loc="outside upper center", ncols=4)
     return figure
 
 
